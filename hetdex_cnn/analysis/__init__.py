@@ -1,0 +1,1 @@
+"""Metrics, calibration, Grad-CAM++ and Monte Carlo uncertainty."""

@@ -1,0 +1,1 @@
+"""Batches of cutouts, from shot files and from every stored format."""

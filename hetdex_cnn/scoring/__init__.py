@@ -1,0 +1,1 @@
+"""Scores for a selection, as a table or as columns of a detection file."""

@@ -1,0 +1,1 @@
+"""A simulated survey that stands in for HETDEX's private pixels."""
