@@ -1,0 +1,168 @@
+"""Finished columns, from one table or from thousands of parts."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hetdex_cnn.common import Array, Progress, no_progress
+from hetdex_cnn.errors import InputError
+from hetdex_cnn.provenance import UNKNOWN
+from hetdex_cnn.status import HIGHEST_SCORE, Status, flag, usable
+from hetdex_cnn.survey.arrays import run_starts, some
+from hetdex_cnn.survey.tables import UserTable, read_table
+
+log = logging.getLogger(__name__)
+
+SCORE, STATUS, DEE_MEAN = "cnn_score", "cnn_status", "dee_mean"
+UPSTREAM_SCORE = "CNN_Score_2D_Spectra"
+
+
+def from_model(name: str) -> bool:
+    """Whether a column comes from the CNN, and so stands or falls with ``cnn_score``."""
+    return name.startswith("cnn_")
+
+
+@dataclass
+class Scores:
+    """Columns for distinct, rising ids, with the provenance of each."""
+
+    detectid: Array
+    columns: dict[str, Array]
+    facts: dict[str, Any]
+
+
+@dataclass
+class _Parts:
+    ids: list[Array] = field(default_factory=list)
+    columns: list[dict[str, Array]] = field(default_factory=list)
+    facts: list[dict[str, Any]] = field(default_factory=list)
+
+    def add(self, ids: Array, columns: dict[str, Array], table: UserTable) -> None:
+        self.ids.append(ids)
+        self.columns.append(columns)
+        self.facts.append({"origin": table.origin, **table.meta})
+
+
+def read_scores(sources: Any, progress: Progress = no_progress) -> list[Scores]:
+    """The CNN's columns and ``dee_mean``, as far as the tables (or folders of tables) hold them."""
+    tables: list[Any] = []
+    for source in sources if isinstance(sources, list | tuple) else [sources]:
+        folder = isinstance(source, str | os.PathLike) and os.path.isdir(source)
+        tables += sorted(p for p in Path(source).glob("[!.]*") if p.is_file()) if folder else [source]
+    if not tables:
+        raise InputError("--scores names no table.")
+    cnn, dee = _Parts(), _Parts()
+    for done, source in enumerate(tables, start=1):
+        table = read_table(source)
+        ids, columns = table.ids(), model_columns(table)
+        if columns:
+            cnn.add(ids, columns, table)
+        if table.find(DEE_MEAN):
+            dee.add(ids, {DEE_MEAN: unit_interval(table.numbers(DEE_MEAN))}, table)
+        elif not columns:
+            raise InputError(f"{table.origin} has no column {SCORE}, {UPSTREAM_SCORE}, p_cnn or {DEE_MEAN}.")
+        progress(done, len(tables))
+    return [_merge(parts, modelled=parts is cnn) for parts in (cnn, dee) if parts.ids]
+
+
+def unit_interval(values: Array) -> Array:
+    """``values``, with NaN for the placeholders (-1, -999) that lie outside 0 to 1."""
+    return np.where((values >= 0) & (values <= 1), values, np.float32(np.nan))
+
+
+def model_columns(table: UserTable) -> dict[str, Array]:
+    """The table's ``cnn_`` columns, with score and status made to agree; none if it has no score."""
+    name = table.find(SCORE, UPSTREAM_SCORE, "p_cnn")
+    if name is None:
+        return {}
+    raw = table.numbers(name)
+    score = unit_interval(raw)
+    if not table.find(SCORE):
+        score[score == 1] = np.nan  # upstream's "unscored"
+    if dropped := np.count_nonzero(np.isnan(score) & ~np.isnan(raw)):
+        log.warning(
+            "%s: %s values of %s are placeholders, and were read as unscored", table.origin, dropped, name
+        )
+    status = np.zeros(len(score), np.int32)
+    if table.find(STATUS):
+        status = np.nan_to_num(table.numbers(STATUS)).astype(np.int32)
+    flag(status, np.isnan(score) & usable(status), Status.MISSING)
+    score[~usable(status)] = np.nan
+    columns = {SCORE: np.minimum(score, HIGHEST_SCORE), STATUS: status}
+    for extra in _added_columns(table):
+        columns[extra] = np.where(usable(status), table.numbers(extra), np.float32(np.nan))
+    return columns
+
+
+def _added_columns(table: UserTable) -> list[str]:
+    """What ``--add`` wrote: our own columns, and any other ``cnn_`` column in a table that we made."""
+    ours = [name for name in table.names if from_model(name)] if "package_version" in table.meta else []
+    named = [name for name in ("cnn_prob", "cnn_score_err") if table.find(name)]
+    return [name for name in dict.fromkeys(named + ours) if name not in (SCORE, STATUS)]
+
+
+def _merge(parts: _Parts, *, modelled: bool) -> Scores:
+    facts = _one_origin(parts.facts) if modelled else parts.facts[0]
+    names = list(dict.fromkeys(name for columns in parts.columns for name in columns))
+    if len(parts.ids) > 1 and "cnn_prob" in names:
+        log.warning(
+            "cnn_prob was estimated part by part, so it is left out: add it to the whole with --add prob"
+        )
+        names.remove("cnn_prob")
+    sizes = [len(ids) for ids in parts.ids]
+    ids = _joined(parts.ids)
+    columns = {
+        name: _joined(
+            [
+                c.pop(name) if name in c else np.full(n, np.nan, "f4")
+                for c, n in zip(parts.columns, sizes, strict=True)
+            ]
+        )
+        for name in names
+    }
+    if not np.all(ids[1:] > ids[:-1]):
+        order = np.argsort(ids, kind="stable")
+        ids, columns = ids[order], {name: values[order] for name, values in columns.items()}
+    if np.any(ids[1:] == ids[:-1]):
+        ids, columns = _without_repeats(ids, columns, names[0])
+    kept = ("model", "model_sha256", "options", "simulated")
+    return Scores(ids, columns, {key: facts[key] for key in kept if key in facts})
+
+
+def _joined(arrays: list[Array]) -> Array:
+    """One array. The list is emptied, so that survey-sized parts are not held twice for long."""
+    out = np.concatenate(arrays)
+    arrays.clear()
+    return out
+
+
+def _one_origin(facts: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    by_model = {part.get("model_sha256", UNKNOWN): part for part in facts}
+    if len(by_model) > 1:
+        made = "; ".join(
+            f"{p.get('model', UNKNOWN)} ({sha[:8]}) made {p['origin']}" for sha, p in by_model.items()
+        )
+        raise InputError(
+            f"The score tables come from {len(by_model)} models, which one column never mixes: {made}."
+        )
+    return {"model": UNKNOWN, "model_sha256": UNKNOWN, **facts[0]}
+
+
+def _without_repeats(ids: Array, columns: dict[str, Array], main: str) -> tuple[Array, dict[str, Array]]:
+    """One row an id. A value beats none; two values that disagree are refused."""
+    values, first = columns[main], run_starts(ids)
+    clash = np.fmax.reduceat(values, first) - np.fmin.reduceat(values, first) > 1e-5
+    if clash.any():
+        raise InputError(
+            f"{clash.sum():,} ids are repeated with different {main}: {some(ids[first[clash]])}."
+        )
+    log.warning("%s repeated rows of %s agree, and were used once", f"{len(ids) - len(first):,}", main)
+    best = np.lexsort((np.isnan(values), ids))[first]
+    return ids[best], {name: column[best] for name, column in columns.items()}

@@ -1,0 +1,206 @@
+"""The one reader of users' tables, and the one writer of ours: FITS, ECSV, CSV, text and HDF5."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hetdex_cnn.common import Array, PathLike
+from hetdex_cnn.errors import InputError, OutputError
+from hetdex_cnn.provenance import FITS_KEYWORDS, require_known_format
+from hetdex_cnn.survey.arrays import some
+from hetdex_cnn.survey.cells import as_ids, as_numbers, as_text
+from hetdex_cnn.survey.conditions import Condition
+from hetdex_cnn.survey.hdf5 import is_hdf5, is_simulated, open_hdf5, read_rows, require_file
+from hetdex_cnn.survey.outputs import check_output, new_file
+from hetdex_cnn.survey.text import plain, read_text
+
+#: Text is parsed in memory. Fourteen million scores take 0.4 GB.
+LARGEST_TEXT = 8 << 30
+_WRITERS: dict[str, dict[str, Any]] = {
+    **{suffix: {"format": "fits"} for suffix in (".fits", ".fit", ".fits.gz")},
+    **{suffix: {"format": "hdf5", "path": "Table"} for suffix in (".h5", ".hdf5")},
+    **{suffix: {"format": "ascii.basic"} for suffix in (".txt", ".dat", ".tab")},
+    ".ecsv": {"format": "ascii.ecsv"},
+    ".csv": {"format": "ascii.csv"},
+    ".tsv": {"format": "ascii.tab"},
+}
+
+
+class UserTable:
+    """Columns by name, whatever their case, spaces and underscores, each read when it is asked for."""
+
+    def __init__(
+        self, origin: str, names: Iterable[str], column: Callable[[int], Array], meta: Mapping
+    ) -> None:
+        self.origin, self.names, self._column = origin, list(names), column
+        long_names = {keyword: name for name, keyword in FITS_KEYWORDS.items()}
+        self.meta = {long_names.get(key, key): _python(value) for key, value in meta.items()}
+        if "package_version" in self.meta:
+            require_known_format(self.meta, origin)
+
+    def find(self, *aliases: str) -> str | None:
+        """The table's own spelling of the first alias that it has."""
+        for alias in aliases:
+            found = [name for name in self.names if plain(name) == plain(alias)]
+            if len(found) > 1 and found.count(alias) != 1:
+                raise InputError(f"{self.origin} has more than one column {alias}: {some(found)}.")
+            if found:
+                return alias if alias in found else found[0]
+        return None
+
+    def _get(self, aliases: Sequence[str]) -> tuple[Array, str]:
+        name = self.find(*aliases)
+        if name is None:
+            raise InputError(
+                f"{self.origin} has no column {' or '.join(aliases)}; it has {some(self.names, 12)}."
+            )
+        return self._column(self.names.index(name)), f"{self.origin}: {name}"
+
+    def ids(self, name: str = "detectid") -> Array:
+        return as_ids(*self._get([name]))
+
+    def numbers(self, *aliases: str, dtype: type = np.float32) -> Array:
+        return as_numbers(*self._get(aliases), dtype)
+
+    def optional(self, *aliases: str, dtype: type = np.float32) -> Array | None:
+        """`numbers`, with NaN for the catalogs' -999; or None if there is no such column."""
+        if self.find(*aliases) is None:
+            return None
+        values = self.numbers(*aliases, dtype=dtype)
+        values[values == -999] = np.nan
+        return values
+
+    def text(self, *aliases: str) -> Array:
+        return as_text(self._get(aliases)[0])
+
+    def meets(self, where: str) -> Array:
+        """The mask of the rows that meet a ``--where`` condition."""
+
+        def column(name: str) -> Array:
+            values = self._get([name])[0]
+            if plain(name) in ("detectid", "shotid"):
+                return self.ids(name)
+            if values.dtype.kind in "ib" and not np.ma.is_masked(values):
+                return np.asarray(values).astype(values.dtype.newbyteorder("="))
+            try:
+                return self.numbers(name)
+            except InputError:
+                return self.text(name)
+
+        return Condition(where, self.names)(column)
+
+
+def _python(value: Any) -> Any:
+    value = value.item() if isinstance(value, np.generic) else value
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def read_table(source: Any, keys: Sequence[str] = ("detectid",)) -> UserTable:
+    """A table from a path, an astropy Table, a DataFrame, a structured array, a dict, or a list of ids.
+
+    ``keys`` are the names of which a text table's header must have one.
+    """
+    if isinstance(source, UserTable):
+        return source
+    if isinstance(source, str | os.PathLike):
+        return _read_file(Path(source), keys)
+    names = getattr(source, "colnames", None) or getattr(getattr(source, "dtype", None), "names", None)
+    if names is None and (isinstance(source, Mapping) or hasattr(source, "columns")):
+        names = list(source)
+    if names is None:
+        ids = np.ma.atleast_1d(np.ma.asanyarray(sorted(source) if isinstance(source, set) else source))
+        return UserTable("the list", ["detectid"], lambda _: ids, {})
+    meta = source.meta if hasattr(source, "colnames") else {}
+    return UserTable("the table", map(str, names), lambda i: _array(source[names[i]]), meta)
+
+
+def _array(column: Any) -> Array:
+    masked = isinstance(column, np.ma.MaskedArray)
+    return np.ma.MaskedArray(np.asarray(column), np.ma.getmaskarray(column)) if masked else np.asarray(column)
+
+
+def _read_file(path: Path, keys: Sequence[str]) -> UserTable:
+    require_file(path)
+    wanted = {plain(key) for key in keys}
+    if is_hdf5(path):
+        return _read_hdf5(path, wanted)
+    with open(path, "rb") as file:
+        head = file.read(16)
+    kind = (
+        "fits" if head.startswith((b"SIMPLE  =", b"\x1f\x8b")) else "ascii.ecsv" if b"%ECSV" in head else None
+    )
+    if kind != "fits" and path.stat().st_size > LARGEST_TEXT:
+        raise InputError(f"{path} is over the limit of {LARGEST_TEXT >> 30} GB for text. Save it as FITS.")
+    if kind is None:
+        columns = read_text(path, wanted, bare_list="detectid" if "detectid" in wanted else None)
+        return UserTable(str(path), [name for name, _ in columns], lambda i: columns[i][1], {})
+    from astropy.table import Table
+
+    # With mask_invalid astropy would hide NaN from isnan.
+    options: dict[str, Any] = {"memmap": True, "mask_invalid": False, "unit_parse_strict": "silent"}
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            table = Table.read(
+                path, format=kind, **(options if kind == "fits" else {"encoding": "utf-8-sig"})
+            )
+    except Exception as error:  # astropy raises many types on a damaged file
+        raise InputError(f"{path} cannot be read as a table, and may be truncated: {error}") from error
+    return UserTable(str(path), table.colnames, lambda i: _array(table.columns[i]), table.meta)
+
+
+def _read_hdf5(path: Path, keys: set[str]) -> UserTable:
+    with open_hdf5(path) as h5:
+        found = [node for node in h5.walk_nodes("/", "Table") if keys & set(map(plain, node.colnames))]
+        found = [node for node in found if node.name in ("SourceCatalog", "Detections")] or found
+        if len(found) != 1:
+            raise InputError(
+                f"{path} has {len(found)} tables with a column {min(keys)}, where one is needed."
+            )
+        where, names = found[0]._v_pathname, list(found[0].colnames)
+    import h5py
+
+    with open(path, "rb") as file, h5py.File(file, "r") as raw:  # astropy's strings are beyond PyTables
+        meta = {name: raw[where].attrs[name] for name in FITS_KEYWORDS if name in raw[where].attrs}
+
+    def column(i: int) -> Array:
+        with open_hdf5(path) as h5:
+            table = h5.get_node(where)
+            return read_rows(table, np.arange(table.nrows), [names[i]])[names[i]]
+
+    with open_hdf5(path) as h5:
+        return UserTable(str(path), names, column, {"simulated": is_simulated(h5), **meta})
+
+
+def _writer(path: PathLike) -> dict[str, Any]:
+    for suffix, options in _WRITERS.items():
+        if os.fspath(path).lower().endswith(suffix):
+            return options
+    raise OutputError(f"{path}: a table's name must end in one of {', '.join(_WRITERS)}.")
+
+
+def check_table_output(path: PathLike, overwrite: bool, inputs: Iterable[Any] = ()) -> Path:
+    checked = check_output(path, overwrite, inputs=inputs)
+    _writer(checked)
+    return checked
+
+
+def write_table(table: Any, path: Path) -> None:
+    """Write an astropy Table in the format of its extension, whole or not at all."""
+    options, table = _writer(path), table.copy(copy_data=False)
+    if options["format"] == "fits":
+        table.meta = {
+            FITS_KEYWORDS.get(key, key): value.encode("unicode_escape").decode()
+            if isinstance(value, str) and not (value.isascii() and value.isprintable())
+            else value
+            for key, value in table.meta.items()
+        }
+    with new_file(path) as partial, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "table contains column.s. with defined")  # units, in HDF5
+        table.write(partial, **options)

@@ -1,0 +1,196 @@
+"""Volunteers' votes: from a Zooniverse export to ``dee_prob``, and ``dee_prob`` from users' tables."""
+
+from __future__ import annotations
+
+import csv
+import functools
+import itertools
+import json
+import logging
+import re
+from array import array
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hetdex_cnn.common import Array, PathLike
+from hetdex_cnn.errors import InputError
+from hetdex_cnn.provenance import provenance
+from hetdex_cnn.survey.arrays import match, run_starts, some, take
+from hetdex_cnn.survey.hdf5 import require_file
+from hetdex_cnn.survey.tables import check_table_output, read_table, write_table
+from hetdex_cnn.survey.text import HEADER_LINES, SEPARATORS, plain, split
+
+log = logging.getLogger(__name__)
+
+WORKFLOW = "Fishing for Signal in a Sea of Noise"
+KEEP, THROWBACK = "Keep this Galaxy", "Throwback"
+FEWEST_VOTES = 10
+_NEEDED = ("username", "annotations", "subjectdata")
+_DETECTID = re.compile(r"(?<!\d)(\d{14}|\d{10})(?!\d)")
+
+
+def _rows(path: Path) -> Iterator[dict[str, str]]:
+    with open(path, encoding="utf-8-sig", errors="replace", newline="") as file:
+        for line in itertools.islice(file, HEADER_LINES):
+            for separator in SEPARATORS[:3] if "annotations" in line.lower() else ():
+                names = [plain(name) for name in split(line.rstrip("\r\n"), separator)]
+                if set(_NEEDED) <= set(names):
+                    try:
+                        for cells in csv.reader(file, delimiter=separator, skipinitialspace=True):
+                            if any(cells):
+                                yield dict(zip(names, cells, strict=False))
+                    except csv.Error as error:
+                        raise InputError(f"{path} is not well-formed CSV: {error}.") from error
+                    return
+    raise InputError(
+        f"{path} is not a Zooniverse export in UTF-8: no header has user_name, annotations, subject_data."
+    )
+
+
+def _detectid(subject_data: str, key: str | None) -> int | None:
+    """The id in a subject's metadata: under ``key``; else under "detectid"; else in the name of an image."""
+    (metadata,) = json.loads(subject_data).values()
+    named = [str(value) for name, value in metadata.items() if plain(name) == plain(key or "detectid")]
+    images = [
+        v for v in metadata.values() if isinstance(v, str) and v.lower().endswith((".png", ".jpg", ".jpeg"))
+    ]
+    ids = {int(found) for text in (named if named or key else images) for found in _DETECTID.findall(text)}
+    return ids.pop() if len(ids) == 1 else None
+
+
+def _answer(annotations: str) -> str | None:
+    values = [task.get("value") for task in json.loads(annotations)]
+    value = values[0] if values else None
+    value = value[0] if isinstance(value, list) and len(value) == 1 else value
+    return value if isinstance(value, str) and value.strip() else None
+
+
+class _Tally:
+    """Each vote as three numbers, so that an export of millions of rows needs little memory."""
+
+    def __init__(self, workflow: str | None, id_key: str | None, keep: str) -> None:
+        self._workflow, self._id_key, self._keep = workflow, id_key, plain(keep)
+        self.subject, self.volunteer, self.kept = array("q"), array("q"), array("b")
+        self.dropped: Counter[str] = Counter()
+        self.workflows: Counter[str] = Counter()
+        self.answers: Counter[str] = Counter()
+        self._volunteers: dict[str, int] = {}
+        self._answer = functools.lru_cache(maxsize=256)(_answer)
+        self._detectid = functools.lru_cache(maxsize=4096)(_detectid)
+        self._plain = functools.lru_cache(maxsize=256)(plain)
+
+    def add(self, row: dict[str, str]) -> str | None:
+        """Count a row, or say why it is dropped."""
+        name, number = row.get("workflowname", ""), row.get("workflowid", "").strip()
+        self.workflows[name] += 1
+        if self._workflow and self._plain(self._workflow) not in (self._plain(name), number):
+            return "another workflow"
+        try:
+            answer, detectid = (
+                self._answer(row["annotations"]),
+                self._detectid(row["subjectdata"], self._id_key),
+            )
+        except (ValueError, TypeError, KeyError, AttributeError):
+            return "unreadable"
+        if answer is None or detectid is None:
+            return "no answer" if answer is None else "no detectid"
+        self.answers[answer] += 1
+        keeps = self._plain(answer) == self._keep
+        if not keeps and self._keep == self._plain(KEEP) and self._plain(answer) != self._plain(THROWBACK):
+            return "another answer"
+        self.subject.append(detectid)
+        self.volunteer.append(self._volunteers.setdefault(row["username"].strip(), len(self._volunteers)))
+        self.kept.append(keeps)
+        return None
+
+
+def _tally(path: Path, workflow: str | None, id_key: str | None, keep: str) -> _Tally:
+    tally = _Tally(workflow, id_key, keep)
+    for row in _rows(path):
+        if reason := tally.add(row):
+            tally.dropped[reason] += 1
+    return tally
+
+
+def count_votes(
+    export: PathLike,
+    output: PathLike | None = None,
+    *,
+    workflow: str | int | None = None,
+    id_key: str | None = None,
+    keep: str = KEEP,
+    min_votes: int = FEWEST_VOTES,
+    overwrite: bool = False,
+) -> Any:
+    """``dee_prob``, the share of "keep" votes, from a Zooniverse classification export.
+
+    Each volunteer's first vote on a detection counts. ``workflow`` is a name or an id; the default is
+    Dark Energy Explorers' own, or the only one in the export. Returns a Table of ``detectid``,
+    ``dee_prob`` and ``n_votes``; ``meta["dropped"]`` counts the other votes by reason.
+    """
+    from astropy.table import Table
+
+    target = None if output is None else check_table_output(output, overwrite, [export])
+    require_file(export)
+    tally = _tally(Path(export), str(workflow or WORKFLOW), id_key, keep)
+    if tally.dropped["another workflow"] == tally.workflows.total():
+        if workflow is not None or len(tally.workflows) > 1:
+            raise InputError(
+                f"Name one of the export's workflows with --workflow: {some(list(tally.workflows), 9)}."
+            )
+        tally = _tally(Path(export), None, id_key, keep)
+    if not tally.answers:
+        causes = ", ".join(f"{n:,} {reason}" for reason, n in tally.dropped.items() if n) or "it has no rows"
+        raise InputError(
+            f"{export} holds no usable vote ({causes}). --id-key names the key that holds the detectid."
+        )
+    if (
+        not any(tally.kept)
+        and set(map(plain, tally.answers)) != {plain(THROWBACK)}
+        or tally.dropped["another answer"] > len(tally.kept) / 10
+    ):
+        raise InputError(
+            f"Say with --keep which of the export's answers keeps a source: {some(list(tally.answers))}."
+        )
+
+    subject, volunteer, kept = (np.asarray(values) for values in (tally.subject, tally.volunteer, tally.kept))
+    order = np.lexsort((volunteer, subject))
+    first = order[np.r_[True, (np.diff(subject[order]) != 0) | (np.diff(volunteer[order]) != 0)]]
+    starts = run_starts(subject[first])
+    votes, keeps = np.diff(starts, append=len(first)), np.add.reduceat(kept[first].astype(np.int64), starts)
+    enough = votes >= min_votes
+    tally.dropped.update({"repeated": len(order) - len(first), "too few votes": int(votes[~enough].sum())})
+    columns = {"detectid": subject[first[starts]], "dee_prob": (keeps / votes).astype("f4"), "n_votes": votes}
+    options = {"export": export, "workflow": workflow, "id_key": id_key, "keep": keep, "min_votes": min_votes}
+    table = Table(columns, meta=provenance(options, simulated=False))[enough]
+    if target:
+        write_table(table, target)
+    table.meta["dropped"] = dict(+tally.dropped)
+    return table
+
+
+def read_dee_prob(source: Any, detectid: Array) -> tuple[Array, int]:
+    """``dee_prob`` for each id, NaN where it has none; and how many voted ids are not among them.
+
+    -1 and blanks mean no votes. Upstream's files repeat ids, and the mean of their values is taken.
+    """
+    table = read_table(source)
+    ids, values = table.ids(), table.numbers("dee_prob", "rf_number", "prob")
+    voted = ~(np.isnan(values) | (values == -1) | (values == -999))
+    wrong = voted & ~((values >= 0) & (values <= 1))
+    if wrong.any():
+        row = wrong.argmax()
+        raise InputError(
+            f"{table.origin}: dee_prob is {values[row]} for detectid {ids[row]}; expected 0 to 1, or -1."
+        )
+    distinct, group, count = np.unique(ids[voted], return_inverse=True, return_counts=True)
+    if len(distinct) < voted.sum():
+        log.warning(
+            "%s: %s ids are repeated, and get the mean of their votes", table.origin, (count > 1).sum()
+        )
+    means = (np.bincount(group, values[voted], len(distinct)) / count).astype(np.float32)
+    return take(means, match(detectid, distinct)), int(np.count_nonzero(match(distinct, detectid) < 0))
