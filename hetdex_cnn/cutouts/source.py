@@ -1,0 +1,108 @@
+"""What an input is: rows to choose from, and a place where their pixels lie."""
+
+from __future__ import annotations
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from hetdex_cnn.common import Array, PathLike
+from hetdex_cnn.cutouts.batch import Request, Task
+from hetdex_cnn.survey.layout import parse_shotid
+from hetdex_cnn.survey.tables import read_table
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which rows of an input to take, and where their pixels are. Every field is optional.
+
+    Attributes
+    ----------
+    detectid
+        Ids, or a table or file of them (``--dets``). Results follow their order.
+    shotid
+        One shot or several, as ``20190208035`` or ``"20190208v035"``.
+    where
+        A condition in PyTables' syntax, such as ``"(sn >= 4.8) & (chi2 < 2.5)"``.
+    root
+        The survey's folder, in which ids are looked up.
+    shots
+        The folder of the shot files.
+    cutouts
+        Stored cutouts to use in place of the shot files.
+    """
+
+    detectid: Any = None
+    shotid: Any = None
+    where: str | None = None
+    root: PathLike | None = None
+    shots: PathLike | None = None
+    cutouts: Any = None
+
+    def ids(self) -> Array | None:
+        return None if self.detectid is None else read_table(self.detectid).ids()
+
+    def shotids(self) -> Array | None:
+        if self.shotid is None:
+            return None
+        return np.array([parse_shotid(shot) for shot in np.atleast_1d(self.shotid)], np.int64)
+
+
+class Pixels(ABC):
+    """Where the pixels of some rows lie."""
+
+    @abstractmethod
+    def check(self, rows: Array, request: Request) -> None:
+        """Refuse now what none of the rows could give."""
+
+    @abstractmethod
+    def tasks(self, rows: Array, request: Request) -> Iterator[Task]:
+        """Tasks whose ``positions`` index ``rows`` and cover each of them once."""
+
+    def fit(self, request: Request) -> Request:
+        """The nearest request that can be met."""
+        return request
+
+
+@dataclass
+class Candidates:
+    """The selected detections, in order."""
+
+    detectid: Array
+    #: NaN where unknown.
+    sn: Array
+    #: 0 where unknown.
+    shotid: Array
+    simulated: bool
+    pixels: Pixels
+    #: For each detection, its row in ``pixels``; -1 if it has none.
+    rows: Array
+
+    def __len__(self) -> int:
+        return len(self.detectid)
+
+    def __getitem__(self, which: Any) -> Candidates:
+        names = ("detectid", "sn", "shotid", "rows")
+        return dataclasses.replace(self, **{name: getattr(self, name)[which] for name in names})
+
+    def check(self, request: Request) -> None:
+        self.pixels.check(self.rows[self.rows >= 0], request)
+
+    def tasks(self, request: Request) -> Iterator[Task]:
+        """Tasks for the detections that have a row."""
+        present = np.flatnonzero(self.rows >= 0)
+        for task in self.pixels.tasks(self.rows[present], request):
+            yield dataclasses.replace(task, positions=present[task.positions])
+
+
+class Source(ABC):
+    """An input, as an entry point of ``hetdex_cnn.sources`` returns it."""
+
+    @abstractmethod
+    def select(self, selection: Selection, stack: ExitStack) -> Candidates:
+        """The chosen rows. Whatever must stay open until they are read goes on ``stack``."""

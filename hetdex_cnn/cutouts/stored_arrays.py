@@ -1,0 +1,164 @@
+"""Stored cutouts as arrays: in memory, in ``.npy`` and ``.npz`` stacks, and one to a file."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hetdex_cnn.common import Array
+from hetdex_cnn.cutouts.batch import Cutouts
+from hetdex_cnn.cutouts.stored import StoredCutouts
+from hetdex_cnn.errors import InputError
+from hetdex_cnn.status import Status
+from hetdex_cnn.survey.arrays import some
+from hetdex_cnn.survey.cells import as_ids
+from hetdex_cnn.survey.hdf5 import require_file
+from hetdex_cnn.survey.kept import file_stamp
+
+log = logging.getLogger(__name__)
+
+_ONE_TO_A_FILE = re.compile(r"(\d{1,18})\.(?:.*\.)?npy|imsum2D_(\d{1,18})\.txt")
+_DAMAGE = (OSError, ValueError, EOFError, zipfile.BadZipFile)
+
+
+def as_images(images: Any, origin: str = "The images") -> Array:
+    """An array of shape (..., height, width) from an array, masked array, torch tensor or list of them."""
+    if hasattr(images, "detach"):
+        images = images.detach().cpu().float().numpy()
+    elif isinstance(images, list | tuple) and any(np.ndim(image) == 2 for image in images[:1]):
+        pieces = [as_images(image, origin) for image in images]
+        if len({piece.shape for piece in pieces}) > 1:
+            raise InputError(f"{origin} differ in shape: {some(sorted({piece.shape for piece in pieces}))}.")
+        images = np.ma.stack(pieces)
+    try:
+        array = np.asarray(images)
+    except ValueError as error:
+        raise InputError(f"{origin} are not one array: {error}") from error
+    if array.ndim < 2 or array.dtype.kind not in "fiu" or 0 in array.shape[-2:]:
+        raise InputError(
+            f"{origin} must be numbers of shape (..., 9, width), not {array.dtype} {array.shape}."
+        )
+    mask = getattr(images, "mask", None)
+    return np.ma.MaskedArray(array, mask) if isinstance(mask, np.ndarray) and mask.any() else array
+
+
+class ArrayCutouts(StoredCutouts):
+    """A stack of images. ``arrays`` may hold any other array of `Cutouts`; ids default to row numbers."""
+
+    def __init__(
+        self, name: str, arrays: dict[str, Any], simulated: bool = False, stamp: object = None
+    ) -> None:
+        images = as_images(arrays["images"], f"The images of {name}")
+        self.name, self.shape, self.simulated, self._stamp = name, images.shape[-2:], simulated, stamp
+        self._arrays = arrays = {**arrays, "images": images.reshape(-1, *self.shape)}
+        n = len(arrays["images"])
+        self.detectid = as_ids(np.atleast_1d(arrays.pop("detectid", np.arange(n))), f"{name}: detectid")
+        for key, values in {"detectid": self.detectid, **arrays}.items():
+            if np.shape(values)[:1] != (n,):
+                raise InputError(f"{name} has {n} images, but its {key} has shape {np.shape(values)}.")
+        self.holds = frozenset(arrays) & {"wave", "fibers", "weights"}
+
+    def facts(self, rows: Array) -> dict[str, Array]:
+        return {"sn": self._arrays["sn"][rows]} if "sn" in self._arrays else {}
+
+    def stamp(self, rows: Array) -> object:
+        return self._stamp
+
+    def read(self, rows: Array, wanted: frozenset[str]) -> dict[str, Array]:
+        adjacent = bool(np.all(np.diff(rows) == 1))
+        pick: Any = slice(rows[0], rows[-1] + 1) if adjacent else rows
+        return {k: v[pick] for k, v in self._arrays.items() if k in wanted or k in ("images", "status")}
+
+
+class FileCutouts(StoredCutouts):
+    """``<detectid>.npy`` as the collaboration's scorer reads them, or get_spec2D's ``imsum2D_<detectid>.txt``."""
+
+    def __init__(self, name: str, files: dict[int, str]) -> None:
+        self.name, self.detectid = name, np.array(sorted(files), np.int64)
+        self._paths = [files[detectid] for detectid in self.detectid.tolist()]
+        self.holds = frozenset(["wave"] if all(path.endswith(".txt") for path in self._paths) else [])
+        shapes = [found["images"].shape for found in map(_read_one, self._paths[:50]) if found]
+        if not shapes:
+            raise InputError(f"{self._paths[0]} is not a cutout: expected one image of numbers.")
+        self.shape = max(shapes, key=shapes.count)
+
+    def stamp(self, rows: Array) -> object:
+        return [(self._paths[row], file_stamp(self._paths[row])) for row in rows.tolist()]
+
+    def read(self, rows: Array, wanted: frozenset[str]) -> dict[str, Array]:
+        out = {
+            "images": np.zeros((len(rows), *self.shape), np.float32),
+            "status": np.zeros(len(rows), np.int32),
+        }
+        out |= {name: np.zeros((len(rows), self.shape[1]), np.float32) for name in wanted}
+        for i, row in enumerate(rows.tolist()):
+            found = _read_one(self._paths[row])
+            if found and found["images"].shape == self.shape:
+                for name in ("images", *wanted):
+                    out[name][i] = found[name]
+            else:
+                out["status"][i] = Status.NO_SHOT
+        bad = [self._paths[row] for row in rows[out["status"] > 0]]
+        if bad:
+            log.warning("%s files are not cutouts of shape %s: %s", len(bad), self.shape, some(bad, 3))
+        return out
+
+
+def _read_one(path: str) -> dict[str, Array] | None:
+    try:
+        if path.endswith(".txt"):
+            lines = np.loadtxt(path, ndmin=2)
+            return {"wave": lines[0], "images": lines[1:]} if len(lines) > 1 else None
+        image = np.squeeze(np.load(path))
+    except _DAMAGE:
+        return None
+    return {"images": image} if image.ndim == 2 and image.dtype.kind in "fiu" else None
+
+
+def _read_stack(path: Path) -> StoredCutouts | None:
+    require_file(path)
+    try:
+        stored = np.load(path, mmap_mode="r")
+        if isinstance(stored, np.ndarray):
+            if stored.ndim == 1 and (stored.dtype.kind in "iu" or stored.dtype.names):
+                return None
+            return ArrayCutouts(str(path), {"images": stored}, stamp=file_stamp(path))
+        with stored:
+            names = list(stored)
+            known = ("images", "detectid", "status", "sn", "wave", "fibers", "weights", "simulated")
+            arrays = {name: stored[name] for name in known if name in names}
+    except InputError:
+        raise
+    except _DAMAGE as error:
+        raise InputError(f"{path} is not a readable NumPy file: {error}") from error
+    if "images" not in arrays:
+        raise InputError(f"{path} has no array named images; it has {some(names, 10)}.")
+    return ArrayCutouts(str(path), arrays, bool(arrays.pop("simulated", False)), file_stamp(path))
+
+
+def open_array_cutouts(source: Any) -> StoredCutouts | None:
+    """A `Cutouts`, an array of images, a NumPy file, or a folder (with its sub-folders) of one-cutout files."""
+    if isinstance(source, Cutouts):
+        return ArrayCutouts("the batch", source.arrays(), source.simulated)
+    if not isinstance(source, str | os.PathLike):
+        is_stack = len(getattr(source, "shape", ())) >= 3
+        return ArrayCutouts("the array", {"images": source}) if is_stack else None
+    path = Path(source)
+    folders = [(home, names) for home, _, names in os.walk(path)] or [(str(path.parent), [path.name])]
+    files = {
+        int(found[1] or found[2]): os.path.join(home, name)
+        for home, names in sorted(folders)
+        for name in names
+        if (found := _ONE_TO_A_FILE.fullmatch(name))
+    }
+    if path.is_dir():
+        return FileCutouts(str(path), files) if files else None
+    if files and _read_one(str(path)):
+        return FileCutouts(str(path), files)
+    return _read_stack(path) if path.suffix.lower() in (".npy", ".npz") else None

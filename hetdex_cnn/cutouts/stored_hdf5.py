@@ -1,0 +1,121 @@
+"""Stored cutouts in HDF5: get_spec2D's ``/FiberImages`` and ELiXer's ``/Fiber2DCutouts``."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hetdex_cnn.common import Array
+from hetdex_cnn.cutouts.stored import Joined, StoredCutouts
+from hetdex_cnn.errors import InputError
+from hetdex_cnn.provenance import require_known_format
+from hetdex_cnn.survey.arrays import match, take
+from hetdex_cnn.survey.detections import RECORD
+from hetdex_cnn.survey.hdf5 import is_hdf5
+from hetdex_cnn.survey.kept import file_stamp
+from hetdex_cnn.survey.lookup import RowFinder
+from hetdex_cnn.survey.ranges import RangeFile
+
+FIBER_IMAGES = "FiberImages"
+#: Our own table, row for row beside ``/FiberImages``: what get_spec2D does not store.
+CUTOUT_INFO = "CutoutInfo"
+#: Each table's names for the arrays of `Cutouts`.
+_LAYOUTS = {
+    FIBER_IMAGES: {"images": "im_sum", "wave": "im_wave", "fibers": "im_array"},
+    "Fiber2DCutouts": {"images": "img_sum", "wave": "wavelength", "fibers": "img_arr", "weights": "weight"},
+}
+
+
+def is_hdf5_input(source: Any) -> bool:
+    """Whether ``source`` is an open PyTables file or the path of an HDF5 file."""
+    return hasattr(source, "get_node") or is_hdf5(source)
+
+
+class Hdf5Cutouts(StoredCutouts):
+    def __init__(self, source: Any, table: str) -> None:
+        self._source, self._where = source, table
+        self.name = str(getattr(source, "filename", source))
+
+    def open(self, stack: ExitStack) -> None:
+        self._file = file = stack.enter_context(RangeFile(self._source))
+        require_known_format(json.loads(file.h5.attrs.get(RECORD, "{}")), self.name)
+        layout = _LAYOUTS[self._where]
+        self._table = table = file.table(f"/{self._where}", ["detectid", layout["images"]])
+        self._columns = {
+            ours: theirs for ours, theirs in layout.items() if theirs in (table.dtype.names or ())
+        }
+        self.shape, self.simulated = table.dtype[layout["images"]].shape, file.simulated
+        if len(self.shape) != 2:
+            raise InputError(f"{self.name}: {layout['images']} has shape {self.shape}, not that of an image.")
+        self._info = None
+        if CUTOUT_INFO in file.h5 and len(file.h5[CUTOUT_INFO]) == table.nrows:
+            self._info = file.table(f"/{CUTOUT_INFO}", ["detectid", "status", "sn", "shotid"])
+        weighed = self._info is not None and "weights" in (self._info.dtype.names or ())
+        self.holds = frozenset([*self._columns, *["weights"] * weighed]) - {"images"}
+
+    @functools.cached_property
+    def detectid(self) -> Array:  # type: ignore[override]
+        return self._table.read(np.arange(self._table.nrows), "detectid")["detectid"].astype(np.int64)
+
+    def ids_of(self, rows: Array) -> Array:
+        known = "detectid" in vars(self)
+        return (
+            self.detectid[rows] if known else self._table.read(rows, "detectid")["detectid"].astype(np.int64)
+        )
+
+    def rows_of(self, detectid: Array) -> Array:
+        if f"_i_{self._where}" in self._file.h5:
+            finder = RowFinder(self._file.library_table(f"/{self._where}"), "detectid")
+            if finder.is_indexed:
+                return finder.first(detectid)
+        return super().rows_of(detectid)
+
+    def _read_info(self, rows: Array, *names: str) -> dict[str, Array]:
+        assert self._info is not None
+        info = self._info.read(rows, "detectid", *names)
+        if not np.array_equal(info.pop("detectid"), self.ids_of(rows)):
+            raise InputError(
+                f"{self.name}: /{CUTOUT_INFO} no longer matches /{self._where} row for row. Remove it."
+            )
+        return info
+
+    def facts(self, rows: Array) -> dict[str, Array]:
+        if self._info is not None:
+            return self._read_info(rows, "sn", "shotid")
+        if "Detections" in self._file.h5:
+            table = self._file.table("/Detections", ["detectid"])
+            names = [name for name in ("sn", "shotid") if name in (table.dtype.names or ())]
+            known = table.read(np.arange(table.nrows), "detectid", *names)
+            at = match(self.ids_of(rows), known["detectid"])
+            return {name: take(known[name], at, np.nan if name == "sn" else 0) for name in names}
+        return {}
+
+    def stamp(self, rows: Array) -> object:
+        return file_stamp(self.name)
+
+    def read(self, rows: Array, wanted: frozenset[str]) -> dict[str, Array]:
+        names = {ours: theirs for ours, theirs in self._columns.items() if ours == "images" or ours in wanted}
+        stored = self._table.read(rows, *names.values())
+        out = {ours: stored[theirs] for ours, theirs in names.items()}
+        if self._info is not None:
+            out |= self._read_info(rows, "status", *(wanted & {"weights"}))
+        return out
+
+
+def open_hdf5_cutouts(source: Any) -> StoredCutouts | None:
+    """The cutouts of an HDF5 file, or of a folder of ``im2D_*.h5`` or ``ssr_*.h5`` files."""
+    if isinstance(source, str | os.PathLike) and os.path.isdir(source):
+        paths = sorted(path for pattern in ("im2D*.h5", "ssr_*.h5") for path in Path(source).glob(pattern))
+        parts = [part for part in map(open_hdf5_cutouts, paths) if part is not None]
+        return Joined(str(source), parts) if parts else None
+    if not is_hdf5_input(source):
+        return None
+    with RangeFile(source) as file:
+        table = next((name for name in _LAYOUTS if name in file.h5), None)
+    return None if table is None else Hdf5Cutouts(source, table)
