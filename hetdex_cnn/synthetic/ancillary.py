@@ -1,0 +1,131 @@
+"""What the world knows of simulated candidates: a source catalog, other surveys' redshifts, and votes."""
+
+from __future__ import annotations
+
+import csv
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from astropy.table import Table, vstack
+from scipy.special import expit
+
+from hetdex_cnn.common import Array
+from hetdex_cnn.survey.layout import redshift
+from hetdex_cnn.survey.tables import write_table
+from hetdex_cnn.survey.votes import KEEP, THROWBACK, WORKFLOW
+from hetdex_cnn.synthetic.sources import OII
+
+_MEASURED = ("detectid", "shotid", "ra", "dec", "wave", "sn", "chi2", "chi2fib", "flux", "flux_err")
+_MEASURED += ("flux_noise_1sigma", "linewidth", "continuum", "apcor", "weight", "multiframe")  # type: ignore[assignment]
+#: Narrow-band filters near those of SILVERRUSH and ODIN: centre and FWHM, Å.
+_FILTERS = {"NB387": (3863, 55), "N419": (4193, 75), "N501": (5014, 76), "NB527": (5260, 79)}
+_EXPORT_COLUMNS = (
+    "classification_id user_name user_id user_ip workflow_id workflow_name workflow_version created_at "
+    "gold_standard expert metadata annotations subject_data subject_ids"
+)
+#: As in the survey, the volunteers have seen only a part of it.
+_VOTED_SHARE, _MOST_VOTED = 0.7, 20_000
+
+
+def write_tables(folder: Path, known: Table, facts: dict[str, Any], rng: np.random.Generator) -> None:
+    """Everything but the pixels. ``known`` holds each candidate's measurements and truth."""
+    truth = known["detectid", "label", "sn", "family", "shotid", "wave", "true_flux", "seeing"]
+    tables = {
+        "truth.fits": truth,
+        "source_catalog.fits": _source_catalog(known, rng),
+        **_other_surveys(known, rng),
+    }
+    for name, table in tables.items():
+        table.meta = dict(facts)
+        write_table(table, folder / name)
+    _write_export(folder / "classifications.csv", known, rng)
+
+
+def _source_catalog(known: Table, rng: np.random.Generator) -> Table:
+    n, family = len(known), np.asarray(known["family"])
+    catalog = known[list(_MEASURED)]
+    oii = (family == b"oii") & (rng.random(n) < 0.97)
+    agn = (family == b"lae") & (np.asarray(known["linewidth"]) > 6) & (rng.random(n) < 0.3)
+    catalog["source_type"] = np.where(oii, b"oii", np.where(agn, b"agn", b"lae")).astype("S4")
+    catalog["z_hetdex"] = np.where(oii, known["wave"] / OII - 1, redshift(known["wave"])).astype("f4")
+    catalog["agn_flag"] = np.where(agn, 1, -1)
+    catalog["selected_det"] = rng.random(n) < 0.98
+    masked = (np.abs(catalog["wave"] - 3545) <= 11) | (catalog["wave"] < 3510) | (catalog["apcor"] < 0.45)
+    catalog["flag_best"] = (~masked & (catalog["linewidth"] >= 1.7)).astype(np.int16)
+    catalog["gmag"] = np.where(oii, rng.normal(22.5, 1, n), rng.normal(25.3, 0.6, n)).astype("f4")
+    # ELiXer tells Lyman-alpha from [O II]; it is little help against noise.
+    catalog["plya_classification"] = expit(
+        rng.normal(np.where(oii, -2, 1.6 + 0.4 * known["label"]), 1)
+    ).astype("f4")
+    stars = catalog[rng.permutation(n)[: n // 30]]
+    stars["detectid"] = stars["detectid"] // 10**9 * 10**9 + 90_000_000 + np.arange(len(stars))
+    stars["dec"] += 0.02
+    for name in ("wave", "sn", "chi2", "flux", "flux_err", "linewidth", "plya_classification"):
+        stars[name][:] = -999
+    for name, value in {"source_type": b"star", "z_hetdex": 0, "gmag": 19, "agn_flag": -1}.items():
+        stars[name][:] = value
+    catalog = vstack([catalog, stars])
+    catalog["source_id"] = 501 * 10**10 + np.arange(len(catalog))
+    return catalog
+
+
+def _other_surveys(known: Table, rng: np.random.Generator) -> dict[str, Table]:
+    n = len(known)
+    lae, real, z = (
+        np.asarray(known["family"]) == b"lae",
+        known["label"] == 1,
+        redshift(np.asarray(known["wave"])),
+    )
+
+    def counterparts(found: Array, **columns: Array) -> Table:
+        """Those found, a little off in position, and a tenth as many unrelated objects."""
+        rows = np.r_[np.flatnonzero(found), rng.integers(n, size=found.sum() // 10)]
+        scatter = np.where(np.arange(len(rows)) < found.sum(), 0.35, 20) / 3600
+        place = {name: known[name][rows] + rng.normal(0, scatter) for name in ("ra", "dec")}
+        return Table({**place, **{name: values[rows] for name, values in columns.items()}})
+
+    centres, widths = np.array(list(_FILTERS.values()), float).T
+    nearest = np.abs(np.asarray(known["wave"])[:, None] - centres).argmin(axis=1)
+    in_band = np.abs(known["wave"] - centres[nearest]) < 0.6 * widths[nearest]
+    band = {
+        "filter": np.array(list(_FILTERS), "S")[nearest],
+        "center": centres[nearest],
+        "fwhm": widths[nearest],
+    }
+    inspected = rng.random(n) < 0.25
+    verdict = np.where(real, 4.0, np.where(known["family"] == "noise", 2.2, 0.0)) + rng.normal(0, 0.8, n)
+    vis_class = np.where(verdict < 0.5, -1, np.rint(verdict).clip(1, 5)).astype(int)
+    return {
+        "specz.fits": counterparts(lae & (rng.random(n) < 0.12), z=z + rng.normal(0, 0.003, n)),
+        "photoz.fits": counterparts(lae & (rng.random(n) < 0.3), z=z + rng.normal(0, 0.025, n) * (1 + z)),
+        "narrowband.fits": counterparts(lae & in_band & (rng.random(n) < 0.8), **band),
+        "repeats.txt": known[["detectid"]][lae & (rng.random(n) < 0.12)],
+        "confirmed.txt": known["detectid", "sn", "wave"][lae & (rng.random(n) < 0.2)],
+        "team_labels.txt": Table({"detectid": known["detectid"], "vis_class": vis_class})[inspected],
+    }
+
+
+def _write_export(path: Path, known: Table, rng: np.random.Generator) -> None:
+    """Volunteers see the single fibres and the imaging too, so they know a little more than S/N tells."""
+    n = len(known)
+    appeal = np.where(known["label"] == 1, 0.7, np.where(known["family"] == "noise", -1.5, -3.0))
+    keep = expit(appeal + 3 * np.log(np.minimum(known["sn"], 12) / 5) + rng.normal(0, 1, n))
+    subjects = np.flatnonzero(rng.random(n) < min(_VOTED_SHARE, _MOST_VOTED / max(n, 1)))
+    subject = np.repeat(subjects, rng.integers(9, 17, len(subjects)))
+    user, draw = rng.integers(1, 2000, len(subject)), rng.random(len(subject))
+    answers = np.where(rng.random(len(subject)) < keep[subject], KEEP, THROWBACK)
+    with open(path, "w", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(_EXPORT_COLUMNS.split())
+        for i, (row, who, chance, answer) in enumerate(zip(subject, user, draw, answers, strict=True)):
+            name, number = (f"not-logged-in-{who:08x}", "") if who % 10 == 0 else (f"simulated-{who}", who)
+            workflow = (2, "Nearby VS Distant") if chance > 0.99 else (1, WORKFLOW)
+            task = [{"task": "T0", "task_label": "Is it real?", "value": None if chance < 0.005 else answer}]
+            data = {str(row + 1): {"retired": None, "detectid": str(known["detectid"][row])}}
+            when = "2024-01-01 00:00:00 UTC"
+            writer.writerow(
+                [i + 1, name, number, f"{who:08x}", *workflow, 1.1, when, "", "", "{}"]
+                + [json.dumps(task), json.dumps(data), row + 1]
+            )
