@@ -25,7 +25,6 @@ FITS_KEYWORDS = {
     "options": "OPTIONS",
     "created": "CREATED",
     "simulated": "SIMULATE",
-    "chosen_by_eye": "BYEYE",
 }
 _LONGEST_OPTION = 160
 

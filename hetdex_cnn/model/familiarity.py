@@ -1,0 +1,53 @@
+"""Status bit 32: whether a cutout looks like those that a model has seen."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from hetdex_cnn.common import Array
+from hetdex_cnn.model.inputs import CROP
+
+#: Each trait, and the least by which its limits are widened.
+TRAITS = {"core": 0.0, "stripes": 0.0, "contrast": 0.0, "flat": 4.0, "ties": 2.0}
+#: The share of the known cutouts that lies beyond each limit, before the limits are widened by this
+#: share of their distance from the median.
+_TAIL, _MARGIN = 0.001, 0.1
+#: Ordinary data have under 1% of their rows marked. Above this share, the whole input has drifted.
+DRIFT_SHARE = 0.05
+
+Limits = dict[str, list[float]]
+
+
+def traits(crops: Array) -> Array:
+    """(n, traits) of standardised crops.
+
+    They are the light at the line; the noise on the trace over that in the gap above it; the crop's
+    share of the window's variance; how many pixels equal their neighbour; and how many share the
+    highest value.
+    """
+    flat = crops.reshape(len(crops), -1)
+    steps = crops[:, :, 1:] - crops[:, :, :-1]  # blind to a continuum
+    noise = np.einsum("nij,nij->ni", steps, steps) + np.float32(1e-12)
+    out = np.empty((len(crops), len(TRAITS)), np.float32)
+    out[:, 0] = np.einsum("nij->n", crops[:, 1:6, CROP // 2 - 2 : CROP // 2 + 3]) / 25
+    out[:, 1] = np.log(noise[:, 2:5].sum(axis=1) / noise[:, 7:].sum(axis=1))
+    out[:, 2] = np.einsum("np,np->n", flat, flat) / flat.shape[1]
+    out[:, 3] = (steps == 0).reshape(len(crops), -1).sum(axis=1, dtype=np.uint16)
+    out[:, 4] = (flat == flat.max(axis=1, keepdims=True)).sum(axis=1, dtype=np.uint16)
+    return out
+
+
+def fit_limits(crops: Array) -> Limits:
+    low, middle, high = np.quantile(traits(crops), [_TAIL, 0.5, 1 - _TAIL], axis=0)
+    # A small sample has not seen its own tails.
+    margin, least = _MARGIN + 30 / len(crops), list(TRAITS.values())
+    low, high = (
+        low - np.maximum(margin * (middle - low), least),
+        high + np.maximum(margin * (high - middle), least),
+    )
+    return {name: [float(a), float(b)] for name, a, b in zip(TRAITS, low, high, strict=True)}
+
+
+def unfamiliar(crops: Array, limits: Limits) -> Array:
+    values, (low, high) = traits(crops), np.array([limits[name] for name in TRAITS], np.float32).T
+    return ((values < low) | (values > high)).any(axis=1)

@@ -1,0 +1,73 @@
+"""From cutouts to what the networks read."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from hetdex_cnn.common import Array
+from hetdex_cnn.cutouts.batch import HEIGHT, WIDTH, centre
+from hetdex_cnn.errors import InputError
+
+#: The networks see this many columns, about 40 Å on each side of the line.
+CROP = 40
+NARROWEST = 24
+#: Columns at least this far from the centre are taken to be free of the line.
+OFF_LINE = 8
+#: Upstream adds this to the deviation. Pixels that vary by little more would standardise to nothing.
+_EPSILON, _FAINTEST = np.float32(1e-8), 1e-6
+
+
+def require_size(height: int, width: int) -> None:
+    if height < HEIGHT or width < NARROWEST:
+        raise InputError(
+            f"The cutouts are {height} rows by {width} columns. The model reads {HEIGHT} by {WIDTH}, and "
+            f"needs at least {HEIGHT} by {NARROWEST}, with wavelength along the last axis."
+        )
+
+
+def off_line(width: int) -> Array:
+    """The columns, of a cutout this wide, that hold only background."""
+    return np.flatnonzero(np.abs(np.arange(width) - width // 2) >= OFF_LINE)
+
+
+def window(pixels: Array, width: int = WIDTH) -> Array:
+    """The central nine rows and ``width`` columns.
+
+    A narrower cutout is continued on each side with its own off-line columns, so that the window has
+    about the mean and deviation that the full one would have had.
+    """
+    pixels = centre(pixels, HEIGHT, width)
+    have = pixels.shape[-1]
+    if have == width:
+        return pixels
+    spare, before = off_line(have), width // 2 - have // 2
+    left, right = spare[spare < have // 2], spare[spare > have // 2][::-1]
+    return pixels[..., np.r_[np.resize(left, before)[::-1], :have, np.resize(right, width - have - before)]]
+
+
+def standardise(images: Array) -> tuple[Array, Array]:
+    """The collaboration's preprocessing: standardise all 9 by 100 pixels, and only then keep 40 columns.
+
+    Returns the crops and each window's deviation. Both are NaN where float32 cannot standardise it.
+    """
+    full = window(images)
+    with np.errstate(all="ignore"):
+        full = full - full.mean(axis=(1, 2), keepdims=True)
+        sigma = np.sqrt(np.einsum("nij,nij->n", full, full) / (HEIGHT * WIDTH))
+        sigma[~((sigma > _FAINTEST) & np.isfinite(sigma))] = np.nan
+        return centre(full, None, CROP) / (sigma + _EPSILON)[:, None, None], sigma
+
+
+def fiber_residuals(fibers: Array, weights: Array) -> tuple[Array, Array]:
+    """What is left in each fibre once a point source's share of their sum is taken out.
+
+    ``fibers`` is (n, 4, rows, columns). Returns the residuals in units of their own deviation, and the
+    weights as shares of these four, since formats differ in what they normalise them to.
+    """
+    with np.errstate(all="ignore"):
+        shares = weights / weights.sum(axis=1, keepdims=True)
+        unit = shares / np.linalg.norm(shares, axis=1, keepdims=True)
+        pixels = window(fibers, CROP).reshape(*unit.shape, -1)
+        left = (np.eye(unit.shape[1], dtype=np.float32) - unit[:, :, None] * unit[:, None]) @ pixels
+        left /= np.sqrt(np.einsum("nkp,nkp->n", left, left) / left[0].size)[:, None, None] + _EPSILON
+    return left.reshape(*unit.shape, HEIGHT, CROP), shares

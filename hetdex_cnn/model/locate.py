@@ -1,0 +1,107 @@
+"""Which model: by name, by path, or by default."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import importlib.util
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hetdex_cnn import plugins
+from hetdex_cnn.errors import HetdexCnnError, ModelError
+from hetdex_cnn.survey.kept import file_stamp
+
+if TYPE_CHECKING:
+    from hetdex_cnn.model.ensemble import Model
+
+COLLABORATION, SYNTHETIC = "mukae2026", "synthetic"
+_BUNDLED = Path(__file__).parent / "bundled"
+
+
+def bundled_synthetic() -> Path:
+    return _BUNDLED / SYNTHETIC
+
+
+def bundled_synthetic_fibers() -> Path:
+    return _BUNDLED / "synthetic-fibers"
+
+
+def cache_folder() -> Path:
+    """Where `fetch_model` keeps the collaboration's weights."""
+    import pooch
+
+    return Path(os.environ.get("HETDEX_CNN_CACHE") or pooch.os_cache("hetdex_cnn")) / COLLABORATION
+
+
+def _elixer_folders() -> list[Path]:
+    """Finding a top-level package does not import it."""
+    loaded = sys.modules.get("elixer")
+    spec = None if loaded else importlib.util.find_spec("elixer")
+    homes = getattr(loaded, "__path__", None) or getattr(spec, "submodule_search_locations", None) or []
+    return [Path(home) / "cnn" / "model" for home in homes]
+
+
+def collaboration_weights() -> Path:
+    for folder in [*_elixer_folders(), cache_folder()]:
+        if any(folder.glob("*.pth")):
+            return folder
+    raise ModelError(
+        "No model was found for real data. Run `hetdex-cnn fetch-model` for the collaboration's weights, "
+        "or name a model with --model (`--model synthetic` is trained on simulations only)."
+    )
+
+
+@functools.lru_cache(maxsize=8)
+def _read(folder: Path, name: str, stamps: tuple) -> Model:
+    from hetdex_cnn.model.folder import read_model
+
+    return read_model(folder, name)
+
+
+def _from_folder(given: Any, name: str | None = None) -> Model:
+    folder = Path(given).expanduser().absolute()
+    if not folder.is_dir():
+        cause = "is a file; name the folder that holds it" if folder.exists() else "does not exist"
+        raise ModelError(
+            f"The model {given} {cause}. Known names: {', '.join(plugins.registered(plugins.MODELS))}."
+        )
+    stamps = tuple((entry.name, file_stamp(entry)) for entry in os.scandir(folder))
+    return _read(folder, name or folder.resolve().name, stamps)
+
+
+def _from_name(name: str) -> Model:
+    entry, maker = plugins.registered(plugins.MODELS)[name], plugins.load(plugins.MODELS, name)
+    if any(Path(name).glob("*.pth")):
+        raise ModelError(
+            f"{name} is both a registered model and a folder here. Write ./{name} for the folder."
+        )
+    try:
+        made = maker()
+        return dataclasses.replace(made, name=name) if hasattr(made, "networks") else _from_folder(made, name)
+    except Exception as error:
+        if isinstance(error, HetdexCnnError) or plugins.is_built_in(entry):
+            raise
+        raise ModelError(
+            f"The plugin behind the model {name} ({entry.value}) is broken: {error!r}"
+        ) from error
+
+
+def load_model(name_or_path: Any = None, *, device: str | None = None, simulated: bool = False) -> Model:
+    """A model by registered name, from a model folder, or from a folder of three ``.pth`` files.
+
+    With no name, data that the simulator marked (``simulated``) get the bundled ``synthetic`` model.
+    Anything else gets ``HETDEX_CNN_MODEL``; else the weights inside an installed ELiXer; else those
+    that `fetch_model` cached.
+    """
+    if name_or_path is None:
+        name_or_path = SYNTHETIC if simulated else os.environ.get("HETDEX_CNN_MODEL") or COLLABORATION
+    if hasattr(name_or_path, "networks"):
+        return name_or_path.on(device)
+    if not isinstance(name_or_path, str | os.PathLike):
+        raise ModelError(f"A model is a name, a folder or a Model, not {type(name_or_path).__name__}.")
+    if isinstance(name_or_path, str) and name_or_path in plugins.registered(plugins.MODELS):
+        return _from_name(name_or_path).on(device)
+    return _from_folder(name_or_path).on(device)
