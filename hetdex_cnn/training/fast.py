@@ -1,0 +1,61 @@
+"""A network's training pass on the CPU, in the layout and Fourier basis of fast inference."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from hetdex_cnn.common import Array
+from hetdex_cnn.model.fourier import POSITIONS, basis, patches
+from hetdex_cnn.model.inference import pooling_matrix, taps_last
+from hetdex_cnn.model.networks import Network
+
+
+class _SmallConvolution(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, weight: Tensor, taps: Array) -> Tensor:
+        context.taps = taps
+        return torch.from_numpy(weight.detach().numpy() @ taps)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return torch.from_numpy((gradient.numpy() @ context.taps.transpose(0, 2, 1)).sum(axis=0)), None
+
+
+class _FourierConvolution(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, weight: Tensor, x: Tensor) -> Tensor:
+        waves = basis(weight.shape[-1])
+        spectrum, mixing = waves.analyse(x.detach().numpy()), waves.mixing(weight.detach().numpy())
+        context.kept = waves, spectrum, mixing, weight.shape
+        return torch.from_numpy(waves.synthesise(mixing @ spectrum))
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        waves, spectrum, mixing, shape = context.kept
+        pull = waves.analyse(gradient.contiguous().numpy())
+        weight = waves.weight_gradient(pull @ spectrum.transpose(0, 2, 1)).reshape(shape)
+        return torch.from_numpy(weight), torch.from_numpy(waves.synthesise(mixing.transpose(0, 2, 1) @ pull))
+
+
+def _normalise_and_activate(x: Tensor, block: nn.Sequential, slope: float) -> Tensor:
+    norm: Any = block[1]
+    norm.num_batches_tracked += 1
+    statistics = norm.running_mean, norm.running_var
+    x = functional.batch_norm(x, *statistics, norm.weight, norm.bias, True, norm.momentum, norm.eps)
+    return functional.leaky_relu(x, slope)
+
+
+def training_logits(network: Network, pixels: Array, facts: Array) -> Tensor:
+    """What ``network(pixels, facts)`` gives in training mode, with the same gradients."""
+    shape, n = network.shape, len(pixels)
+    first, second = (block.get_parameter("0.weight") for block in (network.block1, network.block2))
+    kept = functional.dropout(torch.ones(2, shape.channels, n), shape.dropout)
+    x = _SmallConvolution.apply(taps_last(first), patches(pixels, shape.kernel1)[:, :-1])
+    x = _normalise_and_activate(x, network.block1, shape.slope) * kept[0]
+    x = _normalise_and_activate(_FourierConvolution.apply(second, x), network.block2, shape.slope)
+    pooled = (pooling_matrix(network) @ x.view(POSITIONS, -1)).view(-1, shape.channels, n) * kept[1]
+    return network.classifier(torch.cat([pooled.view(-1, n).T, torch.from_numpy(facts)], dim=1))[:, 0]
