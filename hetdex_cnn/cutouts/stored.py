@@ -133,11 +133,13 @@ class StoredCutouts(Source, Pixels):
         asked |= {"fibers", "weights"} if request.fiber_width else set()
         stored = self.read(rows, self.holds & asked)
         status = np.array(stored.get("status", np.zeros(len(rows))), np.int32)
-        out = Cutouts(self.ids_of(rows), _pixels(stored["images"], request.height, request.width), status)
+        out = Cutouts(
+            self.ids_of(rows), native_pixels(stored["images"], request.height, request.width), status
+        )
         if request.wave:
-            out.wave = _pixels(stored["wave"], None, request.width)
+            out.wave = native_pixels(stored["wave"], None, request.width)
         if request.fiber_width:
-            out.fibers = _pixels(stored["fibers"], request.height, request.fiber_width)
+            out.fibers = native_pixels(stored["fibers"], request.height, request.fiber_width)
             if "weights" in stored:
                 out.weights = np.asarray(stored["weights"], np.float32)
             elif request.needs_fibers:
@@ -154,7 +156,7 @@ class StoredCutouts(Source, Pixels):
         return out
 
 
-def _pixels(stored: Array, height: int | None, width: int) -> Array:
+def native_pixels(stored: Array, height: int | None, width: int) -> Array:
     """Native float32, with NaN for a masked pixel."""
     with np.errstate(over="ignore"):
         return np.ma.filled(centre(stored, height, width).astype(np.float32, copy=False), np.nan)

@@ -51,6 +51,11 @@ class DetectionFile:
         require_known_format(record, self.path)
         return {name: facts for name, facts in record.get("columns", {}).items() if name in self.columns}
 
+    @property
+    def facts(self) -> dict[str, Any]:
+        """The provenance of its scores, as a score table would give it."""
+        return {**self.record.get("cnn_score", {}), "simulated": self.simulated}
+
     def read(self, names: Iterable[str], rows: Array | None = None) -> dict[str, Array]:
         """Columns of some rows, or of all. ``sn`` is the catalog's: corrected as hetdex_api corrects it."""
         names = list(names)

@@ -36,6 +36,8 @@ class Scores:
     detectid: Array
     columns: dict[str, Array]
     facts: dict[str, Any]
+    #: How many tables they came from.
+    parts: int
 
 
 @dataclass
@@ -133,7 +135,7 @@ def _merge(parts: _Parts, *, modelled: bool) -> Scores:
     if np.any(ids[1:] == ids[:-1]):
         ids, columns = _without_repeats(ids, columns, names[0])
     kept = ("model", "model_sha256", "options", "simulated")
-    return Scores(ids, columns, {key: facts[key] for key in kept if key in facts})
+    return Scores(ids, columns, {key: facts[key] for key in kept if key in facts}, len(sizes))
 
 
 def _joined(arrays: list[Array]) -> Array:

@@ -16,6 +16,7 @@ from hetdex_cnn.provenance import FITS_KEYWORDS, require_known_format
 from hetdex_cnn.survey.arrays import some
 from hetdex_cnn.survey.cells import as_ids, as_numbers, as_text
 from hetdex_cnn.survey.conditions import Condition
+from hetdex_cnn.survey.detections import DetectionFile
 from hetdex_cnn.survey.hdf5 import is_hdf5, is_simulated, open_hdf5, read_rows, require_file
 from hetdex_cnn.survey.outputs import check_output, new_file
 from hetdex_cnn.survey.text import plain, read_text
@@ -76,8 +77,9 @@ class UserTable:
         values[values == -999] = np.nan
         return values
 
-    def text(self, *aliases: str) -> Array:
-        return as_text(self._get(aliases)[0])
+    def text(self, *aliases: str, lower: bool = False) -> Array:
+        values = as_text(self._get(aliases)[0])
+        return np.frombuffer(values.tobytes().lower(), values.dtype) if lower else values
 
     def meets(self, where: str) -> Array:
         """The mask of the rows that meet a ``--where`` condition."""
@@ -164,6 +166,8 @@ def _read_hdf5(path: Path, keys: set[str]) -> UserTable:
                 f"{path} has {len(found)} tables with a column {min(keys)}, where one is needed."
             )
         where, names = found[0]._v_pathname, list(found[0].colnames)
+        is_ours = where == "/Detections" and "detectid" in names
+        facts = DetectionFile(h5).facts if is_ours else {"simulated": is_simulated(h5)}
     import h5py
 
     with open(path, "rb") as file, h5py.File(file, "r") as raw:  # astropy's strings are beyond PyTables
@@ -174,8 +178,7 @@ def _read_hdf5(path: Path, keys: set[str]) -> UserTable:
             table = h5.get_node(where)
             return read_rows(table, np.arange(table.nrows), [names[i]])[names[i]]
 
-    with open_hdf5(path) as h5:
-        return UserTable(str(path), names, column, {"simulated": is_simulated(h5), **meta})
+    return UserTable(str(path), names, column, {**facts, **meta})
 
 
 def _writer(path: PathLike) -> dict[str, Any]:
