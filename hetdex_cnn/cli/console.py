@@ -1,0 +1,114 @@
+"""Messages, the progress bar and the closing summary. They all go to standard error."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from hetdex_cnn.common import Progress
+
+if TYPE_CHECKING:
+    from hetdex_cnn.cutouts.gather import Summary
+
+INCOMPLETE = 3
+_log = logging.getLogger("hetdex_cnn")
+
+
+def _is_quiet() -> bool:
+    return not _log.isEnabledFor(logging.INFO)
+
+
+def set_quiet() -> None:
+    _log.setLevel(logging.WARNING)
+
+
+def say(text: str, *, always: bool = False) -> None:
+    if always or not _is_quiet():
+        from tqdm import tqdm
+
+        tqdm.write(text, sys.stderr)
+
+
+class _Console(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say("warning: " * (record.levelno >= logging.WARNING) + record.getMessage(), always=True)
+
+
+@contextlib.contextmanager
+def logging_to_console() -> Iterator[None]:
+    handler, level = _Console(), _log.level
+    _log.addHandler(handler)
+    _log.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        _log.removeHandler(handler)
+        _log.setLevel(level)
+
+
+@contextlib.contextmanager
+def progress_bar(unit: str) -> Iterator[Progress]:
+    """On a terminal, a bar. In a batch job's log, a line now and then."""
+    wait, start, bars = 0.2 if sys.stderr.isatty() else 60, time.monotonic(), list[Any]()
+
+    def advance(done: int, total: int) -> None:
+        if not bars and done < total and time.monotonic() > start + wait and not _is_quiet():
+            from tqdm import tqdm
+
+            pace = {"mininterval": wait, "maxinterval": 600}
+            bars.append(tqdm(total=total, initial=done, unit=f" {unit}", leave=False, file=sys.stderr, **pace))
+        for bar in bars:
+            bar.total = total
+            bar.update(done - bar.n)
+        if bars and done >= total:
+            bars.pop().close()
+
+    try:
+        yield advance
+    finally:
+        for bar in bars:
+            bar.close()
+
+
+def say_notes(notes: list[str]) -> None:
+    for note in notes:
+        say(note, always=note.startswith("warning"))
+
+
+def say_metrics(metrics: Mapping[str, Any]) -> None:
+    names = ("n", "auc", "threshold", "f1", "precision", "recall")
+    say(f"{'S/N':<9}" + "".join(f"{name:>10}" for name in names))
+    for regime in ("high", "low", "combined"):
+        values = [metrics[regime][name] for name in names]
+        say(
+            f"{regime:<9}"
+            + "".join(
+                f"{v:>10.3f}" if isinstance(v, float) else f"{'-' if v is None else v:>10}" for v in values
+            )
+        )
+
+
+def conclude(summary: Summary, done: str, target: str) -> None:
+    """Print what a run did, and exit with status 3 if an input file was missing."""
+    from hetdex_cnn.status import MEANINGS
+
+    if summary.rows or not summary.notes:
+        model = f" with the model {summary.model}" * bool(summary.model)
+        say(f"{target}: {summary.good:,} of {summary.rows:,} rows {done}{model}, in {summary.seconds:.1f} s")
+    if summary.reused:
+        say(f"  {summary.reused:>10,}  finished by an earlier run")
+    for bit, n in summary.counts.items():
+        say(f"  {n:>10,}  status {bit.value}: {MEANINGS[bit].replace('scored', done)}")
+    say_notes(summary.notes)
+    if not summary.complete:
+        if summary.missing:
+            more = ", ..." * (len(summary.missing) > 3)
+            say(
+                f"warning: {len(summary.missing):,} inputs were missing or unreadable: {', '.join(summary.missing[:3])}{more}",
+                always=True,
+            )
+        sys.exit(INCOMPLETE)

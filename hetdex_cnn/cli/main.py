@@ -1,0 +1,75 @@
+"""``hetdex-cnn``. Commands import the library only when they run, so that ``--help`` is quick."""
+
+from __future__ import annotations
+
+import importlib
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import click
+
+from hetdex_cnn.cli.console import logging_to_console, say
+from hetdex_cnn.common import VERSION
+from hetdex_cnn.errors import HetdexCnnError
+
+COMMANDS = (
+    *("demo", "annotate", "score", "cutouts", "info", "fetch-model", "release", "explain", "dee"),
+    *("simulate", "votes", "label", "train", "calibrate", "evaluate"),
+)
+
+
+class _Commands(click.Group):
+    """Each command is the ``command`` of the module with its name."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        known = cmd_name in COMMANDS
+        return (
+            importlib.import_module(f"hetdex_cnn.cli.{cmd_name.replace('-', '_')}").command if known else None
+        )
+
+
+@click.group(
+    cls=_Commands,
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "max_content_width": 100,
+        "token_normalize_func": lambda token: token.replace("_", "-"),
+    },
+)
+@click.version_option(VERSION, prog_name="hetdex-cnn")
+def cli() -> None:
+    """Tell HETDEX's faint Lyman-alpha emitters from noise.
+
+    Exit status: 0 done; 1 refused or failed, with no survey data changed; 2 wrong usage; 3 done, but some
+    input file was missing or unreadable, and its rows say so.
+    """
+
+
+class _Stopped(BaseException):
+    pass
+
+
+def _stop(number: int, frame: object) -> NoReturn:
+    raise _Stopped(number)
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    """Run a command, and exit with its status."""
+    before = {number: signal.signal(number, _stop) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        with logging_to_console():
+            cli.main(arguments, prog_name="hetdex-cnn")
+    except (HetdexCnnError, OSError) as error:
+        say(f"error: {error}", always=True)
+        sys.exit(1)
+    except _Stopped as stop:
+        say("stopped; the same command goes on from any finished shots or folds", always=True)
+        sys.exit(128 + stop.args[0])
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,90 @@
+"""Options that several commands share. Each is named as the library's parameter is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from hetdex_cnn.cli.console import set_quiet
+
+Decorator = Callable[[Any], Any]
+
+
+def together(*decorators: Decorator) -> Decorator:
+    def apply(function: Any) -> Any:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return apply
+
+
+def several(*names: str, **settings: Any) -> Decorator:
+    """An option that may be repeated: a list, or None if it is not given."""
+    return click.option(
+        *names, multiple=True, callback=lambda ctx, option, values: list(values) or None, **settings
+    )
+
+
+class TakesTables(click.Command):
+    """``--scores`` takes all the words up to the next option, as a shell's wildcard gives them."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        words, taking = list[str](), False
+        for word in args:
+            if taking and not word.startswith("-") and words[-1] != "--scores":
+                words.append("--scores")
+            taking = word == "--scores" or (taking and not word.startswith("-"))
+            words.append(word)
+        return super().parse_args(ctx, words)
+
+
+def output(metavar: str, text: str) -> Decorator:
+    return click.option("-o", "--output", "--outfile", "output", required=True, metavar=metavar, help=text)
+
+
+source = click.argument("source", metavar="INPUT")
+table_output = output("TABLE", "The table to write: .fits, .ecsv, .csv, .txt or .h5.")
+labels = click.option("--labels", required=True, metavar="TABLE", help="detectid, label and sn.")
+scores = several("--scores", metavar="TABLE...", help="Finished tables, or a folder of them.")
+model = click.option("--model", metavar="NAME|DIR", help="A registered model, or a model's folder.")
+device = click.option("--device", metavar="NAME", help="A torch device, such as cuda.")
+add = click.option(
+    "--add", multiple=True, metavar="NAME", help="Also write prob, uncertainty or a plugin's column."
+)
+jobs = click.option(
+    "-j", "--jobs", type=click.IntRange(1), metavar="N", help="Cores to use.  [default: all allowed]"
+)
+scheduler = click.option("--scheduler", metavar="ADDRESS", help="Cut the pixels on this Dask cluster.")
+seed = click.option(
+    "--seed", type=click.IntRange(0), default=0, metavar="N", help="The same seed gives the same result."
+)
+where = click.option("--where", metavar="EXPR", help='A condition, such as "(sn >= 4.8) & (chi2 < 2.5)".')
+quiet = click.option(
+    "-q",
+    "--quiet",
+    is_flag=True,
+    expose_value=False,
+    callback=lambda ctx, option, on: on and set_quiet(),
+    help="Print only warnings and errors.",
+)
+common = together(click.option("--overwrite", is_flag=True, help="Replace what exists."), quiet)
+selection = together(
+    several(
+        "-s",
+        "--shotid",
+        "-shotid",
+        "shotid",
+        metavar="SHOT",
+        help="Only this shot: 20190208035 or 20190208v035.",
+    ),
+    click.option("--dets", "-dets", "detectid", metavar="FILE", help="Only the ids in this list or table."),
+    where,
+    click.option(
+        "--root", metavar="DIR", help="The survey's folder, for looking ids up.  [default: HETDEX_ROOT]"
+    ),
+    click.option("--shots", metavar="DIR", help="The folder of the shot files."),
+    click.option("--cutouts", metavar="PATH", help="Stored cutouts to use in place of the shot files."),
+)

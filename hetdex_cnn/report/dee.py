@@ -1,0 +1,108 @@
+"""Figures 3 to 5 of House et al., as images that stay readable at a million points."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.colors import TwoSlopeNorm
+from matplotlib.figure import Figure
+
+from hetdex_cnn.common import Array
+from hetdex_cnn.dee.neighbours import CUT
+from hetdex_cnn.dee.statistic import BINS
+from hetdex_cnn.report.drawing import BLUE, ORANGE, finish, panels, steps
+from hetdex_cnn.report.page import Section, write_page
+from hetdex_cnn.report.populations import REDSHIFT_BINS
+from hetdex_cnn.survey.score_tables import DEE_MEAN
+
+
+def _maps(columns: dict[str, Array]) -> Figure:
+    """Each pixel shows the count, or the mean, of the sources in it."""
+    numbers = [number for number in reversed(BINS) if (columns["dee_bin"] == number).any()]
+    figure, axes = panels(len(numbers), 3, 11, 3.4 * len(numbers) + 0.5, squeeze=False)
+    for row, number in zip(axes, numbers, strict=True):
+        x, y, votes, mean = (
+            columns[name][columns["dee_bin"] == number] for name in ("dee_x", "dee_y", "dee_prob", DEE_MEAN)
+        )
+        extent = (x.min() - 1, x.max() + 1, y.min() - 1, y.max() + 1)
+        for ax, title, values in zip(
+            row, ("sources", "dee_prob", DEE_MEAN), (np.ones(len(x)), votes, mean), strict=True
+        ):
+            known = np.isfinite(values)
+            grid = {
+                "bins": int(np.clip(np.sqrt(known.sum() / 2), 40, 200)),
+                "range": (extent[:2], extent[2:]),
+            }
+            count, total = (
+                np.histogram2d(x[known], y[known], weights=w, **grid)[0].T for w in (None, values[known])
+            )  # type: ignore[call-overload]
+            count = np.ma.masked_equal(count, 0)
+            colours = (
+                {"cmap": "Greys", "vmin": -0.2 * count.max()}
+                if title == "sources"
+                else {"cmap": "RdYlBu", "norm": TwoSlopeNorm(CUT, 0, 1)}
+            )
+            image = ax.imshow(
+                count if title == "sources" else total / count,
+                origin="lower",
+                extent=extent,
+                interpolation="none",
+                **colours,
+            )
+            ax.set_axis_off()
+            finish(ax, "", "", f"{title}, {BINS[number]} ({known.sum():,})")
+    figure.colorbar(image, ax=axes, shrink=0.7, ticks=[0, 0.1, CUT, 0.6, 1])
+    return figure
+
+
+def _redshifts(z: Array, mean: Array) -> Figure:
+    figure, ax = panels(1, 1)
+    kept, cut = mean >= np.float32(CUT), mean < np.float32(CUT)
+    scale = max(kept.sum(), 1) / max(cut.sum(), 1)
+    steps(ax, z[kept], REDSHIFT_BINS, color=BLUE, label=f"dee_mean ≥ {CUT} ({kept.sum():,})")
+    steps(
+        ax,
+        z[cut],
+        REDSHIFT_BINS,
+        scale=scale,
+        color=ORANGE,
+        label=f"dee_mean < {CUT} ({cut.sum():,}), times {scale:.1f}",
+    )
+    finish(ax, "redshift", "sources in 0.025")
+    return figure
+
+
+def write_dee_report(folder: Path, table: Any, z: Array, summary: dict[str, Any]) -> None:
+    columns = {name: np.asarray(table[name]) for name in table.colnames}
+    bins = [[b["name"], b["rows"], b["voted"], b["auc"], b["auc_error"]] for b in summary["bins"]]
+    sections = [
+        Section(
+            "Does it mean anything?",
+            "The AUC with which a source's neighbours, without its own vote, foretell whether most volunteers "
+            "kept it. Within two errors of 0.5, the map says nothing of the votes.",
+            tables=[[["bin", "sources", "voted", "held-out AUC", "error under chance"], *bins]],
+        ),
+        Section(
+            "Redshifts",
+            f"{summary['below_cut']:,} sources lie below the cut of {CUT}, as in figure 5 of House et al.",
+            {"redshifts": _redshifts(z, columns[DEE_MEAN])},
+        ),
+    ]
+    if columns["dee_bin"].any():
+        text = f"As in figures 3 and 4. The colours turn at the cut of {CUT}. The axes have no meaning."
+        sections.insert(1, Section("Maps", text, {"maps": _maps(columns)}))
+    if summary["team"]:
+        rows = [
+            ["any" if r["below"] is None else f"below {r['below']}", r["inspected"], r["false"]]
+            for r in summary["team"]
+        ]
+        text = (
+            "The share of the inspected sources that the team classed as an artifact, noise or likely noise."
+        )
+        sections.append(
+            Section("The team's check", text, tables=[[[DEE_MEAN, "inspected", "classed as false"], *rows]])
+        )
+    notes = [f"{n:,} rows have no dee_mean: {cause}" for cause, n in summary["without"].items()]
+    write_page(folder, "DEE_mean report", table.meta, notes, sections)

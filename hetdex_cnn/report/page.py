@@ -1,0 +1,76 @@
+"""One self-contained HTML page, with each of its figures also as a PDF."""
+
+from __future__ import annotations
+
+import base64
+import io
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader
+from matplotlib.figure import Figure
+
+from hetdex_cnn.report.drawing import mark_simulated
+
+#: What a new report replaces in its folder, besides the files that it writes.
+OLD_FIGURES = "figures/*.pdf"
+
+
+@dataclass
+class Section:
+    title: str
+    text: str = ""
+    #: Figures by the name of their file.
+    figures: Mapping[str, Figure] = field(default_factory=dict)
+    #: Tables, each a list of rows of which the first is the header.
+    tables: Sequence[Sequence[Sequence[Any]]] = ()
+
+
+def cell(value: Any) -> str:
+    if value is None:
+        return "undefined"
+    if isinstance(value, float):
+        return f"{value:.3f}"
+    return f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def with_interval(value: float | None, interval: Sequence[float] | None) -> str:
+    return (
+        f"{cell(value)} ({interval[0]:.3f} to {interval[-1]:.3f})"
+        if interval and value is not None
+        else cell(value)
+    )
+
+
+def _embedded(figure: Figure, pdf: Path, simulated: bool) -> str:
+    if simulated:
+        mark_simulated(figure)
+    png = io.BytesIO()
+    figure.savefig(png, format="png", dpi=110)
+    figure.set_layout_engine("none")  # the layout is the slow part, and it is done
+    figure.savefig(pdf, dpi=200)
+    return base64.b64encode(png.getvalue()).decode()
+
+
+def write_page(
+    folder: Path, title: str, facts: Mapping[str, Any], notes: Sequence[str], sections: Iterable[Section]
+) -> None:
+    """``report.html`` and ``figures/``. ``facts`` is the provenance."""
+    (folder / "figures").mkdir()
+    drawn = [
+        (
+            s,
+            {
+                name: _embedded(f, folder / "figures" / f"{name}.pdf", facts["simulated"])
+                for name, f in s.figures.items()
+            },
+        )
+        for s in sections
+    ]
+    templates = Environment(loader=PackageLoader("hetdex_cnn.report"), autoescape=True, trim_blocks=True)
+    page = templates.get_template("report.html").render(
+        title=title, facts=facts, notes=notes, sections=drawn, cell=cell
+    )
+    (folder / "report.html").write_text(page, encoding="utf-8", errors="replace")

@@ -1,0 +1,52 @@
+"""The main job from end to end, on a simulated survey."""
+
+from __future__ import annotations
+
+import logging
+from pathlib import Path
+
+import numpy as np
+
+from hetdex_cnn.common import PathLike, Progress, no_progress
+from hetdex_cnn.report.cutouts import gallery
+from hetdex_cnn.report.drawing import save
+from hetdex_cnn.scoring.annotate import annotate
+from hetdex_cnn.survey.layout import release_files
+from hetdex_cnn.survey.outputs import new_file
+from hetdex_cnn.survey.score_tables import SCORE, read_scores
+from hetdex_cnn.synthetic.survey import simulate
+from hetdex_cnn.workflows.explain import explain
+from hetdex_cnn.workflows.release import make_release
+
+log = logging.getLogger(__name__)
+
+_SHOWN, _COLUMNS = 15, 5
+
+
+def demo(
+    folder: PathLike = "demo",
+    *,
+    seed: int = 0,
+    shots: int = 6,
+    overwrite: bool = False,
+    jobs: int | None = None,
+    progress: Progress = no_progress,
+) -> list[Path]:
+    """Simulate a survey, annotate its three releases and make a release. Returns what to open."""
+    survey = simulate(folder, seed=seed, shots=shots, overwrite=overwrite, jobs=jobs, progress=progress)
+    log.info("simulated %s candidates, of which %s are real", f"{survey.candidates:,}", f"{survey.real:,}")
+    root, files = survey.root, release_files(survey.root)
+    for path in files:
+        summary = annotate(path, jobs=jobs)
+        log.info("annotated %s: %s of %s rows scored", path.relative_to(root), summary.good, summary.rows)
+
+    (scores,) = read_scores(files)
+    ranked = scores.detectid[np.argsort(-scores.columns[SCORE])][: np.isfinite(scores.columns[SCORE]).sum()]
+    found = explain(np.r_[ranked[:_SHOWN], ranked[-_SHOWN:]], root=root, jobs=jobs)
+    rows = {"best": np.arange(_SHOWN), "worst": _SHOWN + np.arange(_SHOWN)}
+    with new_file(root / "candidates.png") as partial:
+        save(gallery(found, rows, _COLUMNS, maps=False), partial, simulated=True)
+    make_release(
+        root / "source_catalog.fits", root / "release", scores=files, n_ifu=survey.n_ifu, overwrite=True
+    )
+    return [root / "candidates.png", root / "release" / "report.html"]
