@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from typing import Any
 
 import numpy as np
 
@@ -35,12 +36,16 @@ MEANINGS = {
 HIGHEST_SCORE = np.nextafter(np.float32(1), np.float32(0))
 
 
+#: The bits that forbid a score.
+UNSCORED = Status.EDGE.value - 1
+
+
 def usable(status: Array) -> Array:
     """True where no bit that forbids a score is set."""
-    return (status & (Status.EDGE.value - 1)) == 0
+    return (status & UNSCORED) == 0
 
 
-def flag(status: Array, where: Array | slice, bit: Status) -> None:
+def flag(status: Array, where: Any, bit: Status) -> None:
     """Set ``bit`` in ``status[where]``."""
     status[where] |= np.int32(bit.value)
 

@@ -102,9 +102,9 @@ def calibration_of(card: Mapping[str, Any], name: str) -> dict[str, Classes]:
     stored = card.get("calibration")
     if not stored:
         raise ModelError(
-            f"The model {name} has no calibration, so it gives no probabilities. Run `hetdex-cnn calibrate` on "
-            "a sample that was not chosen by eye: a follow-up sample, injected sources, or all voted sources "
-            "with their dee_prob."
+            f"The model {name} has no calibration, so it gives no probabilities. Run `hetdex-cnn "
+            "calibrate` on a sample that was not chosen by eye: a follow-up sample, injected sources, or all "
+            "voted sources with their dee_prob."
         )
     return {
         r: Classes(np.array(stored[r]["real"]), np.array(stored[r]["false"])) for r in REGIMES if r in stored
@@ -114,7 +114,7 @@ def calibration_of(card: Mapping[str, Any], name: str) -> dict[str, Classes]:
 def probabilities(
     calibration: Mapping[str, Classes], score: Array, sn: Array
 ) -> tuple[Array, dict[str, float]]:
-    """Each row's probability of being real, NaN outside the calibrated regimes; and each regime's real share."""
+    """Each row's probability of being real, NaN where uncalibrated; and each regime's real share."""
     out, fractions = np.full(len(score), np.nan, np.float32), {}
     for name, classes in calibration.items():
         rows = regimes(sn)[name] & np.isfinite(score)

@@ -90,6 +90,5 @@ def grad_cam(
             images[rows[part]] = standardise(batch.images)[0]
             progress(part.stop, len(rows))
     sn = np.full(n, np.nan, np.float32) if cutouts.sn is None else cutouts.sn
-    return Explanation(
-        cutouts.detectid, score, status, sn, images, maps[:, 0], maps[:, 1], ~maps.any(axis=(2, 3))
-    )
+    empty = maps.max(axis=(2, 3)) == 0
+    return Explanation(cutouts.detectid, score, status, sn, images, maps[:, 0], maps[:, 1], empty)

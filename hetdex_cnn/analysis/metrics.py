@@ -92,6 +92,6 @@ def recovery(score: Array, sn: Array, thresholds: dict[str, float | None]) -> di
     out = {}
     for name, rows in regimes(sn).items():
         cut, n = thresholds[name], int(rows.sum())
-        found = None if cut is None else ratio(np.count_nonzero(score[rows] >= np.float32(cut)), n)
+        found = None if cut is None else ratio(int(np.sum(score[rows] >= np.float32(cut))), n)
         out[name] = {"n": n, "threshold": cut, "recovered": found}
     return out

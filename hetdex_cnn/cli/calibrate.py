@@ -24,5 +24,5 @@ def command(**given: Any) -> None:
     with console.progress_bar("rows") as progress:
         model = hetdex_cnn.calibrate(progress=progress, **given)
     console.say(
-        f"{given['output']}: calibrated on {model.card['calibrated_on']['rows']:,} rows; see its reliability.png"
+        f"{given['output']}: calibrated on {model.card['calibrated_on']['rows']:,} rows; see reliability.png"
     )

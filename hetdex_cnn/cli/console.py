@@ -22,8 +22,8 @@ def _is_quiet() -> bool:
     return not _log.isEnabledFor(logging.INFO)
 
 
-def set_quiet() -> None:
-    _log.setLevel(logging.WARNING)
+def set_quiet(on: bool) -> None:
+    _log.setLevel(logging.WARNING if on else logging.INFO)
 
 
 def say(text: str, *, always: bool = False) -> None:
@@ -60,7 +60,9 @@ def progress_bar(unit: str) -> Iterator[Progress]:
             from tqdm import tqdm
 
             pace = {"mininterval": wait, "maxinterval": 600}
-            bars.append(tqdm(total=total, initial=done, unit=f" {unit}", leave=False, file=sys.stderr, **pace))
+            bars.append(
+                tqdm(total=total, initial=done, unit=f" {unit}", leave=False, file=sys.stderr, **pace)
+            )
         for bar in bars:
             bar.total = total
             bar.update(done - bar.n)
@@ -106,9 +108,9 @@ def conclude(summary: Summary, done: str, target: str) -> None:
     say_notes(summary.notes)
     if not summary.complete:
         if summary.missing:
-            more = ", ..." * (len(summary.missing) > 3)
+            first = ", ".join(summary.missing[:3]) + ", ..." * (len(summary.missing) > 3)
             say(
-                f"warning: {len(summary.missing):,} inputs were missing or unreadable: {', '.join(summary.missing[:3])}{more}",
+                f"warning: {len(summary.missing):,} inputs were missing or unreadable: {first}",
                 always=True,
             )
         sys.exit(INCOMPLETE)

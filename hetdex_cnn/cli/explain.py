@@ -19,8 +19,7 @@ def command(**given: Any) -> None:
     """Show where a model looks, with Grad-CAM++."""
     with console.progress_bar("rows") as progress:
         found = hetdex_cnn.explain(progress=progress, **given)
-    console.say(
-        f"{given['output']}: maps of {len(found.detectid):,} rows; {found.empty.all(axis=1).sum():,} are empty"
-    )
+    empty = found.empty.all(axis=1).sum()
+    console.say(f"{given['output']}: maps of {len(found.detectid):,} rows; {empty:,} are empty")
     if (found.cnn_status & hetdex_cnn.Status.NO_SHOT.value).any():
         raise SystemExit(console.INCOMPLETE)

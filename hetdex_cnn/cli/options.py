@@ -67,7 +67,7 @@ quiet = click.option(
     "--quiet",
     is_flag=True,
     expose_value=False,
-    callback=lambda ctx, option, on: on and set_quiet(),
+    callback=lambda ctx, option, on: set_quiet(on),
     help="Print only warnings and errors.",
 )
 common = together(click.option("--overwrite", is_flag=True, help="Replace what exists."), quiet)

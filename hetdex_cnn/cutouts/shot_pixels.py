@@ -63,9 +63,9 @@ class ShotPixels(Pixels):
         pattern = "[0-9]" * 8 + "v" + "[0-9]" * 3 + ".h5"
         if folders and not any(next(folder.glob(pattern), None) for folder in folders):
             raise InputError(
-                f"There are no pixels to cut: no shot file (such as {shot_name(self._shotid[rows[0]])}) is in "
-                f"{' or '.join(map(str, dict.fromkeys(folders)))}. Name their folder with --shots, or stored "
-                "cutouts with --cutouts. The public release has neither: use its catalog's published p_cnn."
+                f"There are no pixels to cut: no shot file (such as {shot_name(self._shotid[rows[0]])}) is "
+                f"in {' or '.join(map(str, dict.fromkeys(folders)))}. Name their folder with --shots, or "
+                "stored cutouts with --cutouts. The public release has neither: use its published p_cnn."
             )
 
     def tasks(self, rows: Array, request: Request) -> Iterator[Task]:

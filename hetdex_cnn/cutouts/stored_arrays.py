@@ -77,7 +77,7 @@ class ArrayCutouts(StoredCutouts):
 
 
 class FileCutouts(StoredCutouts):
-    """``<detectid>.npy`` as the collaboration's scorer reads them, or get_spec2D's ``imsum2D_<detectid>.txt``."""
+    """The collaboration's ``<detectid>.npy``, or get_spec2D's ``imsum2D_<detectid>.txt``."""
 
     def __init__(self, name: str, files: dict[int, str]) -> None:
         self.name, self.detectid = name, np.array(sorted(files), np.int64)
@@ -143,7 +143,7 @@ def _read_stack(path: Path) -> StoredCutouts | None:
 
 
 def open_array_cutouts(source: Any) -> StoredCutouts | None:
-    """A `Cutouts`, an array of images, a NumPy file, or a folder (with its sub-folders) of one-cutout files."""
+    """A `Cutouts`, an array of images, a NumPy file, or a tree of one-cutout files."""
     if isinstance(source, Cutouts):
         return ArrayCutouts("the batch", source.arrays(), source.simulated)
     if not isinstance(source, str | os.PathLike):

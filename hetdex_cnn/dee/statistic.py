@@ -79,7 +79,8 @@ def spread_votes(points: Points, dee_prob: Array, seed: int, jobs: int | None, p
         raise InputError(f"None of the {len(dee_prob):,} sources has votes (-1 and blanks mean none).")
     if not 0 <= seed < 2**31:
         raise InputError(f"The seed must be 0 to {2**31 - 1}, not {seed}.")
-    out, cores = Spread(*(np.full(len(dee_prob), np.nan, np.float32) for _ in range(2))), allowed_cores(jobs)
+    blank, cores = np.full(len(dee_prob), np.nan, np.float32), allowed_cores(jobs)
+    out = Spread(blank, blank.copy())
     belongs, members = _screen(points, out.without), {}
     for number, name in BINS.items():
         rows = np.flatnonzero(belongs == number)

@@ -145,5 +145,5 @@ def trained_on(model: Model, cutouts: Cutouts) -> Array | None:
     at = match(split["detectid"], cutouts.detectid)
     used = (split["fold"] != 0) & (at >= 0)
     if model.card.get("simulated") or cutouts.simulated:
-        used &= np.isclose(split["signature"], take(_signature(cutouts), at), rtol=1e-4)
+        used &= np.isclose(split["signature"], take(_signature(cutouts), at), rtol=1e-5)
     return np.isin(cutouts.detectid, split["detectid"][used])

@@ -78,12 +78,12 @@ basis = functools.cache(Basis)
 
 
 def patches(pixels: Array, kernel: int) -> Array:
-    """(batch, planes, row, column) to (positions, taps + 1, batch), for a small kernel. The last tap is 1."""
-    n, planes, reach = len(pixels), pixels.shape[1], kernel // 2
-    padded = np.zeros((CROP + 2 * reach, HEIGHT + 2 * reach, planes, n), np.float32)
-    padded[reach : reach + CROP, reach : reach + HEIGHT] = pixels.transpose(3, 2, 1, 0)
-    out = np.empty((CROP, HEIGHT, kernel * kernel * planes + 1, n), np.float32)
+    """(batch, 1, row, column) to (positions, taps + 1, batch), for a small kernel. The last tap is 1."""
+    n, reach = len(pixels), kernel // 2
+    padded = np.zeros((CROP + 2 * reach, HEIGHT + 2 * reach, n), np.float32)
+    padded[reach : reach + CROP, reach : reach + HEIGHT] = pixels[:, 0].T
+    out = np.empty((CROP, HEIGHT, kernel * kernel + 1, n), np.float32)
     out[:, :, -1] = 1
     for tap, (row, column) in enumerate(np.ndindex(kernel, kernel)):
-        out[:, :, tap * planes : (tap + 1) * planes] = padded[column : column + CROP, row : row + HEIGHT]
+        out[:, :, tap] = padded[column : column + CROP, row : row + HEIGHT]
     return out.reshape(POSITIONS, -1, n)

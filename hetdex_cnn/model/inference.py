@@ -35,11 +35,6 @@ def torch_device(name: str) -> torch.device:
     return device
 
 
-def taps_last(weight: Tensor) -> Tensor:
-    """The first layer's weight as (channels, taps), in the order of `patches`."""
-    return weight.permute(0, 2, 3, 1).flatten(1)
-
-
 def pooling_matrix(network: Network) -> Tensor:
     """(pools, positions), in the fast layout's order of positions."""
     return network.pooling.transpose(1, 2).flatten(1)
@@ -63,7 +58,7 @@ class _FastFold:
     def __init__(self, network: Network) -> None:
         self._slope, self._basis = np.float32(network.shape.slope), basis(network.shape.kernel2)
         weight, bias = _folded(network.block1)
-        self._first = _array(torch.cat([taps_last(weight), bias[:, None]], dim=1))
+        self._first = _array(torch.cat([weight.flatten(1), bias[:, None]], dim=1))
         weight, bias = _folded(network.block2)
         self._mixing, self._bias = self._basis.mixing(_array(weight)), _array(bias)[:, None]
         self._pooling = _array(pooling_matrix(network))

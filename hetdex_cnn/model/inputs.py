@@ -13,6 +13,9 @@ CROP = 40
 NARROWEST = 24
 #: Columns at least this far from the centre are taken to be free of the line.
 OFF_LINE = 8
+#: The trace lies this far up a cutout, about a row below the centre.
+TRACE_ROW = 2.9
+_CORE = slice(CROP // 2 - 3, CROP // 2 + 4)
 #: Upstream adds this to the deviation. Pixels that vary by little more would standardise to nothing.
 _EPSILON, _FAINTEST = np.float32(1e-8), 1e-6
 
@@ -58,16 +61,31 @@ def standardise(images: Array) -> tuple[Array, Array]:
         return centre(full, None, CROP) / (sigma + _EPSILON)[:, None, None], sigma
 
 
-def fiber_residuals(fibers: Array, weights: Array) -> tuple[Array, Array]:
-    """What is left in each fibre once a point source's share of their sum is taken out.
+def _line_template() -> Array:
+    """A faint line on a fibre's trace, over the `_CORE` columns, flattened and of unit length."""
+    rows, columns = np.arange(HEIGHT)[:, None] - TRACE_ROW, np.arange(CROP)[_CORE] - CROP // 2
+    template = np.exp(-0.5 * (columns / 1.6) ** 2 - np.log(2) * (rows / 2.7) ** 4).ravel()
+    return (template / np.linalg.norm(template)).astype(np.float32)
 
-    ``fibers`` is (n, 4, rows, columns). Returns the residuals in units of their own deviation, and the
-    weights as shares of these four, since formats differ in what they normalise them to.
+
+_TEMPLATE = _line_template()
+
+
+def fiber_facts(fibers: Array, weights: Array) -> Array:
+    """(n, 16): how far each of four fibres departs from what a point source would put in it.
+
+    ``fibers`` is (n, 4, rows, columns). A source's share of the sum is taken out of each fibre. Of what
+    is left at the line, in units of the noise, come its match to a line, its largest pixel and its
+    scatter. The fourth fact is the fibre's share of the four weights, since formats differ in what
+    they normalise weights to. All are shifted and scaled to lie about zero for pure noise.
     """
     with np.errstate(all="ignore"):
         shares = weights / weights.sum(axis=1, keepdims=True)
         unit = shares / np.linalg.norm(shares, axis=1, keepdims=True)
         pixels = window(fibers, CROP).reshape(*unit.shape, -1)
         left = (np.eye(unit.shape[1], dtype=np.float32) - unit[:, :, None] * unit[:, None]) @ pixels
-        left /= np.sqrt(np.einsum("nkp,nkp->n", left, left) / left[0].size)[:, None, None] + _EPSILON
-    return left.reshape(*unit.shape, HEIGHT, CROP), shares
+        noise = np.sqrt(np.einsum("nkp,nkp->n", left, left) / left[0].size)[:, None, None] + _EPSILON
+        core = left.reshape(*unit.shape, HEIGHT, CROP)[..., _CORE].reshape(*unit.shape, -1) / noise
+        return np.hstack(
+            [4 * shares - 1, core @ _TEMPLATE / 3, (np.abs(core).max(axis=2) - 2.5) / 3, core.std(axis=2) - 1]
+        )

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from hetdex_cnn.common import Array
 from hetdex_cnn.cutouts.batch import HEIGHT, TOP_FIBERS, Cutouts, Request
 from hetdex_cnn.errors import InputError
-from hetdex_cnn.model.inputs import CROP, fiber_residuals, standardise
+from hetdex_cnn.model.inputs import CROP, fiber_facts, standardise
 
 
 class Inputs(NamedTuple):
-    #: (n, planes, 9, 40). The first plane is the standardised sum of the fibres.
+    #: (n, 1, 9, 40): the standardised sum of the fibres.
     pixels: Array
     #: (n, facts): numbers that go straight to the classifier.
     facts: Array
@@ -55,14 +55,14 @@ class Network(nn.Module):
     """The network of Mukae et al. 2026, with the parameter names of the collaboration's checkpoints."""
 
     request: ClassVar[Request] = Request()
-    planes, pools, facts = 1, 1, 0
+    pools, facts = 1, 0
     #: (pools, 9, 40): the weights with which positions are averaged.
     pooling: Tensor
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.shape = shape
-        self.block1 = _block(self.planes, shape.kernel1, shape)
+        self.block1 = _block(1, shape.kernel1, shape)
         self.block2 = _block(shape.channels, shape.kernel2, shape)
         self.classifier = nn.Sequential(
             nn.Linear(self.pools * shape.channels + self.facts, shape.hidden),
@@ -90,12 +90,12 @@ class Network(nn.Module):
 class FiberNetwork(Network):
     """The same two blocks, given back what the paper's network throws away.
 
-    It sees the four brightest fibres beside their sum; it pools with learnt weights, so it knows where
-    the line is; and its classifier is told the fibres' weights and the noise level.
+    It pools with learnt weights, so it knows where the line is. Its classifier is told the noise level,
+    and how each of the four brightest fibres departs from its weight's share of the sum.
     """
 
     request = Request(fiber_width=CROP, needs_fibers=True)
-    planes, pools, facts = 1 + TOP_FIBERS, 4, TOP_FIBERS + 1
+    pools, facts = 4, 4 * TOP_FIBERS + 1
 
     def _make_pooling(self) -> None:
         """Start from Gaussians about the line, from its core to the whole crop."""
@@ -113,9 +113,9 @@ class FiberNetwork(Network):
     def prepare(cutouts: Cutouts) -> Inputs:
         assert cutouts.fibers is not None and cutouts.weights is not None
         crops, sigma = standardise(cutouts.images)
-        residuals, shares = fiber_residuals(cutouts.fibers, cutouts.weights)
-        facts = np.column_stack([4 * shares - 1, np.log(sigma / 2)])  # about zero in a typical shot
-        return Inputs(np.concatenate([crops[:, None], residuals], axis=1), facts.astype(np.float32))
+        noise = np.log(sigma / 2)  # about zero in a typical shot
+        facts = np.column_stack([fiber_facts(cutouts.fibers, cutouts.weights), noise])
+        return Inputs(crops[:, None], facts.astype(np.float32))
 
 
 ARCHITECTURES: dict[str, type[Network]] = {"paper": Network, "fibers": FiberNetwork}

@@ -45,7 +45,7 @@ def catalog_table(catalog: Catalog, scores: dict[str, Array], rows: Array) -> An
 
 
 def write_catalog(folder: Path, table: Any) -> None:
-    """``catalog.fits``. FITS has no standard keyword for a description; TCOMM is the one that TOPCAT reads."""
+    """``catalog.fits``. FITS has no standard keyword for a description; TOPCAT reads TCOMM."""
     table = table.copy(copy_data=False)
     table.meta |= {f"TCOMM{i}": column.description for i, column in enumerate(table.itercols(), start=1)}
     write_table(table, folder / "catalog.fits")

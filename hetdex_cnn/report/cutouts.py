@@ -45,7 +45,8 @@ def sheet(rows: Sequence[tuple[str, Sequence[Tile]]], columns: int) -> Figure:
 
 def _caption(found: Explanation, i: int) -> str:
     sn = f"  S/N {found.sn[i]:.1f}" if np.isfinite(found.sn[i]) else ""
-    return f"{found.detectid[i]}{sn}  {'unscored' if np.isnan(found.cnn_score[i]) else f'score {found.cnn_score[i]:.2f}'}"
+    score = "unscored" if np.isnan(found.cnn_score[i]) else f"score {found.cnn_score[i]:.2f}"
+    return f"{found.detectid[i]}{sn}  {score}"
 
 
 def gallery(found: Explanation, groups: Mapping[str, Array], columns: int, *, maps: bool) -> Figure:
@@ -118,7 +119,8 @@ def card(found: Explanation, cutouts: Cutouts, i: int, model: str) -> Figure:
     ax = figure.add_subplot(grid[3, 0] if cutouts.fibers is not None else grid[:3, 1])
     _collapsed(ax, found, i)
     ax.set_xlim(-CROP / 2 - 0.5, CROP / 2 - 0.5)
-    finish(ax, "columns from the line", "", legend="upper left")
+    finish(ax, "columns from the line", "", legend=None)
+    ax.legend(fontsize=8, frameon=False, ncols=3, loc="lower left", bbox_to_anchor=(0, 1), borderpad=0)
     if cutouts.fibers is not None:
         fibers = np.nan_to_num(window(cutouts.fibers[i], CROP))
         for k, pixels in enumerate(fibers / (fibers.std() or 1)):

@@ -31,13 +31,13 @@ def _maps(columns: dict[str, Array]) -> Figure:
             row, ("sources", "dee_prob", DEE_MEAN), (np.ones(len(x)), votes, mean), strict=True
         ):
             known = np.isfinite(values)
-            grid = {
+            grid: dict[str, Any] = {
                 "bins": int(np.clip(np.sqrt(known.sum() / 2), 40, 200)),
                 "range": (extent[:2], extent[2:]),
             }
             count, total = (
                 np.histogram2d(x[known], y[known], weights=w, **grid)[0].T for w in (None, values[known])
-            )  # type: ignore[call-overload]
+            )
             count = np.ma.masked_equal(count, 0)
             colours = (
                 {"cmap": "Greys", "vmin": -0.2 * count.max()}
@@ -60,7 +60,7 @@ def _maps(columns: dict[str, Array]) -> Figure:
 def _redshifts(z: Array, mean: Array) -> Figure:
     figure, ax = panels(1, 1)
     kept, cut = mean >= np.float32(CUT), mean < np.float32(CUT)
-    scale = max(kept.sum(), 1) / max(cut.sum(), 1)
+    scale = kept.sum() / cut.sum() if kept.any() and cut.any() else 1.0
     steps(ax, z[kept], REDSHIFT_BINS, color=BLUE, label=f"dee_mean ≥ {CUT} ({kept.sum():,})")
     steps(
         ax,
@@ -68,7 +68,7 @@ def _redshifts(z: Array, mean: Array) -> Figure:
         REDSHIFT_BINS,
         scale=scale,
         color=ORANGE,
-        label=f"dee_mean < {CUT} ({cut.sum():,}), times {scale:.1f}",
+        label=f"dee_mean < {CUT} ({cut.sum():,}), times {scale:.3g}",
     )
     finish(ax, "redshift", "sources in 0.025")
     return figure
@@ -80,7 +80,7 @@ def write_dee_report(folder: Path, table: Any, z: Array, summary: dict[str, Any]
     sections = [
         Section(
             "Does it mean anything?",
-            "The AUC with which a source's neighbours, without its own vote, foretell whether most volunteers "
+            "The AUC with which a source's neighbours, less its own vote, foretell whether most volunteers "
             "kept it. Within two errors of 0.5, the map says nothing of the votes.",
             tables=[[["bin", "sources", "voted", "held-out AUC", "error under chance"], *bins]],
         ),

@@ -86,8 +86,9 @@ def _comparison(entries: dict[str, dict[str, Any]]) -> Section:
         ]
         tables.append([["false rate by family", "rows", *entries], *rows])
     text = (
-        "All on the same rows, as the median over any seeds. The false rate is the share of the false rows at "
-        f"S/N 4.8 to 5.5 that pass when {PAPER_RECALL:.1%} of the real ones do, as in the paper; the precision goes with it."
+        "All on the same rows, as the median over any seeds. The false rate is the share of the false rows "
+        f"at S/N 4.8 to 5.5 that pass when {PAPER_RECALL:.1%} of the real ones do, as in the paper; the "
+        "precision goes with it."
     )
     return Section("Comparison", text, tables=tables)
 
@@ -106,7 +107,7 @@ def _sections(found: Evidence, metrics: dict[str, Any]) -> Iterator[Section]:
         figure = figures.histograms(
             found.real, found.columns["plya_classification"], found.sn, "plya_classification"
         )
-        text = "ELiXer's confidence tells Lyman-alpha from other lines, not lines from noise: a reference, not a rival."
+        text = "ELiXer tells Lyman-alpha from other lines, not lines from noise: a reference, not a rival."
         yield Section("ELiXer", text, {"elixer": figure})
     if found.curves:
         text = "As in figure 5. Dropout acts only in training, so the validation loss may be the lower."
@@ -121,7 +122,7 @@ def _sections(found: Evidence, metrics: dict[str, Any]) -> Iterator[Section]:
         else {"all labelled": found.columns, **classes}
     )
     yield Section("The sample", "As in figure 4, with every line taken as Lyman-alpha.", {"sample": figure})
-    text = "Random true and false positives and negatives, as the network sees them (figure 8). Brighter is darker."
+    text = "Random rows of each outcome, as the network sees them (figure 8). More light is darker."
     yield Section(
         "Examples", text, {"examples": gallery(found.examples, found.outcomes, EXAMPLES, maps=False)}
     )
@@ -130,10 +131,13 @@ def _sections(found: Evidence, metrics: dict[str, Any]) -> Iterator[Section]:
             "gradcam": gallery(found.examples, found.outcomes, EXAMPLES, maps=True),
             "gradcam_spectra": collapsed_spectra(found.examples, firsts),
         }
-        text = "The same cutouts with each layer's map, from 0 (black) to 1 (figure 9); then the first of each row, averaged over its rows (figure B.1)."
+        text = (
+            "The same cutouts with each layer's map, from 0 (black) to 1 (figure 9); then the first of each "
+            "row, averaged over its rows (figure B.1)."
+        )
         yield Section("Grad-CAM++", text, drawn)
     if found.probability is not None:
-        text = "cnn_prob against the labels. On the rows that the calibration was fitted to, this checks only its shape."
+        text = "cnn_prob against the labels. On the calibration's own rows, this checks only its shape."
         yield Section(
             "Reliability",
             text,
@@ -147,7 +151,7 @@ def _sections(found: Evidence, metrics: dict[str, Any]) -> Iterator[Section]:
             "Recovery", text, {"recovery": figure}, [[["", "sources", "threshold", "recovered"], *rows]]
         )
     if found.scatter is not None and np.size(found.scatter):
-        text = "The mean and scatter, in each bin, of the score's deviation under 1,000 draws of noise (figure C.1)."
+        text = "The score's deviation under 1,000 draws of noise: mean and scatter by S/N (figure C.1)."
         yield Section("Uncertainty", text, {"uncertainty": figures.scatter_by_sn(*found.scatter)})
 
 

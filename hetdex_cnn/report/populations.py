@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -31,7 +31,7 @@ TARGET_DENSITY = 2.5
 
 def distributions(samples: Mapping[str, Mapping[str, Array]]) -> Figure:
     """S/N, luminosity and line width of up to three samples, the whole first, as far as their columns go."""
-    plots = [
+    plots: list[tuple[str, list[str], Callable[..., Array], Array]] = [
         ("S/N", ["sn"], lambda sn: sn, np.linspace(4.8, 15, 52)),
         ("log Lyα luminosity (erg/s)", ["wave", "flux"], log_luminosity, np.linspace(42, 44.2, 45)),
         ("Lyα FWHM (km/s)", ["wave", "linewidth"], fwhm_kms, np.linspace(100, 1900, 37)),

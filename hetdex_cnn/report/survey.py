@@ -26,9 +26,9 @@ def _purity(choice: dict[str, Any]) -> Section:
     fractions = " and ".join(f"{share:.0%} at {name} S/N" for name, share in choice["real_fraction"].items())
     return Section(
         "Purity",
-        f"A threshold of {choice['threshold']:.4f} meets the goal of {choice['goal']:g} with the most sources. The "
-        f"real share of the candidates is estimated at {fractions}. The intervals hold as far as the "
-        "calibration sample is like this catalog.",
+        f"A threshold of {choice['threshold']:.4f} meets the goal of {choice['goal']:g} with the most "
+        f"sources. The real share of the candidates is estimated at {fractions}. The intervals hold as far "
+        "as the calibration sample is like this catalog.",
         {"purity": populations.purity_by_subset(choice["expected"], choice["goal"])},
         [[["subset", "passing", "purity", "completeness"], *rows]],
     )
@@ -44,8 +44,8 @@ def _standing_out(groups: dict[str, list[dict]]) -> Section:
         tables.append([list(records[0]), *rows])
     quiet = ", ".join(name for name, records in groups.items() if not records)
     text = (
-        "Groups whose mean score departs from that of other rows of the same S/N, by more than chance and the "
-        "usual scatter between groups allow. Low scores point to a fault, such as a noisy amplifier."
+        "Groups whose mean score departs from that of other rows of the same S/N, by more than chance and "
+        "the usual scatter between groups allow. Low scores point to a fault, such as a noisy amplifier."
     )
     return Section(
         "Shots and amplifiers", text + f" None stands out among: {quiet}." * bool(quiet), tables=tables
@@ -70,15 +70,15 @@ def _sections(columns: dict[str, Array], summary: dict[str, Any], n_ifu: int | N
     if np.isfinite(z).any():
         yield Section(
             "Redshifts",
-            "All candidates by S/N (figure 1), then by score (figure 13). False detections bunch at the sky's blue "
-            "dips, so a good threshold flattens the spikes.",
+            "All candidates by S/N (figure 1), then by score (figure 13). False detections bunch at the "
+            "sky's blue dips, so a good threshold flattens the spikes.",
             {
                 "redshifts": populations.redshifts_by_sn(z, sn),
                 "redshifts_by_score": populations.redshifts_by_score(z, score),
             },
         )
     if "sn" in columns:
-        measured = {name: columns[name] for name in ("sn", "wave", "flux", "linewidth") if name in columns}
+        measured = {name: columns[name] for name in columns.keys() & {"sn", "wave", "flux", "linewidth"}}
         samples = {
             "all candidates": measured,
             "passing": {name: values[passes] for name, values in measured.items()},

@@ -35,7 +35,7 @@ class Annotation:
         if name not in self._values:
             if name in self._stored and not self.overwrite:
                 raise InputError(
-                    f"{self._path} has a column {name} that hetdex-cnn did not write. --overwrite replaces it."
+                    f"{self._path} has a column {name} that we did not write. --overwrite replaces it."
                 )
             self.clear(name)
         return self._values[name]

@@ -99,7 +99,7 @@ class Uncertainty(CutoutColumn):
 
 
 def load_columns(names: str | Iterable[str]) -> list[Column]:
-    known, columns = plugins.registered(plugins.COLUMNS), []
+    known, columns = plugins.registered(plugins.COLUMNS), list[Column]()
     for name in dict.fromkeys([names] if isinstance(names, str) else names):
         if name not in known:
             raise InputError(f"--add {name} is not known. There are: {', '.join(known)}.")

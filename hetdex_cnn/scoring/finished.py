@@ -115,7 +115,8 @@ def take_finished(
         join = _Join(file, selected, table)
         facts = {**provenance({}, simulated=file.simulated), **table.facts}
         if join.unused:
-            summary.notes.append(f"{join.unused:,} ids of the tables are not among the file's selected rows")
+            kind = next(iter(table.columns))
+            summary.notes.append(f"{join.unused:,} ids with a {kind} are not among the file's selected rows")
         if DEE_MEAN in table.columns:
             _take_dee(annotation, join, table, facts)
             summary.notes.append(

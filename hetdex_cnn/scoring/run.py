@@ -61,8 +61,8 @@ def note_drift(summary: Summary) -> None:
     unlike = summary.counts.get(Status.UNFAMILIAR, 0)
     if unlike >= 5 and unlike > DRIFT_SHARE * summary.good:
         summary.notes.append(
-            f"warning: this input has drifted from the model's data: {unlike / summary.good:.0%} of its cutouts "
-            "are unlike them, against under 1% as a rule. Check the scores against labels, or calibrate."
+            f"warning: this input has drifted from the model's data: {unlike / summary.good:.0%} of its "
+            "cutouts are unlike them, against under 1% as a rule. Check the scores on labels, or calibrate."
         )
 
 

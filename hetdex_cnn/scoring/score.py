@@ -85,7 +85,7 @@ def score(
     progress: Progress = no_progress,
     **selection: Any,
 ) -> Any:
-    """An astropy Table of ``detectid``, ``cnn_score`` and ``cnn_status``: a row for each selected id, in order.
+    """An astropy Table of ``detectid``, ``cnn_score`` and ``cnn_status``, for each selected id in order.
 
     Parameters
     ----------

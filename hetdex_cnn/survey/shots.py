@@ -76,9 +76,9 @@ class ShotFile(RangeFile):
             some = wanted[part]
             row[some], column[some] = self._pixel(fiber[some], fibers["wavein"][some].astype(float))
         found &= np.isfinite(row) & np.isfinite(column)
-        row, column = (np.where(found, np.clip(x, -1e6, 1e6), 0).astype(np.int64) for x in (row, column))
+        y, x = (np.where(found, np.clip(at, -1e6, 1e6), 0).astype(np.int64) for at in (row, column))
         self._images.expect(image[found])
-        return Spots(fiber, image, row, column, found)
+        return Spots(fiber, image, y, x, found)
 
     # The survey's writer adds an image and its 112 fibres together. That order is used as a guess,
     # each guess is checked against the row itself, and a wrong one costs a search of the whole table.
@@ -175,11 +175,11 @@ class ShotFile(RangeFile):
         return pixels.astype(np.float32, copy=False)
 
     def wavelengths(self, fiber: Array, wave: Array, width: int) -> Array:
-        """``im_wave``: ``width`` wavelengths about the first at or above ``wave``, and zeros off the detector."""
+        """``im_wave``: ``width`` wavelengths about the first at or above ``wave``; zeros off the detector."""
         grid = self._fibers.read(fiber, "wavelength")["wavelength"]
         above = grid >= wave[:, None]
         columns = above.argmax(axis=1)[:, None] - width // 2 + np.arange(width)
-        on = (columns >= 0) & (columns < grid.shape[1]) & above.any(axis=1)[:, None]
+        on = (columns >= 0) & (columns < grid.shape[1]) & above.any(axis=1, keepdims=True)
         return np.where(on, np.take_along_axis(grid, np.where(on, columns, 0), axis=1), 0)
 
 

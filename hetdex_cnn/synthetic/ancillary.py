@@ -17,8 +17,8 @@ from hetdex_cnn.survey.tables import write_table
 from hetdex_cnn.survey.votes import KEEP, THROWBACK, WORKFLOW
 from hetdex_cnn.synthetic.sources import OII
 
-_MEASURED = ("detectid", "shotid", "ra", "dec", "wave", "sn", "chi2", "chi2fib", "flux", "flux_err")
-_MEASURED += ("flux_noise_1sigma", "linewidth", "continuum", "apcor", "weight", "multiframe")  # type: ignore[assignment]
+_MEASURED = ["detectid", "shotid", "ra", "dec", "wave", "sn", "chi2", "chi2fib", "flux", "flux_err"]
+_MEASURED += ["flux_noise_1sigma", "linewidth", "continuum", "apcor", "weight", "multiframe"]
 #: Narrow-band filters near those of SILVERRUSH and ODIN: centre and FWHM, Å.
 _FILTERS = {"NB387": (3863, 55), "N419": (4193, 75), "N501": (5014, 76), "NB527": (5260, 79)}
 _EXPORT_COLUMNS = (
@@ -45,7 +45,7 @@ def write_tables(folder: Path, known: Table, facts: dict[str, Any], rng: np.rand
 
 def _source_catalog(known: Table, rng: np.random.Generator) -> Table:
     n, family = len(known), np.asarray(known["family"])
-    catalog = known[list(_MEASURED)]
+    catalog = known[_MEASURED]
     oii = (family == b"oii") & (rng.random(n) < 0.97)
     agn = (family == b"lae") & (np.asarray(known["linewidth"]) > 6) & (rng.random(n) < 0.3)
     catalog["source_type"] = np.where(oii, b"oii", np.where(agn, b"agn", b"lae")).astype("S4")

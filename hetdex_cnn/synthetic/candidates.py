@@ -43,7 +43,7 @@ def _rows_sum(weights: Array, frames: Array) -> Array:
 
 
 def _amplitude(scene: Scene, response: Array, scatter: Array) -> tuple[Array, Array]:
-    """Draw the pattern's significance, and the noise's in its own deviations, given that their sum is in the tail."""
+    """Draw the pattern's significance, and the noise's in its own deviations, with their sum in the tail."""
     prior = scene.prior * (response[:, None] > 0)
     laes = scene.is_lae & (response > 0)
     prior[laes] = lae_counts(scene.sites.wave[laes, None], SIGNIFICANCE / response[laes, None])

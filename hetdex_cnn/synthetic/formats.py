@@ -20,14 +20,15 @@ def _row(text: str) -> np.dtype:
 
 
 DETECTIONS = _row(
-    """detectid shotid:i8 ra dec:f4 date obsid:i4 wave wave_err flux flux_err linewidth linewidth_err continuum
-    continuum_err sn sn_err chi2 chi2_err:f4 multiframe:S20 fibnum x_raw y_raw:i4 amp:S2 apcor chi2fib:f4
-    expnum:i4 fiber_id:S38 flux_noise_1sigma:f4 ifuid ifuslot:S3 inputid:S40 noise_ratio sn_3fib sn_3fib_cen
-    sn_cen:f4 specid:S3 weight x_ifu y_ifu:f4"""
+    """detectid shotid:i8 ra dec:f4 date obsid:i4 wave wave_err flux flux_err linewidth linewidth_err
+    continuum continuum_err sn sn_err chi2 chi2_err:f4 multiframe:S20 fibnum x_raw y_raw:i4 amp:S2 apcor
+    chi2fib:f4 expnum:i4 fiber_id:S38 flux_noise_1sigma:f4 ifuid ifuslot:S3 inputid:S40 noise_ratio
+    sn_3fib sn_3fib_cen sn_cen:f4 specid:S3 weight x_ifu y_ifu:f4"""
 )
 FIBERS = _row(
     """detectid:i8 ra dec:f4 multiframe:S20 fiber_id:S38 x_ifu y_ifu:f4 date obsid expnum:i4 distance:f4
-    timestamp:S17 wavein:f4 flag:i4 weight:f4 ADC:f4*5 amp:S2 fibnum:i4 ifuid ifuslot specid:S3 x_raw y_raw:i4"""
+    timestamp:S17 wavein:f4 flag:i4 weight:f4 ADC:f4*5 amp:S2 fibnum:i4 ifuid ifuslot specid:S3
+    x_raw y_raw:i4"""
 )
 SPECTRA = _row(
     """detectid:i8 wave1d spec1d spec1d_err counts1d counts1d_err apsum_counts apsum_counts_err apcor flag_pix

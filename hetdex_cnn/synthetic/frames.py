@@ -108,14 +108,20 @@ def write_shot(
     ):
         column.create_csindex()
     facts = {
-
-            "shotid": shot.shotid,
-            "date": shot.shotid // 1000,
-            "obsid": shot.shotid % 1000,
-            "field": "simulated"
-        ,
-        "datevobs": shot_name(shot.shotid)[:-3], "ra": shot.ra, "dec": shot.dec, "n_ifu": len(slots),
-        "fwhm_virus": shot.seeing, "response_4540": shot.throughput, "expnum": [1, 2, 3], "exptime": 360,
-        "relflux_virus": 1, "xditherpos": virus.DITHERS[:, 0], "yditherpos": virus.DITHERS[:, 1],
+        "shotid": shot.shotid,
+        "date": shot.shotid // 1000,
+        "obsid": shot.shotid % 1000,
+        "field": "simulated",
+        "datevobs": shot_name(shot.shotid)[:-3],
+        "ra": shot.ra,
+        "dec": shot.dec,
+        "n_ifu": len(slots),
+        "fwhm_virus": shot.seeing,
+        "response_4540": shot.throughput,
+        "expnum": [1, 2, 3],
+        "exptime": 360,
+        "relflux_virus": 1,
+        "xditherpos": virus.DITHERS[:, 0],
+        "yditherpos": virus.DITHERS[:, 1],
     }
     h5.create_table("/", "Shot", obj=formats.rows_of(formats.SHOT, 1, facts))

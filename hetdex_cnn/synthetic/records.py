@@ -26,10 +26,20 @@ def fiber_columns(shot: Shot, fiber: Array, dither: Array, slot: int = IFU_SLOT)
     centre = virus.FIBERS[fiber] + virus.DITHERS[dither]
     ra, dec = shot.sky_position(centre)
     return {
-        "shotid": shot.shotid, "date": shot.shotid // 1000, "obsid": shot.shotid % 1000,
-        "specid": "315", "ifuslot": f"{slot:03d}", "ifuid": "073", "amp": amp,
-        "multiframe": np.array(multiframe, "S20"), "fiber_id": np.array(ids, "S38"),
-        "expnum": dither + 1, "fibidx": fibidx, "fibnum": fibidx + 1, "ra": ra, "dec": dec,
+        "shotid": shot.shotid,
+        "date": shot.shotid // 1000,
+        "obsid": shot.shotid % 1000,
+        "specid": "315",
+        "ifuslot": f"{slot:03d}",
+        "ifuid": "073",
+        "amp": amp,
+        "multiframe": np.array(multiframe, "S20"),
+        "fiber_id": np.array(ids, "S38"),
+        "expnum": dither + 1,
+        "fibidx": fibidx,
+        "fibnum": fibidx + 1,
+        "ra": ra,
+        "dec": dec,
         **dict.fromkeys(["ifux", "x_ifu", "fpx"], centre[:, 0]),
         **dict.fromkeys(["ifuy", "y_ifu", "fpy"], centre[:, 1]),
     }
@@ -65,7 +75,9 @@ def detection_records(shot: Shot, sites: Sites, found: Found, family: Array) -> 
     return {
         **top,
         **{name: found[name].astype(np.float32) for name in fitted},
-        "shotid": np.full(n, shot.shotid), "ra": ra, "dec": dec,
+        "shotid": np.full(n, shot.shotid),
+        "ra": ra,
+        "dec": dec,
         "apcor": found["fractions"].sum(axis=1),
         "flux_err": found["flux"] / found["significance"],
         **dict.fromkeys(

@@ -49,7 +49,7 @@ class Scene:
         #: Where two fibres' windows of nine rows overlap, the reduction zeroes the row that both claim.
         self.shared_row = np.rint(sites.next_trace) - np.rint(sites.trace) < ROWS
         #: The Gaussian sigma, Å, at which the feature is found. Noise has more narrow peaks than broad ones.
-        self.width = 1 / rng.uniform(1 / 7, 1 / 1.6, n)
+        self.width = np.reciprocal(rng.uniform(1 / 7, 1 / 1.6, n))
         #: A family's weights over `SIGNIFICANCE`. None at all means a peak of the noise alone.
         self.prior = np.zeros((n, len(SIGNIFICANCE)))
         #: For a line: its prior over the fluxes that `SIGNIFICANCE` turns out to mean.

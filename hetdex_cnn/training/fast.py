@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from hetdex_cnn.common import Array
 from hetdex_cnn.model.fourier import POSITIONS, basis, patches
-from hetdex_cnn.model.inference import pooling_matrix, taps_last
+from hetdex_cnn.model.inference import pooling_matrix
 from hetdex_cnn.model.networks import Network
 
 
@@ -21,7 +21,7 @@ class _SmallConvolution(torch.autograd.Function):
         return torch.from_numpy(weight.detach().numpy() @ taps)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return torch.from_numpy((gradient.numpy() @ context.taps.transpose(0, 2, 1)).sum(axis=0)), None
 
 
@@ -34,7 +34,7 @@ class _FourierConvolution(torch.autograd.Function):
         return torch.from_numpy(waves.synthesise(mixing @ spectrum))
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
         waves, spectrum, mixing, shape = context.kept
         pull = waves.analyse(gradient.contiguous().numpy())
         weight = waves.weight_gradient(pull @ spectrum.transpose(0, 2, 1)).reshape(shape)
@@ -54,7 +54,7 @@ def training_logits(network: Network, pixels: Array, facts: Array) -> Tensor:
     shape, n = network.shape, len(pixels)
     first, second = (block.get_parameter("0.weight") for block in (network.block1, network.block2))
     kept = functional.dropout(torch.ones(2, shape.channels, n), shape.dropout)
-    x = _SmallConvolution.apply(taps_last(first), patches(pixels, shape.kernel1)[:, :-1])
+    x = _SmallConvolution.apply(first.flatten(1), patches(pixels, shape.kernel1)[:, :-1])
     x = _normalise_and_activate(x, network.block1, shape.slope) * kept[0]
     x = _normalise_and_activate(_FourierConvolution.apply(second, x), network.block2, shape.slope)
     pooled = (pooling_matrix(network) @ x.view(POSITIONS, -1)).view(-1, shape.channels, n) * kept[1]

@@ -43,8 +43,11 @@ class Recipe:
     def __post_init__(self) -> None:
         limits = {
             **dict.fromkeys(["batch_size", "max_epochs", "plateau_epochs", "patience"], (1, 100_000)),
-            "learning_rate": (1e-9, 1), "weight_decay": (0, 1), "plateau_factor": (0.001, 0.999),
-            "folds": (2, 9), "test_fraction": (0.01, 0.9),
+            "learning_rate": (1e-9, 1),
+            "weight_decay": (0, 1),
+            "plateau_factor": (0.001, 0.999),
+            "folds": (2, 9),
+            "test_fraction": (0.01, 0.9),
         }
         for name, (low, high) in limits.items():
             if not low <= getattr(self, name) <= high:
@@ -57,8 +60,13 @@ class Recipe:
 RECIPES: dict[str, dict[str, Any]] = {
     "paper": {},
     "tuned": {
-        "learning_rate": 3e-3, "augment": "mirror", "dropout": 0.05,
-        "max_epochs": 40, "plateau_epochs": 3, "plateau_factor": 0.3, "patience": 8,
+        "learning_rate": 3e-3,
+        "augment": "mirror",
+        "dropout": 0.05,
+        "max_epochs": 40,
+        "plateau_epochs": 3,
+        "plateau_factor": 0.3,
+        "patience": 8,
     },
 }
 

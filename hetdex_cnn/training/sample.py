@@ -17,7 +17,7 @@ from hetdex_cnn.cutouts.gather import gather
 from hetdex_cnn.cutouts.inputs import select
 from hetdex_cnn.cutouts.source import Candidates, Selection
 from hetdex_cnn.errors import InputError
-from hetdex_cnn.status import MEANINGS, count_bits, usable
+from hetdex_cnn.status import MEANINGS, UNSCORED, count_bits, usable
 from hetdex_cnn.survey.arrays import match, some
 from hetdex_cnn.survey.tables import UserTable, read_table
 from hetdex_cnn.survey.votes import read_dee_prob
@@ -79,7 +79,7 @@ class Sample:
     #: How many labelled rows had no usable cutout, by cause.
     dropped: dict[str, int]
 
-    def __getitem__(self, rows: Array) -> Sample:
+    def __getitem__(self, rows: Any) -> Sample:
         return Sample(self.cutouts[rows], self.label[rows], self.sn[rows], self.row[rows], self.dropped)
 
 
@@ -112,7 +112,7 @@ def load_sample(
         else np.where(np.isnan(own[labels.row[at]]), candidates.sn, own[labels.row[at]])
     )
     good = usable(cutouts.status)
-    dropped = {MEANINGS[bit]: n for bit, n in count_bits(cutouts.status[~good] & 15).items()}
+    dropped = {MEANINGS[bit]: n for bit, n in count_bits(cutouts.status[~good] & UNSCORED).items()}
     if dropped:
         causes = "; ".join(f"{n:,} {cause}" for cause, n in dropped.items())
         if not good.any():

@@ -52,8 +52,8 @@ def calibrate(
     if known.by_eye:
         raise InputError(
             f"{known.table.origin} comes from `label`, which drops the doubtful sources, so it would promise "
-            "more purity than there is. Calibrate on a follow-up sample, on injected sources, or on all voted "
-            "sources with their dee_prob."
+            "more purity than there is. Calibrate on a follow-up sample, on injected sources, or on all "
+            "voted sources with their dee_prob."
         )
     with labelled_candidates(source, known, Selection(**selection)) as candidates:
         chosen = load_model(model, device=device, simulated=candidates.simulated)

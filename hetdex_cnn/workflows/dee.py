@@ -42,7 +42,7 @@ def _require_same_spectra(saved: SavedMap, lines: Lines, path: object) -> None:
 
 
 def _points(lines: Lines, saved: SavedMap | None, progress: Progress) -> tuple[Array, Points]:
-    """Each id once: those of the saved map, whose votes count even if they are not selected, then the rest."""
+    """Each id once: those of the saved map, whose votes count even if unselected, then the rest."""
     distinct, first = np.unique(lines.detectid, return_index=True)
     new = first if saved is None else first[match(distinct, saved.detectid) < 0]
     spectra = np.full((len(new), BINS), np.nan, np.float32)

@@ -118,7 +118,7 @@ def _confirmed(
     keep = np.isfinite(score) & (True if seen is None else ~seen)
     if not keep.all():
         notes.append(
-            f"{np.count_nonzero(~keep):,} confirmed sources were trained on or have no score, and are left out"
+            f"{np.count_nonzero(~keep):,} confirmed sources were trained on or unscored, and are left out"
         )
     own, wave = (known.get(name, np.full(len(ids), np.nan)) for name in ("sn", "wave"))
     return score[keep], np.where(np.isnan(own), candidates.sn, own)[keep], redshift(wave)[keep]

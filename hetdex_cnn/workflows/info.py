@@ -82,7 +82,7 @@ def _archive(path: PathLike) -> dict[str, Any] | None:
 
 
 def info(path: PathLike) -> dict[str, Any]:
-    """Describe a detection file, shot file, stored cutouts, table, saved map, or model (by folder or name)."""
+    """Describe a detection file, shot file, stored cutouts, table, saved map or model."""
     named = os.fspath(path) in plugins.registered(plugins.MODELS) and not os.path.exists(path)
     if named or any(Path(path).glob("*.pth")):
         return _model(path)
