@@ -28,7 +28,7 @@ def new_hdf5(path: Path, facts: Mapping[str, Any]) -> Iterator[Any]:
 
     try:
         # With the default cache, PyTables can keep a file that has several indexes locked past close().
-        with tables.open_file(path, "w", NODE_CACHE_SLOTS=1024) as h5:
+        with tables.open_file(path, "w", node_cache_slots=1024) as h5:
             h5.root._v_attrs[RECORD] = np.bytes_(json.dumps(facts))
             if facts["simulated"]:
                 h5.root._v_attrs[SIMULATED_MARK] = np.int8(1)  # h5py cannot read a PyTables bool

@@ -11,7 +11,7 @@ from hetdex_cnn.model.inputs import CROP
 TRAITS = {"core": 0.0, "stripes": 0.0, "contrast": 0.0, "flat": 4.0, "ties": 2.0}
 #: The share of the known cutouts that lies beyond each limit, before the limits are widened by this
 #: share of their distance from the median.
-_TAIL, _MARGIN = 0.001, 0.1
+_TAIL, _MARGIN = 0.002, 0.1
 #: Ordinary data have under 1% of their rows marked. Above this share, the whole input has drifted.
 DRIFT_SHARE = 0.05
 
@@ -21,18 +21,18 @@ Limits = dict[str, list[float]]
 def traits(crops: Array) -> Array:
     """(n, traits) of standardised crops.
 
-    They are the light at the line; the noise on the trace over that in the gap above it; the crop's
+    They are the light at the line; the variance on the trace over that in the gap above it; the crop's
     share of the window's variance; how many pixels equal their neighbour; and how many share the
     highest value.
     """
     flat = crops.reshape(len(crops), -1)
-    steps = crops[:, :, 1:] - crops[:, :, :-1]  # blind to a continuum
-    noise = np.einsum("nij,nij->ni", steps, steps) + np.float32(1e-12)
+    power = np.einsum("nij,nij->ni", crops, crops)
+    scatter = np.maximum(power - np.einsum("nij->ni", crops) ** 2 / CROP, 1e-6)  # blind to a continuum
     out = np.empty((len(crops), len(TRAITS)), np.float32)
     out[:, 0] = np.einsum("nij->n", crops[:, 1:6, CROP // 2 - 2 : CROP // 2 + 3]) / 25
-    out[:, 1] = np.log(noise[:, 2:5].sum(axis=1) / noise[:, 7:].sum(axis=1))
-    out[:, 2] = np.einsum("np,np->n", flat, flat) / flat.shape[1]
-    out[:, 3] = (steps == 0).reshape(len(crops), -1).sum(axis=1, dtype=np.uint16)
+    out[:, 1] = np.log(scatter[:, 1:5].sum(axis=1) / scatter[:, 7:].sum(axis=1))
+    out[:, 2] = power.sum(axis=1) / flat.shape[1]
+    out[:, 3] = (flat[:, 1:] == flat[:, :-1]).sum(axis=1, dtype=np.uint16)
     out[:, 4] = (flat == flat.max(axis=1, keepdims=True)).sum(axis=1, dtype=np.uint16)
     return out
 

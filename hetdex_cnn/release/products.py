@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from astropy.table import Table
 
 from hetdex_cnn.common import Array
 from hetdex_cnn.release.selection import is_line
@@ -35,8 +36,6 @@ def set_column(table: Any, name: str, values: Array) -> None:
 
 
 def catalog_table(catalog: Catalog, scores: dict[str, Array], rows: Array) -> Any:
-    from astropy.table import Table
-
     table = Table()
     for name, values in (catalog.columns | scores).items():
         if name not in _SPENT:
@@ -57,8 +56,6 @@ def write_joinable(folder: Path, catalog: Catalog, score: Array) -> dict[str, in
     That script gives 1.0 to an absent or negative score. So every line detection is listed, once, cut or
     not, and an unscored one as ``nan``. Continuum sources are left out, as the script expects.
     """
-    import pandas
-
     lines = catalog.first_of_each_id(is_line(catalog))
     parts = {"cnn_scores.txt": lines}
     if "source_type" in catalog.columns:
@@ -67,8 +64,7 @@ def write_joinable(folder: Path, catalog: Catalog, score: Array) -> dict[str, in
     ids = catalog.columns["detectid"]
     for name, mask in parts.items():
         rows = np.flatnonzero(mask)[np.argsort(ids[mask])]
-        frame = pandas.DataFrame({"detectid": ids[rows], UPSTREAM_SCORE: score[rows]})
-        frame.to_csv(folder / name, sep=" ", index=False, na_rep="nan")
+        write_table(Table({"detectid": ids[rows], UPSTREAM_SCORE: score[rows]}), folder / name)
     return {name: int(mask.sum()) for name, mask in parts.items()}
 
 

@@ -26,10 +26,10 @@ LARGEST_TEXT = 8 << 30
 _WRITERS: dict[str, dict[str, Any]] = {
     **{suffix: {"format": "fits"} for suffix in (".fits", ".fit", ".fits.gz")},
     **{suffix: {"format": "hdf5", "path": "Table"} for suffix in (".h5", ".hdf5")},
-    **{suffix: {"format": "ascii.basic"} for suffix in (".txt", ".dat", ".tab")},
+    **{suffix: {"sep": " "} for suffix in (".txt", ".dat", ".tab")},
     ".ecsv": {"format": "ascii.ecsv"},
-    ".csv": {"format": "ascii.csv"},
-    ".tsv": {"format": "ascii.tab"},
+    ".csv": {"sep": ","},
+    ".tsv": {"sep": "\t"},
 }
 
 
@@ -197,7 +197,7 @@ def check_table_output(path: PathLike, overwrite: bool, inputs: Iterable[Any] = 
 def write_table(table: Any, path: Path) -> None:
     """Write an astropy Table in the format of its extension, whole or not at all."""
     options, table = _writer(path), table.copy(copy_data=False)
-    if options["format"] == "fits":
+    if options.get("format") == "fits":
         table.meta = {
             FITS_KEYWORDS.get(key, key): value.encode("unicode_escape").decode()
             if isinstance(value, str) and not (value.isascii() and value.isprintable())
@@ -206,4 +206,8 @@ def write_table(table: Any, path: Path) -> None:
         }
     with new_file(path) as partial, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "table contains column.s. with defined")  # units, in HDF5
-        table.write(partial, **options)
+        if "sep" in options:  # astropy would widen a float32 0.7 to 0.699999988, which fails a cut at 0.7
+            table.convert_bytestring_to_unicode()
+            table.to_pandas().to_csv(partial, index=False, na_rep="nan", **options)
+        else:
+            table.write(partial, **options)

@@ -97,7 +97,6 @@ def _parse(
                 dtype={i: object for i, name in enumerate(names) if plain(name) in keys},
                 skipinitialspace=True,
                 keep_default_na=separator != " ",
-                float_precision="round_trip",
                 low_memory=False,
             )
     except (pandas.errors.ParserError, pandas.errors.ParserWarning) as error:
