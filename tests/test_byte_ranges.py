@@ -1,0 +1,84 @@
+"""Generated layouts: the code that computes offsets gives the library's own answer, or declines."""
+
+import h5py
+import numpy as np
+import pytest
+import tables
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hetdex_cnn.survey.lookup import RowFinder
+from hetdex_cnn.survey.ranges import RangeFile
+
+COLUMNS = [
+    ("detectid", "i8", ()),
+    ("name", "S5", ()),
+    ("flag", "u1", ()),
+    ("image", "f4", (3, 5)),
+    ("half", "f2", (7,)),
+]
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    return tmp_path_factory.mktemp("layouts") / "layout.h5"
+
+
+@settings(max_examples=250)
+@given(
+    columns=st.permutations(COLUMNS),
+    order=st.sampled_from("<>"),
+    aligned=st.booleans(),
+    n=st.integers(1, 120),
+    chunk=st.integers(1, 40),
+    filters=st.sampled_from([{}, {}, {}, {"compression": "gzip"}, {"shuffle": True}, {"fletcher32": True}]),
+    user_block=st.sampled_from([0, 0, 0, 512, 2048]),
+    newest=st.booleans(),
+    holes=st.booleans(),
+    seed=st.integers(0, 99),
+)
+def test_any_layout_reads_as_the_library_reads_it(
+    path, columns, order, aligned, n, chunk, filters, user_block, newest, holes, seed
+):
+    rng, rows = (
+        np.random.default_rng(seed),
+        np.zeros(n, np.dtype([(a, order + b, c) for a, b, c in columns], align=aligned)),
+    )
+    for name in rows.dtype.names:
+        rows[name] = rng.integers(1, 200, rows[name].shape)
+    with h5py.File(
+        path, "w", userblock_size=user_block or None, libver="latest" if newest else "earliest"
+    ) as h5:
+        table = h5.create_dataset("T", n, rows.dtype, chunks=(chunk,), maxshape=(None,), **filters)
+        table.attrs["CLASS"] = np.bytes_(b"TABLE")
+        for start in rng.permutation(np.arange(0, n, chunk)):
+            if not (holes and rng.random() < 0.3):
+                table[start : start + chunk] = rows[start : start + chunk]
+                h5.create_dataset(f"gap{start}", data=np.ones(rng.integers(1, 99)))
+    with h5py.File(path) as h5:
+        expected = h5["T"][:]
+    wanted = rng.integers(n, size=rng.integers(1, 60))
+    with RangeFile(path) as file:
+        table = file.table("/T")
+        assert table.is_raw == (not filters and not user_block)
+        for name, values in table.read(wanted, "image", "detectid", "half", "name").items():
+            np.testing.assert_array_equal(values, expected[name][wanted])
+
+
+@settings(max_examples=12)
+@given(
+    n=st.sampled_from([1, 50, 30_000]),
+    keys=st.sampled_from([3, 10**5]),
+    indexed=st.booleans(),
+    seed=st.integers(0, 99),
+)
+def test_rows_by_key_are_those_that_a_scan_finds(path, n, keys, indexed, seed):
+    rng = np.random.default_rng(seed)
+    ids = rng.integers(keys, size=n)
+    wanted = np.unique(np.r_[rng.choice(ids, 5), rng.integers(-1, keys + 1, 5)])
+    with tables.open_file(path, "w") as h5:
+        table = h5.create_table("/", "T", obj=ids.astype([("detectid", "i8")]))
+        if indexed:
+            table.cols.detectid.create_csindex()
+        which, rows = RowFinder(table, "detectid").find(wanted)
+    np.testing.assert_array_equal(np.column_stack([which, rows]), np.argwhere(wanted[:, None] == ids))
