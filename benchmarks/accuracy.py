@@ -1,0 +1,122 @@
+"""What the bundled models get right on simulated surveys that they never saw."""
+
+import dataclasses
+
+import numpy as np
+from astropy.table import Table, join
+
+import hetdex_cnn
+from benchmarks import inputs
+from benchmarks.harness import WORK, table
+from hetdex_cnn.analysis.calibration import reliability
+from hetdex_cnn.analysis.metrics import METRICS, table6
+from tests.helpers import CORRUPTIONS
+
+#: Table 6 of Mukae et al. 2026, in the order of `METRICS`.
+PAPER = {
+    "high": (0.400, 0.976, 0.975, 0.975, 0.960, 0.941, 0.988, 0.997),
+    "low": (0.372, 0.810, 0.782, 0.844, 0.854, 0.851, 0.912, 0.860),
+    "combined": (0.400, 0.881, 0.870, 0.892, 0.883, 0.883, 0.945, 0.948),
+}
+MODELS = ("synthetic", "synthetic-fibers")
+
+
+def _table6(batch, truth):
+    real, rows = np.asarray(truth["label"]) == 1, []
+    scores = {name: hetdex_cnn.score_cutouts(batch, name) for name in MODELS}
+    for regime, published in PAPER.items():
+        rows.append([regime, "the paper, real data", *(f"{value:.3f}" for value in published)])
+        for name, score in scores.items():
+            found = table6(real, score, batch.sn)[regime]
+            rows.append([regime, f"`{name}`, simulated", *(f"{found[key]:.3f}" for key in METRICS)])
+    names = ["Threshold", "F1", "Precision", "Recall", "Accuracy", "Balanced", "AUC", "AUPRC"]
+    table("table6", ["S/N", "Model", *names], rows)
+    noise = np.asarray(truth["family"]) == b"noise"
+    groups = {"False rejected": ~real, "Noise peaks rejected": noise, "Artifacts rejected": ~real & ~noise}
+    rows = [
+        [
+            f"`{name}`",
+            f"{np.mean(s[real] >= 0.5):.0%}",
+            *(f"{np.mean(s[rows] < 0.5):.0%}" for rows in groups.values()),
+        ]
+        for name, s in scores.items()
+    ]
+    table("rejected", ["At a score of 0.5", "Real kept", *groups], rows)
+
+
+def _narrow(batch):
+    full, rows = hetdex_cnn.score_cutouts(batch), []
+    for width in (80, 49, 40, 32, 24):
+        start = 50 - width // 2
+        score = hetdex_cnn.score_cutouts(batch.images[..., start : start + width], "synthetic")
+        gaps = np.quantile(np.abs(score - full), [0.5, 0.95])
+        rows.append(
+            [width, *(f"{gap:.3f}" for gap in gaps), f"{np.mean((score >= 0.5) == (full >= 0.5)):.1%}"]
+        )
+    table("narrow", ["Columns", "Median gap", "95th percentile", "Same side of 0.5"], rows)
+
+
+def _unfamiliar(batch):
+    rows = []
+    for name, spoil in {"ordinary": lambda images: images, **CORRUPTIONS}.items():
+        status = hetdex_cnn.score(dataclasses.replace(batch, images=spoil(batch.images)))["cnn_status"]
+        rows.append([name, f"{np.mean(status & 32 > 0):.1%}"])
+    table("unfamiliar", ["Cutouts", "Marked with bit 32"], rows)
+
+
+def _purity():
+    rows = []
+    for seed, fraction in ((4002, 0.3), (4003, 0.7)):
+        root = inputs.simulation(seed, cutouts=20_000, real_fraction=fraction)
+        truth = Table.read(root / "truth.fits")
+        for name in MODELS:
+            scores = hetdex_cnn.score(root / "cutouts.h5", name, add="prob")
+            error = reliability(np.asarray(scores["cnn_prob"]), np.asarray(truth["label"]))[3]
+            catalog, folder = root / "source_catalog.fits", WORK / "release"
+            made = hetdex_cnn.make_release(
+                catalog, folder, scores=scores, purity=0.9, model=name, overwrite=True
+            )
+            both = join(
+                Table.read(folder / "catalog.fits"), truth["detectid", "label"], metadata_conflicts="silent"
+            )
+            passed, real, expected = both["flag_pass"] == 1, both["label"] == 1, made["purity"]["expected"]
+            shares = [real[passed].mean(), expected[0]["completeness"], passed[real].mean()]
+            rows.append(
+                [f"`{name}`", f"{fraction:.0%}", f"{error:.3f}", *(f"{share:.1%}" for share in shares)]
+            )
+            for row, low in zip(expected[3:], (1.9, 2.3, 2.7, 3.1), strict=True):
+                here = (both["z_hetdex"] >= low) & (both["z_hetdex"] < low + 0.4)
+                print(name, fraction, row, "true:", real[passed & here].mean(), passed[real & here].mean())
+    header = [
+        "Model",
+        "Real fraction",
+        "Calibration error",
+        "True purity",
+        "Expected completeness",
+        "True completeness",
+    ]
+    table("purity", header, rows)
+
+
+def _dee():
+    root = inputs.simulation(4004, cutouts=20_000)
+    found = hetdex_cnn.dee_table(root / "cutouts.h5", hetdex_cnn.count_votes(root / "classifications.csv"))
+    truth, mean = Table.read(root / "truth.fits"), np.asarray(found["dee_mean"])
+    kind = np.where(truth["label"] == 1, "real", np.where(truth["family"] == "noise", "noise", "artifact"))
+    groups = {"all": np.isfinite(mean), "below 0.2": mean < 0.2, "below 0.1": mean < 0.1}
+    rows = [
+        [name, int(at.sum()), *(f"{np.mean(kind[at] == k):.0%}" for k in ("artifact", "noise", "real"))]
+        for name, at in groups.items()
+    ]
+    table("dee", ["`dee_mean`", "Rows", "Artifacts", "Noise peaks", "Real"], rows)
+    print(found.meta["summary"])
+
+
+def main():
+    root = inputs.simulation(2002, cutouts=15_000)
+    batch = hetdex_cnn.get_cutouts(root / "cutouts.h5", fibers=True)
+    _table6(batch, Table.read(root / "truth.fits"))
+    _narrow(batch)
+    _unfamiliar(batch)
+    _purity()
+    _dee()
