@@ -5,7 +5,18 @@ import sys
 
 from benchmarks.harness import publish
 
-NAMES = ("shots", "inference", "training", "scale", "commands", "tsne", "accuracy", "realism", "comparison")
+NAMES = (
+    "shots",
+    "inference",
+    "training",
+    "scale",
+    "commands",
+    "tsne",
+    "accuracy",
+    "realism",
+    "comparison",
+    "pictures",
+)
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"There is no benchmark {min(unknown)}. There are: {', '.join(NAMES)}.")
