@@ -65,7 +65,7 @@ def _unfamiliar(batch):
 
 
 def _purity():
-    rows = []
+    rows, slices = [], []
     for seed, fraction in ((4002, 0.3), (4003, 0.7)):
         root = inputs.simulation(seed, cutouts=20_000, real_fraction=fraction)
         truth = Table.read(root / "truth.fits")
@@ -86,7 +86,12 @@ def _purity():
             )
             for row, low in zip(expected[3:], (1.9, 2.3, 2.7, 3.1), strict=True):
                 here = (both["z_hetdex"] >= low) & (both["z_hetdex"] < low + 0.4)
-                print(name, fraction, row, "true:", real[passed & here].mean(), passed[real & here].mean())
+                pairs = {"purity": real[passed & here].mean(), "completeness": passed[real & here].mean()}
+                cells = [
+                    f"{row[key]:.1%} ± {np.ptp(row[f'{key}_interval']) / 2:.1%}; {true:.1%}"
+                    for key, true in pairs.items()
+                ]
+                slices += [[row["subset"], f"{fraction:.0%}", *cells]] * (name == "synthetic")
     header = [
         "Model",
         "Real fraction",
@@ -96,6 +101,9 @@ def _purity():
         "True completeness",
     ]
     table("purity", header, rows)
+    table(
+        "slices", ["Slice", "Real fraction", "Purity: expected; true", "Completeness: expected; true"], slices
+    )
 
 
 def _dee():

@@ -37,6 +37,15 @@ def test_ids_that_cannot_be_exact_are_refused(stored, tmp_path, ids):
         hetdex_cnn.get_cutouts(stored / "cutouts.h5", tmp_path / "ids.csv" if isinstance(ids, str) else ids)
 
 
+def test_numbers_in_any_locale_and_odd_source_types(tmp_path, caplog):
+    rows = ["5 109,5;LAE", "5.109,5;lae ", "5,109.5;lae", "5109,5;lae", "5109.5;lae", "5109.5;lea"]
+    text = "".join(f"{A + k};0,9;5;{row}\n" for k, row in enumerate(rows))
+    (tmp_path / "catalog.csv").write_text("detectid;p_cnn;sn;wave;source_type\n" + text)
+    hetdex_cnn.make_release(tmp_path / "catalog.csv", tmp_path / "out")
+    assert Table.read(tmp_path / "out/catalog.fits")["wave"].tolist() == [5109.5] * 5
+    assert "source_type is 'lea'" in caplog.text
+
+
 @pytest.mark.parametrize("suffix", ["fits", "ecsv", "csv", "txt", "tsv", "h5"])
 def test_each_output_format_comes_back_whole(run, original, det, tmp_path, suffix):
     path, ids = tmp_path / f"scores.{suffix}", [A, 42, B]

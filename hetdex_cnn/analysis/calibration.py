@@ -7,8 +7,9 @@ the model never trained on. A catalog is taken to be a mixture of the two, in sh
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ LOGITS = np.linspace(-12, 12, 241)
 REGIMES = ("low", "high")
 #: A regime with fewer of either class is not calibrated.
 FEWEST = 20
+_REDSHIFTS = (1.9, 2.3, 2.7, 3.1, 3.5)
 _GROUPS = 10
 _FRACTIONS = np.linspace(0.0005, 0.9995, 1000)
 
@@ -38,6 +40,9 @@ class Classes:
 
     real: Array
     false: Array
+    #: The same for each of the `redshift_slices` that has enough rows. The noise depends on wavelength,
+    #: so each class scores differently in each.
+    slices: Mapping[str, Classes] = field(default_factory=dict)
 
     def resampled(self, rng: np.random.Generator) -> Classes:
         return Classes(*(rng.gamma(counts) for counts in (self.real, self.false)))
@@ -84,18 +89,30 @@ class Classes:
         return expit(np.interp(logit(score), LOGITS, self.log_ratio) + logit(fraction))
 
 
-def fit_calibration(score: Array, label: Array, sn: Array) -> dict[str, Any] | None:
+def redshift_slices(z: Array) -> dict[str, Array]:
+    return {f"z {low} to {high}": (z >= low) & (z < high) for low, high in itertools.pairwise(_REDSHIFTS)}
+
+
+def _counted(score: Array, label: Array, rows: Array) -> dict[str, Any] | None:
+    counts = {"real": histogram(score[rows], label[rows]), "false": histogram(score[rows], 1 - label[rows])}
+    enough = min(values.sum() for values in counts.values()) >= FEWEST
+    return {kind: values.round(2).tolist() for kind, values in counts.items()} if enough else None
+
+
+def fit_calibration(score: Array, label: Array, sn: Array, z: Array) -> dict[str, Any] | None:
     """A calibration as a model's card holds it; None if no regime has enough rows. Labels may be soft."""
     out = {}
     for name in REGIMES:
         rows = regimes(sn)[name] & np.isfinite(score)
-        counts = {
-            "real": histogram(score[rows], label[rows]),
-            "false": histogram(score[rows], 1 - label[rows]),
-        }
-        if min(values.sum() for values in counts.values()) >= FEWEST:
-            out[name] = {kind: values.round(2).tolist() for kind, values in counts.items()}
+        if whole := _counted(score, label, rows):
+            slices = {key: _counted(score, label, rows & at) for key, at in redshift_slices(z).items()}
+            out[name] = {**whole, "slices": {key: counts for key, counts in slices.items() if counts}}
     return {"soft_labels": bool(np.any((label > 0) & (label < 1))), **out} if out else None
+
+
+def _classes(stored: Mapping[str, Any]) -> Classes:
+    slices = {name: _classes(counts) for name, counts in stored.get("slices", {}).items()}
+    return Classes(np.array(stored["real"]), np.array(stored["false"]), slices)
 
 
 def calibration_of(card: Mapping[str, Any], name: str) -> dict[str, Classes]:
@@ -106,9 +123,7 @@ def calibration_of(card: Mapping[str, Any], name: str) -> dict[str, Classes]:
             "calibrate` on a sample that was not chosen by eye: a follow-up sample, injected sources, or all "
             "voted sources with their dee_prob."
         )
-    return {
-        r: Classes(np.array(stored[r]["real"]), np.array(stored[r]["false"])) for r in REGIMES if r in stored
-    }
+    return {regime: _classes(stored[regime]) for regime in REGIMES if regime in stored}
 
 
 def probabilities(

@@ -8,13 +8,19 @@ from typing import Any
 import numpy as np
 from scipy.special import expit
 
-from hetdex_cnn.analysis.calibration import LOGITS, REGIMES, Classes, histogram, probabilities
+from hetdex_cnn.analysis.calibration import (
+    LOGITS,
+    REGIMES,
+    Classes,
+    histogram,
+    probabilities,
+    redshift_slices,
+)
 from hetdex_cnn.analysis.metrics import ratio, spread
 from hetdex_cnn.common import Array
 from hetdex_cnn.errors import InputError, ModelError
 from hetdex_cnn.survey.layout import regimes
 
-REDSHIFT_EDGES = (1.9, 2.3, 2.7, 3.1, 3.5)
 #: The share of a regime that may lie at the wrong score, beyond what chance explains.
 MOST_MISFIT = 0.05
 #: A purity that fewer rows reach is not counted as reached.
@@ -66,6 +72,25 @@ def _expect(
     return ratio(found, selected), ratio(found, real)
 
 
+def _row(
+    subset: str,
+    calibration: Mapping[str, Classes],
+    masks: Mapping[str, Array],
+    score: Array,
+    passes: Array,
+    rng: np.random.Generator,
+) -> dict[str, Any]:
+    """What to expect of the rows in ``masks``. It is undefined unless all their regimes are calibrated."""
+    row: dict[str, Any] = {"subset": subset, "selected": sum(int(passes[at].sum()) for at in masks.values())}
+    known = masks if masks.keys() <= calibration.keys() else {}
+    cells = {r: (histogram(score[rows]), histogram(score[rows & passes])) for r, rows in known.items()}
+    draws = [_expect({r: calibration[r].resampled(rng) for r in cells}, cells, rng) for _ in range(_DRAWS)]
+    for i, key in enumerate(("purity", "completeness")):
+        row[key] = _expect(calibration, cells, None)[i]
+        row[f"{key}_interval"] = (spread([draw[i] for draw in draws]) or [])[::2]
+    return row
+
+
 def choose_threshold(
     calibration: Mapping[str, Classes], score: Array, sn: Array, z: Array, goal: float, others: Array
 ) -> dict[str, Any]:
@@ -90,21 +115,10 @@ def choose_threshold(
     threshold = _threshold(score[eligible], probability[eligible], goal)
     passes = eligible & (score >= np.float32(threshold))
 
-    subsets = {"all": np.ones(len(score), bool), **{f"{name} S/N": rows for name, rows in masks.items()}}
-    for low, high in zip(REDSHIFT_EDGES, REDSHIFT_EDGES[1:], strict=False):
-        subsets[f"z {low} to {high}"] = (z >= low) & (z < high)
-    resampled = [{name: calibration[name].resampled(rng) for name in masks} for _ in range(_DRAWS)]
-    table = []
-    for name, subset in subsets.items():
-        cells = {
-            r: (histogram(score[rows & subset]), histogram(score[rows & subset & passes]))
-            for r, rows in masks.items()
-        }
-        draws = zip(*(_expect(drawn, cells, rng) for drawn in resampled), strict=True)
-        row: dict[str, Any] = {"subset": name, "selected": int(np.count_nonzero(subset & passes))}
-        for key, value, values in zip(
-            ("purity", "completeness"), _expect(calibration, cells, None), draws, strict=True
-        ):
-            row |= {key: value, f"{key}_interval": (spread(values) or [])[::2]}
-        table.append(row)
+    table = [_row("all", calibration, masks, score, passes, rng)]
+    table += [_row(f"{r} S/N", calibration, {r: rows}, score, passes, rng) for r, rows in masks.items()]
+    for name, inside in redshift_slices(z).items():
+        sliced = {r: classes.slices[name] for r, classes in calibration.items() if name in classes.slices}
+        present = {r: rows & inside for r, rows in masks.items() if (rows & inside).any()}
+        table.append(_row(name, sliced, present, score, passes, rng))
     return {"goal": goal, "threshold": threshold, "real_fraction": fractions, "expected": table}

@@ -28,7 +28,8 @@ def _purity(choice: dict[str, Any]) -> Section:
         "Purity",
         f"A threshold of {choice['threshold']:.4f} meets the goal of {choice['goal']:g} with the most "
         f"sources. The real share of the candidates is estimated at {fractions}. The intervals hold as far "
-        "as the calibration sample is like this catalog.",
+        "as the calibration sample is like this catalog. A redshift slice is undefined where that sample "
+        "had too few rows, or no wavelengths.",
         {"purity": populations.purity_by_subset(choice["expected"], choice["goal"])},
         [[["subset", "passing", "purity", "completeness"], *rows]],
     )

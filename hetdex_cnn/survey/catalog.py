@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,11 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hetdex_cnn.common import Array
-from hetdex_cnn.survey.arrays import match, take
+from hetdex_cnn.survey.arrays import match, some, take
 from hetdex_cnn.survey.detections import DetectionFile
 from hetdex_cnn.survey.hdf5 import is_hdf5, open_hdf5
 from hetdex_cnn.survey.layout import redshift
 from hetdex_cnn.survey.tables import UserTable, read_table
+
+log = logging.getLogger(__name__)
+
+SOURCE_TYPES = ("lae", "oii", "agn", "lzg", "star")
 
 
 class Field(NamedTuple):
@@ -116,7 +121,11 @@ def read_catalog(source: Any, names: Iterable[str] = FIELDS) -> Catalog:
                 columns[name] = table.optional(name, *field.aliases, dtype=field.kind)
     if "z_hetdex" in fields and "z_hetdex" not in columns and "wave" in columns:
         columns["z_hetdex"] = redshift(columns["wave"])
-    return Catalog(table, columns)
+    catalog = Catalog(table, columns)
+    if "source_type" in columns and len(odd := columns["source_type"][~catalog.is_type(*SOURCE_TYPES)]):
+        kinds = some([repr(kind.decode(errors="replace")) for kind in np.unique(odd)])
+        log.warning("%s: %s rows are not LAEs, as their source_type is %s", table.origin, len(odd), kinds)
+    return catalog
 
 
 def log_luminosity(wave: Array, flux: Array) -> Array:

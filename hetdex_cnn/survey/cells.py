@@ -13,6 +13,7 @@ from hetdex_cnn.errors import InputError
 from hetdex_cnn.survey.text import BLANKS
 
 _GROUPED = re.compile(r"\d{1,3}([,._' \u00a0\u202f])\d{3}(\1\d{3})+([.,]0+)?")
+_GROUPED_DECIMAL = re.compile(r"-?\d{1,3}([,.' \u00a0\u202f])\d{3}(\1\d{3})*(?!\1)[.,]\d*")
 _ANSWERS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 
 
@@ -88,9 +89,10 @@ def _parse_numbers(cells: list[str], origin: str) -> Array:
     out = np.empty(len(cells))
     for row, cell in enumerate(cells):
         text = _ANSWERS.get(cell.lower(), cell).replace("\u2212", "-")
-        text = text.replace(",", "" if re.fullmatch(r"-?\d{1,3}(,\d{3})+\.\d*", text) else ".")
+        if grouped := _GROUPED_DECIMAL.fullmatch(text):
+            text = text.replace(grouped[1], "")
         try:
-            out[row] = np.nan if text.lower() in BLANKS else float(text)
+            out[row] = np.nan if text.lower() in BLANKS else float(text.replace(",", "."))
         except ValueError:
             raise _refuse(origin, row, cell, "is not a number") from None
     return out

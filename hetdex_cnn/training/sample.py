@@ -19,6 +19,7 @@ from hetdex_cnn.cutouts.source import Candidates, Selection
 from hetdex_cnn.errors import InputError
 from hetdex_cnn.status import MEANINGS, UNSCORED, count_bits, usable
 from hetdex_cnn.survey.arrays import match, some
+from hetdex_cnn.survey.layout import redshift
 from hetdex_cnn.survey.tables import UserTable, read_table
 from hetdex_cnn.survey.votes import read_dee_prob
 
@@ -79,6 +80,12 @@ class Sample:
     #: How many labelled rows had no usable cutout, by cause.
     dropped: dict[str, int]
 
+    @property
+    def redshift(self) -> Array:
+        """That of Lyman-alpha at the cutouts' centre; NaN if they come without wavelengths."""
+        wave = self.cutouts.wave
+        return np.full(len(self.sn), np.nan) if wave is None else redshift(wave[:, wave.shape[1] // 2])
+
     def __getitem__(self, rows: Any) -> Sample:
         return Sample(self.cutouts[rows], self.label[rows], self.sn[rows], self.row[rows], self.dropped)
 
@@ -102,7 +109,7 @@ def load_sample(
     progress: Progress = no_progress,
 ) -> Sample:
     cutouts, at = (
-        gather(candidates, request, jobs, None, progress),
+        gather(candidates, dataclasses.replace(request, wave=True), jobs, None, progress),
         match(candidates.detectid, labels.detectid),
     )
     own = labels.table.optional("sn")

@@ -122,7 +122,9 @@ def _assess(
             "std": scores.std(axis=0, ddof=1),
         }
         write_table(Table(columns), folder / stored.SCATTER)
-    card["calibration"] = None if labels.by_eye else fit_calibration(scores[0], test.label, test.sn)
+    card["calibration"] = (
+        None if labels.by_eye else fit_calibration(scores[0], test.label, test.sn, test.redshift)
+    )
     if card["calibration"] is None:
         cause = (
             "its labels were chosen by eye" if labels.by_eye else f"it needs {FEWEST} test rows of each class"

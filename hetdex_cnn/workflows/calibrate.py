@@ -67,7 +67,7 @@ def calibrate(
         log.info("%s rows that the model trained on are left out", f"{seen.sum():,}")
         sample = sample[~seen]
     score = chosen.predict(sample.cutouts, jobs)[0]
-    calibration = fit_calibration(score, sample.label, sample.sn)
+    calibration = fit_calibration(score, sample.label, sample.sn, sample.redshift)
     if calibration is None:
         raise InputError(
             f"Of {len(score):,} rows that the model never trained on, no S/N regime has {FEWEST} real and "
