@@ -111,13 +111,16 @@ def _dee():
     found = hetdex_cnn.dee_table(root / "cutouts.h5", hetdex_cnn.count_votes(root / "classifications.csv"))
     truth, mean = Table.read(root / "truth.fits"), np.asarray(found["dee_mean"])
     kind = np.where(truth["label"] == 1, "real", np.where(truth["family"] == "noise", "noise", "artifact"))
-    groups = {"all": np.isfinite(mean), "below 0.2": mean < 0.2, "below 0.1": mean < 0.1}
+    groups = {
+        "any": np.isfinite(mean),
+        **{f"lowest {q:.0%}": mean <= np.quantile(mean, q) for q in (0.1, 0.01)},
+    }
+    groups["below the cut of 0.2"] = mean < 0.2
     rows = [
         [name, int(at.sum()), *(f"{np.mean(kind[at] == k):.0%}" for k in ("artifact", "noise", "real"))]
         for name, at in groups.items()
     ]
     table("dee", ["`dee_mean`", "Rows", "Artifacts", "Noise peaks", "Real"], rows)
-    print(found.meta["summary"])
 
 
 def main():

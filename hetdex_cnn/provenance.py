@@ -13,6 +13,7 @@ from hetdex_cnn.errors import InputError
 #: The version of every stored format: annotated files, tables, cutouts, model folders and maps.
 FORMAT_VERSION = 1
 UNKNOWN = "unknown"
+NO_MODEL = {"model": UNKNOWN, "model_sha256": UNKNOWN}
 #: Root attribute of the HDF5 files that hold simulated data.
 SIMULATED_MARK = "hetdex_cnn_simulated"
 
@@ -40,6 +41,11 @@ def provenance(options: Mapping[str, Any], *, simulated: bool, **facts: Any) -> 
         "created": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
         "simulated": bool(simulated),
     }
+
+
+def model_facts(record: Mapping[str, Any]) -> dict[str, Any]:
+    """The part of a record that names its model."""
+    return {key: record.get(key, UNKNOWN) for key in NO_MODEL}
 
 
 def _brief(value: Any) -> Any:

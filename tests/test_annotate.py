@@ -68,11 +68,55 @@ def test_one_column_never_mixes_two_models(run, det, shots, tmp_path):
         "scored no row"
         in run("annotate", det, "--model", other, "--overwrite", "-s", shots[1].stem, status=1).err
     )
+    assert "would lose their score" in run("annotate", det, "--model", other, "--overwrite", status=1).err
     assert digest(det) == before
-    run("annotate", det, "--model", other, "--overwrite", "-s", shots[0].stem)
+    assert (
+        "rows lose the old" in run("annotate", det, "--model", other, "--overwrite", "-s", shots[0].stem).err
+    )
     rows = detections(det)
     assert np.array_equal(rows["cnn_status"] == 8, rows["shotid"] != rows["shotid"][0])
     assert np.isnan(rows["cnn_prob"]).all() and record(det)["cnn_score"]["model"] == "other"
+
+
+def test_a_rows_columns_always_belong_to_its_score(run, det, plain_scores, tmp_path):
+    narrow, scores = tmp_path / "narrow.h5", tmp_path / "narrow.fits"
+    run("cutouts", det, "--width", 49, "-o", narrow)
+    run("score", narrow, "--add", "prob", "-o", scores)
+    run("annotate", det)
+    assert "keep a stored score that differs" in run("annotate", det, "--scores", scores).err
+    same_scores(detections(det), plain_scores)
+    run("annotate", det, "--add", "prob")
+    assert (
+        "have no cnn_prob"
+        in run("annotate", det, "--cutouts", narrow, "--overwrite", "--where", "sn > 6").err
+    )
+    rows = detections(det)
+    assert np.array_equal(
+        np.isnan(rows["cnn_prob"]), np.abs(rows["cnn_score"] - plain_scores["cnn_score"]) > 1e-5
+    )
+
+
+def test_cutouts_of_the_same_ids_from_other_shots_are_refused(det, tmp_path):
+    hetdex_cnn.write_cutouts(det, tmp_path / "im2D.h5", where="sn > 9")
+    with tables.open_file(det, "a") as h5:
+        h5.root.Detections.cols.shotid[:] += 1000
+    with pytest.raises(hetdex_cnn.InputError, match="from other shots"):
+        hetdex_cnn.annotate(det, cutouts=tmp_path / "im2D.h5")
+
+
+@pytest.mark.parametrize("column", ["cnn_score", "dee_mean"])
+def test_a_file_that_pytables_has_copied_takes_a_longer_record(tmp_path, column):
+    path, copy = small_file(tmp_path / "det.h5"), tmp_path / "copy.h5"
+    ids = detections(path)["detectid"]
+    hetdex_cnn.annotate(path, scores=score_table(ids))
+    tables.copy_file(path, copy, propindexes=True)
+    new = score_table(ids, seed=2, model="a longer name")[["detectid", "cnn_score"]]
+    new.rename_column("cnn_score", column)
+    hetdex_cnn.annotate(copy, scores=new, overwrite=True)
+    np.testing.assert_array_equal(detections(copy)[column], new[column])
+    assert (
+        column in hetdex_cnn.info(copy)["provenance"] and survey_data(copy).keys() == survey_data(path).keys()
+    )
 
 
 def test_remove_gives_back_the_old_table(run, det, original):
@@ -185,7 +229,7 @@ def test_score_tables_that_would_spoil_the_column_are_refused(tmp_path):
         ([score_table(ids[:5]), score_table(ids[5:], model="b")], "2 models"),
         ([score_table(ids), score_table(ids[:3], seed=2)], "3 ids are repeated with different"),
         (score_table(ids + 10**6), "None of the 3,000 ids"),
-        (simulated, "simulated"),
+        ([score_table(ids[:1]), simulated], "simulated"),
         (Table({"detectid": ids}), "has no column cnn_score"),
     ]:
         with pytest.raises(hetdex_cnn.InputError, match=message):

@@ -49,6 +49,7 @@ def test_a_stopped_run_resumes(det, plain_scores, number):
         and "Traceback" not in done.stderr
     )
     assert digest(det) == before
+    hetdex_cnn.annotate(det, where="sn > 1e6")
     assert 200 < hetdex_cnn.annotate(det).reused < 400
     same_scores(detections(det), plain_scores)
     assert list(det.parent.iterdir()) == [det]

@@ -104,6 +104,11 @@ def test_ids_span_releases_and_keep_their_order(survey, monkeypatch, tmp_path):
         hetdex_cnn.score(ids, root=tmp_path)
 
 
+def test_a_release_that_is_absent_is_named(run, det, survey, tmp_path):
+    err = run("score", survey / "truth.fits", "--root", tmp_path, "-o", tmp_path / "out.fits", status=3).err
+    assert "detect_hdr4.h5, detect_hdr5.h5" in err
+
+
 def test_sn_is_the_catalogs_and_is_corrected_for_hdr3(survey, original):
     truth = Table.read(survey / "truth.fits")
     with tables.open_file(original) as h5:

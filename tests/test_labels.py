@@ -64,7 +64,8 @@ def test_every_rule_of_the_paper_on_both_sides_of_its_limit():
         (-1, ("photoz", 0, 2.6), None),
         (-1, ("narrowband", 0, 4300), "narrowband"),
         (-1, ("narrowband", 0, 4400), None),
-        (0.0, ("specz", 0, 2.5), "specz+throwback"),
+        (0.0, ("specz", 0, 2.5), "specz"),
+        (0.0, ("specz", 0, 0.14), None),
         (0.5, None, "repeat"),
         (0.9, None, None),  # an AGN
         (0.9, None, None),  # below the S/N limit
@@ -81,7 +82,7 @@ def test_every_rule_of_the_paper_on_both_sides_of_its_limit():
             kind, away, value = counterpart
             others[kind].add_row([ra + 2 * away / 3600, 60, value, value, 75])
     votes = {"detectid": catalog["detectid"], "dee_prob": np.float32([case[0] for case in cases])}
-    found = hetdex_cnn.make_labels(catalog, votes=votes, repeats=[A + 13], **others)
+    found = hetdex_cnn.make_labels(catalog, votes=votes, repeats=[A + 14], **others)
     expected = [(A + k, int(why != "throwback"), why) for k, (_, _, why) in enumerate(cases) if why]
     assert [tuple(row) for row in found["detectid", "label", "reason"]] == expected
     assert found.meta["counts"]["likely real"] == [6, 6] and found.meta["left_out"]["AGN"] == 1

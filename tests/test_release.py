@@ -1,8 +1,10 @@
 import json
+import shutil
 import subprocess
 
 import numpy as np
 import pytest
+from astropy import units
 from astropy.table import Table, join, vstack
 from helpers import score_table
 
@@ -44,6 +46,7 @@ def test_the_catalog_is_the_papers_selection(release, catalog):
     facts = json.loads((release / "release.json").read_text())
     assert facts["cuts"][-1]["rows"] == keep.sum() and facts["per_ifu"] == found["flag_pass"].sum() / 400
     assert all(name in (release / "README.txt").read_text() for name in found.colnames)
+    assert any("of cnn_oii.txt are unscored" in note for note in facts["notes"])
     subprocess.run(["sha256sum", "--check", "--quiet", "SHA256SUMS"], cwd=release, check=True)
 
 
@@ -100,6 +103,40 @@ def test_scores_that_would_make_the_catalog_wrong_leave_no_folder(catalog, tmp_p
         with pytest.raises(hetdex_cnn.InputError, match=message):
             hetdex_cnn.make_release(catalog, tmp_path / "out", scores=tables)
     assert not list(tmp_path.iterdir())
+
+
+def test_overwrite_spares_the_input_and_the_users_own_files(run, survey, scores, tmp_path):
+    (tmp_path / "figures").mkdir()
+    (tmp_path / "figures/mine.pdf").write_text("mine")
+    source = shutil.copyfile(survey / "source_catalog.fits", tmp_path / "catalog.fits")
+    with pytest.raises(hetdex_cnn.OutputError, match="is an input"):
+        hetdex_cnn.make_release(source, tmp_path, scores=scores, overwrite=True)
+    for purity in (0.8, None):
+        hetdex_cnn.make_release(
+            survey / "source_catalog.fits", tmp_path, scores=scores, purity=purity, overwrite=True
+        )
+        assert (tmp_path / "figures/purity.pdf").exists() == bool(purity)
+    assert (tmp_path / "figures/mine.pdf").read_text() == "mine"
+
+
+def test_purity_never_borrows_the_calibration_of_a_copy(catalog, scores, tmp_path):
+    theirs = scores.copy()
+    theirs.meta["model"] = "recalibrated"
+    with pytest.raises(hetdex_cnn.ModelError, match="recalibrated.*--model"):
+        hetdex_cnn.make_release(catalog, tmp_path / "out", scores=theirs, purity=0.9)
+
+
+def test_declared_units_blank_ids_and_the_detections_own_position(tmp_path):
+    public = Table({"detectid": [5 * 10**9], "p_cnn": [0.6], "RA": [1.0], "RA_det": [2.0], "shotid": [""]})
+    public["wave"], public["flux"] = [450.0] * units.nm, [2e-16] * units.Unit("erg / (s cm2)")
+    hetdex_cnn.make_release(public, tmp_path / "out")
+    found = Table.read(tmp_path / "out/catalog.fits")[0]
+    np.testing.assert_allclose(list(found["ra", "wave", "flux", "shotid"]), [2, 4500, 20, -999], rtol=1e-6)
+
+
+def test_simulated_scores_never_join_a_real_catalog(catalog, scores, tmp_path):
+    with pytest.raises(hetdex_cnn.InputError, match="simulated"):
+        hetdex_cnn.make_release(catalog.as_array(), tmp_path / "out", scores=scores)
 
 
 def test_a_release_that_fails_late_leaves_no_folder(catalog, scores, tmp_path, monkeypatch):

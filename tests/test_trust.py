@@ -82,6 +82,18 @@ def test_a_purity_goal_is_met_or_refused(batch, truth, sparse, tmp_path):
         hetdex_cnn.make_release(catalog[catalog["sn"] < 5.5], tmp_path / "low", scores=scores, purity=0.9999)
 
 
+def test_each_redshift_slice_has_its_own_expectations(batch, truth, tmp_path):
+    scores, z = hetdex_cnn.score(batch), truth["wave"] / 1215.67 - 1
+    made = hetdex_cnn.make_release(
+        truth["detectid", "sn", "wave"], tmp_path / "out", scores=scores, purity=0.8
+    )
+    passed, real = scores["cnn_score"] >= made["threshold"], truth["label"] == 1
+    for row, low in zip(made["purity"]["expected"][3:], (1.9, 2.3, 2.7, 3.1), strict=True):
+        here = (z >= low) & (z < low + 0.4)
+        assert row["completeness"] == pytest.approx(passed[real & here].mean(), abs=0.07)
+        assert row["purity"] == pytest.approx(real[passed & here].mean(), abs=0.07)
+
+
 def test_any_model_is_calibrated_on_soft_votes_but_not_on_labels_chosen_by_eye(run, stored, batch, tmp_path):
     theirs, cutouts = write_checkpoints(tmp_path / "theirs"), stored / "cutouts.h5"
     votes, labels = tmp_path / "votes.fits", tmp_path / "labels.csv"

@@ -45,7 +45,7 @@ class Classes:
     slices: Mapping[str, Classes] = field(default_factory=dict)
 
     def resampled(self, rng: np.random.Generator) -> Classes:
-        return Classes(*(rng.gamma(counts) for counts in (self.real, self.false)))
+        return Classes(rng.gamma(self.real), rng.gamma(self.false))
 
     @functools.cached_property
     def log_ratio(self) -> Array:

@@ -50,26 +50,26 @@ def cli() -> None:
     """
 
 
-class _Stopped(BaseException):
-    pass
-
-
-def _stop(number: int, frame: object) -> NoReturn:
-    raise _Stopped(number)
-
-
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run a command, and exit with its status."""
-    before = {number: signal.signal(number, _stop) for number in (signal.SIGINT, signal.SIGTERM)}
+    stops: list[int] = []
+
+    def stop(number: int, frame: object) -> NoReturn:
+        stops.append(number)
+        raise SystemExit
+
+    before = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         with logging_to_console():
             cli.main(arguments, prog_name="hetdex-cnn")
-    except (HetdexCnnError, OSError) as error:
+    except BaseException as error:
+        if stops:  # whatever a library has made of our exception on its way up
+            say("stopped; the same command goes on from any finished shots or folds", always=True)
+            sys.exit(128 + stops[0])
+        if not isinstance(error, HetdexCnnError | OSError):
+            raise
         say(f"error: {error}", always=True)
         sys.exit(1)
-    except _Stopped as stop:
-        say("stopped; the same command goes on from any finished shots or folds", always=True)
-        sys.exit(128 + stop.args[0])
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)

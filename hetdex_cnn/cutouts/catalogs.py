@@ -34,6 +34,8 @@ class Listing:
     #: The detection files, as paths or open files.
     files: Callable[[], list]
     located: Located | None = None
+    #: Whether ``files`` is meant to be the whole survey.
+    spans_releases: bool = False
 
     def look_up(self, stack: ExitStack) -> Located:
         """Find the detections in their files, and take from there what the listing does not say."""
@@ -49,11 +51,17 @@ class Listing:
             located = self.look_up(stack)
             rows = np.where(located.file >= 0, np.arange(len(self.detectid)), -1)
             pixels = ShotPixels(located, self.shotid, selection.shots)
-            return Candidates(self.detectid, self.sn, self.shotid, located.simulated, pixels, rows)
+            absent = located.absent_releases if self.spans_releases else []
+            return Candidates(self.detectid, self.sn, self.shotid, located.simulated, pixels, rows, absent)
         stored.open(stack)
         stored.take_weights_from(self.files, stack)
         found = stored.find(self.detectid)
         found.sn = np.where(np.isnan(self.sn), found.sn, self.sn)
+        if (clash := (self.shotid > 0) & (found.shotid > 0) & (self.shotid != found.shotid)).any():
+            raise InputError(
+                f"{stored.name} has {clash.sum():,} of these ids from other shots, such as "
+                f"{self.detectid[clash][0]}. Were the ids renumbered by a merge? Make the cutouts anew."
+            )
         found.shotid = np.where(self.shotid > 0, self.shotid, found.shotid)
         found.simulated &= self.located is None or self.located.simulated
         return found
@@ -72,13 +80,11 @@ class ListSource(Source):
 
 def list_rows(file: DetectionFile, rows: Array | None) -> Listing:
     """Some rows of a detection file, or all."""
-    known = file.read([name for name in ("detectid", "sn", "shotid") if name in file.columns], rows)
-    detectid = known["detectid"].astype(np.int64, copy=False)
+    known = file.numbers(rows, detectid=np.int64(0), sn=np.float32(np.nan), shotid=np.int64(0))
+    detectid = known["detectid"]
     n = len(detectid)
     located = Located([file], detectid, np.zeros(n, np.int8), np.arange(n) if rows is None else rows)
-    sn = known["sn"].astype(np.float32, copy=False) if "sn" in known else np.full(n, np.nan, np.float32)
-    shotid = known["shotid"].astype(np.int64, copy=False) if "shotid" in known else np.zeros(n, np.int64)
-    return Listing(detectid, sn, shotid, lambda: [file.h5], located)
+    return Listing(detectid, known["sn"], known["shotid"], lambda: [file.h5], located)
 
 
 class DetectionsSource(ListSource):
@@ -140,6 +146,7 @@ class CatalogSource(ListSource):
             inside, everything = np.isin(listing.shotid, shotid), listing
             listing = _bare(everything.detectid[inside], everything.files)
             listing.sn = everything.sn[inside]
+        listing.spans_releases = True
         return listing
 
 

@@ -16,7 +16,7 @@ from hetdex_cnn.cutouts.pool import Workers
 from hetdex_cnn.cutouts.source import Candidates, Selection
 from hetdex_cnn.cutouts.stored import ROWS_PER_TASK
 from hetdex_cnn.cutouts.writer import CutoutWriter, new_hdf5
-from hetdex_cnn.errors import InputError
+from hetdex_cnn.errors import InputError, OutputError
 from hetdex_cnn.provenance import provenance
 from hetdex_cnn.status import Status, count_bits, usable
 from hetdex_cnn.survey.arrays import blocks
@@ -153,6 +153,8 @@ def write_cutouts(
     """Write ``/FiberImages`` as get_spec2D does, in bounded memory. A row that fails stays zero."""
     start, request = time.monotonic(), Request(height, width, True, width)
     path = check_output(output, overwrite, inputs=[source, *selection.values()])
+    if path.suffix.lower() not in (".h5", ".hdf5"):
+        raise OutputError(f"{output}: cutouts are written as HDF5, so the name must end in .h5.")
     with select(source, Selection(**selection)) as candidates:
         candidates.check(request)
         request = candidates.pixels.fit(request)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,6 +15,8 @@ from hetdex_cnn.cutouts.source import Candidates, Selection, Source
 from hetdex_cnn.cutouts.stored import StoredCutouts
 from hetdex_cnn.errors import HetdexCnnError, InputError
 from hetdex_cnn.survey.tables import read_table
+
+log = logging.getLogger(__name__)
 
 
 def open_source(source: Any) -> Source:
@@ -63,4 +66,7 @@ def select(source: Any, selection: Selection) -> Iterator[Candidates]:
             raise InputError(f"{opened.name} holds cutouts itself, so --cutouts has no use with it.")
         selection = dataclasses.replace(selection, cutouts=open_stored(selection.cutouts))
     with ExitStack() as stack:
-        yield opened.select(selection, stack)
+        candidates = opened.select(selection, stack)
+        if len(candidates) == 0:
+            log.warning("no row is in the selection")
+        yield candidates

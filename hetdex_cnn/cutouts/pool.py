@@ -34,11 +34,13 @@ def attempt(task: Task) -> Cutouts | str:
 
 
 class Workers(ExitStack):
-    """Cuts pixels for a run. ``failures`` gathers the shot files that could not be read, with the reason."""
+    """Cuts pixels for a run. ``failures`` gathers the files that could not be read, with the reason."""
 
     def __init__(self, candidates: Candidates, jobs: int | None = None, scheduler: str | None = None) -> None:
         super().__init__()
-        self.failures: dict[str, str] = {}
+        self.failures = dict.fromkeys(candidates.absent_files, "not found")
+        for name in self.failures:
+            log.warning("%s was not found under the survey's folder, so its ids have no pixels", name)
         self._size = allowed_cores(jobs)
         self._client = _connect(scheduler, self) if scheduler else None
         self._pool: Any = None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -82,6 +82,8 @@ class Candidates:
     pixels: Pixels
     #: For each detection, its row in ``pixels``; -1 if it has none.
     rows: Array
+    #: Detection files that some of the ids belong to, and that were not found.
+    absent_files: Sequence[str] = ()
 
     def __len__(self) -> int:
         return len(self.detectid)

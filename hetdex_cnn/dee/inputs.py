@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,8 @@ from hetdex_cnn.errors import InputError
 from hetdex_cnn.survey.arrays import match, take
 from hetdex_cnn.survey.ranges import RangeFile
 from hetdex_cnn.survey.spectra import BINS, Spectra
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -66,8 +69,15 @@ def open_lines(source: Any, selection: Selection, stack: ExitStack) -> Lines:
     elif isinstance(opened, ListSource):
         listing = opened.listing(selection, stack)
         ids, wave = listing.detectid, np.full(len(listing.detectid), np.nan, np.float32)
-        if isinstance(opened, CatalogSource) and (own := opened.table.optional("wave")) is not None:
+        if (
+            isinstance(opened, CatalogSource)
+            and (own := opened.table.optional("wave", unit="Angstrom")) is not None
+        ):
             wave = take(own, match(ids, opened.table.ids()))
+        if isinstance(opened, CatalogSource) and opened.table.find("source_type"):
+            others = opened.table.ids()[opened.table.text("source_type", lower=True) != b"lae"]
+            if count := np.count_nonzero(np.isin(ids, others)):
+                log.warning("%s rows are not LAE candidates; the paper maps only those: use --where", count)
         store, row, files = np.zeros(len(ids), int), np.full(len(ids), -1), [selection.cutouts]
         if selection.cutouts is None or np.isnan(wave).all() or np.isnan(listing.sn).all():
             located = listing.look_up(stack)

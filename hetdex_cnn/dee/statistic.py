@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 _SPLIT = np.float32(5.1)
 #: The bins by their number in ``dee_bin``. 0 stands for a row that is in no map.
-BINS = {1: "S/N 4.8 to 5.1", 2: "S/N 5.1 and above"}
+SN_BINS = {1: "S/N 4.8 to 5.1", 2: "S/N 5.1 and above"}
 #: Three times the survey's larger bin.
 MOST_ROWS = 2_000_000
 
@@ -82,7 +82,7 @@ def spread_votes(points: Points, dee_prob: Array, seed: int, jobs: int | None, p
     blank, cores = np.full(len(dee_prob), np.nan, np.float32), allowed_cores(jobs)
     out = Spread(blank, blank.copy())
     belongs, members = _screen(points, out.without), {}
-    for number, name in BINS.items():
+    for number, name in SN_BINS.items():
         rows = np.flatnonzero(belongs == number)
         if len(rows) > MOST_ROWS:
             raise InputError(
@@ -117,11 +117,11 @@ def spread_votes(points: Points, dee_prob: Array, seed: int, jobs: int | None, p
         out.mean[rows], out.priority[rows] = verdicts.mean, verdicts.priority
         check = held_out_auc(verdicts.held_out, dee_prob[rows])
         counts = {"rows": len(rows), "voted": int(np.count_nonzero(~np.isnan(dee_prob[rows])))}
-        out.bins[number] = {"name": BINS[number], **counts, "placed": len(new) if len(old) else 0, **check}
+        out.bins[number] = {"name": SN_BINS[number], **counts, "placed": len(new) if len(old) else 0, **check}
         if check["auc"] is None or check["auc"] < 0.5 + 2 * (check["auc_error"] or 0):
             log.warning(
                 "at %s the neighbours foretell the votes no better than chance: do not cut on dee_mean",
-                BINS[number],
+                SN_BINS[number],
             )
     return out
 

@@ -21,9 +21,9 @@ from hetdex_cnn.provenance import require_known_format
 from hetdex_cnn.survey.arrays import match, some, take
 
 CARD, SPLIT, SEEDS, SCATTER = "model.json", "split.npz", "seeds", "seed_scatter.fits"
-RELIABILITY = "reliability.png"
+RELIABILITY, _EACH_SEED = "reliability.png", f"{SEEDS}/seed{'[0-9]' * 4}"
 #: Everything that we put in a model folder.
-CONTENTS = (CARD, SPLIT, SEEDS, SCATTER, RELIABILITY, "fold[0-9].pth")
+CONTENTS = (CARD, SPLIT, _EACH_SEED, SCATTER, RELIABILITY, "fold[0-9].pth")
 COLLABORATION_FILES = [f"best_model_14.0.1_d0.2_fold{k}.pth" for k in (1, 2, 3)]
 #: Ours are 60 kB.
 LARGEST_CHECKPOINT = 64 << 20
@@ -85,7 +85,7 @@ def read_model(folder: Path, name: str) -> Model:
 
 def other_seeds(model: Model) -> list[Model]:
     """The ensembles that ``train --seeds`` made besides the model itself."""
-    folders = sorted((model.folder / SEEDS).glob("seed*")) if model.folder and model.card else []
+    folders = sorted(model.folder.glob(_EACH_SEED)) if model.folder and model.card else []
     return [Model(model.name, _read_folds(folder, model.card), device=model.device) for folder in folders]
 
 

@@ -7,11 +7,13 @@ import functools
 import importlib.util
 import os
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hetdex_cnn import plugins
 from hetdex_cnn.errors import HetdexCnnError, ModelError
+from hetdex_cnn.provenance import UNKNOWN
 from hetdex_cnn.survey.kept import file_stamp
 
 if TYPE_CHECKING:
@@ -105,3 +107,23 @@ def load_model(name_or_path: Any = None, *, device: str | None = None, simulated
     if isinstance(name_or_path, str) and name_or_path in plugins.registered(plugins.MODELS):
         return _from_name(name_or_path).on(device)
     return _from_folder(name_or_path).on(device)
+
+
+def model_behind(facts: Mapping[str, Any], name: Any, simulated: bool) -> Model:
+    """The model that made scores with this provenance; ``name`` is the one that the user gave, if any.
+
+    Calibrated copies share their weights, so the default serves only if its name agrees too.
+    """
+    made_by, weights = facts["model"], facts["model_sha256"]
+    if name is None and weights == UNKNOWN:
+        raise ModelError("These scores do not record their model. Name it with --model.")
+    registered = name is None and made_by in plugins.registered(plugins.MODELS)
+    try:
+        model = load_model(made_by if registered else name, simulated=simulated)
+    except ModelError:
+        if name is not None:
+            raise
+        model = None
+    if model is None or weights not in (model.sha256, UNKNOWN) or (name is None and model.name != made_by):
+        raise ModelError(f"The scores come from the model {made_by} ({weights[:8]}). Name it with --model.")
+    return model

@@ -16,6 +16,8 @@ from hetdex_cnn.survey.score_tables import DEE_MEAN, SCORE, STATUS, UPSTREAM_SCO
 from hetdex_cnn.survey.tables import write_table
 
 PASSES, CHECKSUMS = "flag_pass", "SHA256SUMS"
+JOINABLE = ("cnn_lae.txt", "cnn_oii.txt", "cnn_scores.txt")
+CATALOG = "catalog.fits"
 #: The columns that the selection has made constant.
 _SPENT = ("source_type", "det_type", "selected_det", "flag_best", "agn_flag")
 _OURS = {
@@ -47,25 +49,26 @@ def write_catalog(folder: Path, table: Any) -> None:
     """``catalog.fits``. FITS has no standard keyword for a description; TOPCAT reads TCOMM."""
     table = table.copy(copy_data=False)
     table.meta |= {f"TCOMM{i}": column.description for i, column in enumerate(table.itercols(), start=1)}
-    write_table(table, folder / "catalog.fits")
+    write_table(table, folder / CATALOG)
 
 
-def write_joinable(folder: Path, catalog: Catalog, score: Array) -> dict[str, int]:
-    """The two-column tables that the collaboration's script joins, and the rows in each.
+def joinable_rows(catalog: Catalog) -> dict[str, Array]:
+    """The rows of each two-column table that the collaboration's script joins.
 
     That script gives 1.0 to an absent or negative score. So every line detection is listed, once, cut or
     not, and an unscored one as ``nan``. Continuum sources are left out, as the script expects.
     """
     lines = catalog.first_of_each_id(is_line(catalog))
-    parts = {"cnn_scores.txt": lines}
-    if "source_type" in catalog.columns:
-        nearby = catalog.is_type("oii", "lzg")
-        parts = {"cnn_lae.txt": lines & ~nearby, "cnn_oii.txt": lines & nearby}
-    ids = catalog.columns["detectid"]
+    if "source_type" not in catalog.columns:
+        return {JOINABLE[2]: lines}
+    nearby = catalog.is_type("oii", "lzg")
+    return {JOINABLE[0]: lines & ~nearby, JOINABLE[1]: lines & nearby}
+
+
+def write_joinable(folder: Path, parts: dict[str, Array], ids: Array, score: Array) -> None:
     for name, mask in parts.items():
         rows = np.flatnonzero(mask)[np.argsort(ids[mask])]
         write_table(Table({"detectid": ids[rows], UPSTREAM_SCORE: score[rows]}), folder / name)
-    return {name: int(mask.sum()) for name, mask in parts.items()}
 
 
 def write_readme(folder: Path, table: Any, summary: dict[str, Any]) -> None:

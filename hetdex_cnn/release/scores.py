@@ -9,7 +9,7 @@ import numpy as np
 
 from hetdex_cnn.common import Array
 from hetdex_cnn.errors import InputError
-from hetdex_cnn.provenance import UNKNOWN
+from hetdex_cnn.provenance import NO_MODEL
 from hetdex_cnn.status import Status
 from hetdex_cnn.survey.arrays import match, take
 from hetdex_cnn.survey.catalog import Catalog
@@ -18,7 +18,7 @@ from hetdex_cnn.survey.score_tables import DEE_MEAN, SCORE, STATUS, model_column
 
 
 @dataclass
-class Joined:
+class CatalogScores:
     """Columns row for row with the catalog, the model that made the scores, and what did not match."""
 
     columns: dict[str, Array]
@@ -26,11 +26,11 @@ class Joined:
     notes: list[str]
 
 
-def join_scores(catalog: Catalog, sources: Any) -> Joined:
+def join_scores(catalog: Catalog, sources: Any) -> CatalogScores:
     table, ids = catalog.table, catalog.columns["detectid"]
     tables = [] if sources is None else read_scores(sources)
     own = {} if any(SCORE in scores.columns for scores in tables) else model_columns(table)
-    out = Joined(own, {"model": UNKNOWN, "model_sha256": UNKNOWN, **(table.meta if own else {})}, [])
+    out = CatalogScores(own, {**NO_MODEL, **(table.meta if own else {})}, [])
     if own and table.find("p_cnn") and not table.find("selected_det", "package_version", STATUS):
         candidates = own[SCORE][catalog.is_type("lae")]
         if np.isfinite(candidates).any() and np.nanmin(candidates) >= 0.5:
@@ -41,6 +41,7 @@ def join_scores(catalog: Catalog, sources: Any) -> Joined:
     if table.find(DEE_MEAN):
         out.columns[DEE_MEAN] = unit_interval(table.numbers(DEE_MEAN))
     for scores in tables:
+        scores.require_same_sky(bool(table.meta.get("simulated")), table.origin)
         at = match(ids, scores.detectid)
         require_some(at >= 0, scores.detectid, table.origin)
         if unknown := np.count_nonzero(match(scores.detectid, ids) < 0):

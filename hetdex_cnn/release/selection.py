@@ -14,13 +14,11 @@ _F4 = np.float32
 
 
 def is_line(catalog: Catalog) -> Array:
-    """False for stars and other continuum sources, whose ids begin 3090, 4090 and so on."""
+    """False for stars and other continuum sources, whose ids begin 309, 409 and so on."""
     ids = catalog.columns["detectid"]
-    continuum = catalog.is_type("star") | ((ids < 10**10) & (ids // 10**7 % 100 == 9))
+    continuum = catalog.is_type("star") | np.isin(ids // 10**7, (219, 309, 409, 509))
     if "det_type" in catalog.columns:
         continuum |= catalog.columns["det_type"] == b"cont"
-    if "sn" in catalog.columns and "source_type" in catalog.columns:
-        continuum |= np.isnan(catalog.columns["sn"]) & ~catalog.is_type("lae", "oii")
     return ~continuum
 
 

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from hetdex_cnn.common import Array
 from hetdex_cnn.dee.neighbours import CUT
-from hetdex_cnn.dee.statistic import BINS
+from hetdex_cnn.dee.statistic import SN_BINS
 from hetdex_cnn.report.drawing import BLUE, ORANGE, finish, panels, steps
 from hetdex_cnn.report.page import Section, write_page
 from hetdex_cnn.report.populations import REDSHIFT_BINS
@@ -20,7 +20,7 @@ from hetdex_cnn.survey.score_tables import DEE_MEAN
 
 def _maps(columns: dict[str, Array]) -> Figure:
     """Each pixel shows the count, or the mean, of the sources in it."""
-    numbers = [number for number in reversed(BINS) if (columns["dee_bin"] == number).any()]
+    numbers = [number for number in reversed(SN_BINS) if (columns["dee_bin"] == number).any()]
     figure, axes = panels(len(numbers), 3, 11, 3.4 * len(numbers) + 0.5, squeeze=False)
     for row, number in zip(axes, numbers, strict=True):
         x, y, votes, mean = (
@@ -52,7 +52,7 @@ def _maps(columns: dict[str, Array]) -> Figure:
                 **colours,
             )
             ax.set_axis_off()
-            finish(ax, "", "", f"{title}, {BINS[number]} ({known.sum():,})")
+            finish(ax, "", "", f"{title}, {SN_BINS[number]} ({known.sum():,})")
     figure.colorbar(image, ax=axes, shrink=0.7, ticks=[0, 0.1, CUT, 0.6, 1])
     return figure
 

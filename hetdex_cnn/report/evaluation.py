@@ -15,9 +15,13 @@ from hetdex_cnn.common import Array
 from hetdex_cnn.report import classification as figures
 from hetdex_cnn.report.cutouts import collapsed_spectra, gallery
 from hetdex_cnn.report.drawing import REGIME_NAMES
-from hetdex_cnn.report.page import Section, with_interval, write_page
+from hetdex_cnn.report.page import Section, figure_files, with_interval, write_page
 from hetdex_cnn.report.populations import distributions
 
+#: Figures that an earlier report in the same folder may have had, and this one may not.
+OPTIONAL_FIGURES = figure_files(
+    "elixer", "learning", "gradcam", "gradcam_spectra", "reliability", "recovery", "uncertainty"
+)
 EXAMPLES = 4
 
 

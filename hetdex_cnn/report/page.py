@@ -14,8 +14,9 @@ from matplotlib.figure import Figure
 
 from hetdex_cnn.report.drawing import mark_simulated
 
-#: What a new report replaces in its folder, besides the files that it writes.
-OLD_FIGURES = "figures/*.pdf"
+
+def figure_files(*names: str) -> list[str]:
+    return [f"figures/{name}.pdf" for name in names]
 
 
 @dataclass

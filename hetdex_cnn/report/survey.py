@@ -11,7 +11,10 @@ import numpy as np
 from hetdex_cnn.common import Array
 from hetdex_cnn.release.products import PASSES
 from hetdex_cnn.report import populations
-from hetdex_cnn.report.page import Section, with_interval, write_page
+from hetdex_cnn.report.page import Section, figure_files, with_interval, write_page
+
+#: Figures that an earlier report in the same folder may have had, and this one may not.
+OPTIONAL_FIGURES = figure_files("purity", "redshifts", "redshifts_by_score", "lines", "density")
 
 
 def _purity(choice: dict[str, Any]) -> Section:

@@ -16,12 +16,12 @@ from hetdex_cnn.cutouts.gather import Summary
 from hetdex_cnn.cutouts.inputs import open_stored
 from hetdex_cnn.cutouts.source import Candidates, Selection
 from hetdex_cnn.cutouts.stored_hdf5 import open_hdf5_cutouts
-from hetdex_cnn.errors import InputError, ModelError
-from hetdex_cnn.model.locate import load_model
-from hetdex_cnn.provenance import UNKNOWN, provenance
+from hetdex_cnn.errors import InputError
+from hetdex_cnn.model.locate import model_behind
+from hetdex_cnn.provenance import provenance
 from hetdex_cnn.scoring.annotation import Annotation
-from hetdex_cnn.scoring.columns import CatalogColumn, Column, CutoutColumn, load_columns
-from hetdex_cnn.scoring.finished import require_new_scores, take_finished
+from hetdex_cnn.scoring.columns import CatalogColumn, Column, CutoutColumn, from_pixels, load_columns
+from hetdex_cnn.scoring.finished import take_finished
 from hetdex_cnn.scoring.run import Run, catalog_columns, choose_model, is_chosen, note_drift
 from hetdex_cnn.survey.columns import ColumnWriter
 from hetdex_cnn.survey.detections import DetectionFile, open_files, require_some
@@ -93,6 +93,7 @@ def annotate(
                 else:
                     job.take(tables, model)
                     del tables
+                job.annotation.review(summary)
         if remove:
             if ours:
                 writer.write({}, {}, ours)
@@ -100,7 +101,7 @@ def annotate(
         elif not job.annotation.write(writer):
             summary.notes.append("nothing was new, so the file is unchanged")
         if scores is None:
-            kept.discard()
+            kept.discard(everything=not is_chosen(chosen))  # a quick look spares a long run's pieces
     summary.seconds = time.monotonic() - start
     return summary
 
@@ -136,24 +137,24 @@ class _Job:
         selected, annotation = self._select(), self.annotation
         rows = np.arange(len(self.file)) if selected is None else selected
         if len(rows) == 0 and len(self.file):
-            self.summary.notes.append("no row is in the selection")
+            self.summary.notes.append("warning: no row is in the selection")
             return
-        wanted = [SCORE, *(column.name for column in self.extras if isinstance(column, CutoutColumn))]
-        lacking = np.logical_or.reduce([np.isnan(annotation[column][rows]) for column in wanted])
+        lacking = np.logical_or.reduce(
+            [np.isnan(annotation[column][rows]) for column in from_pixels(self.extras)]
+        )
         candidates = self._candidates(selected, stack)
         # Rows that are finished need no pixels.
         model = choose_model(
             candidates if annotation.overwrite or lacking.all() else candidates[:0], name, device
         )
-        discards = not annotation.is_model(model.facts) and annotation.change_model(model.facts)
+        if not annotation.is_model(model.facts):
+            annotation.change_model(model.facts)
         todo = lacking | annotation.overwrite
         candidates = candidates if todo.all() else candidates[todo]
         for column in self.extras:
             column.check(model, candidates.sn, is_chosen(self.selection), how["jobs"])
         self.summary.model, self.summary.reused = model.name, len(rows) - len(candidates)
         columns = Run(model, self.extras, **how)(candidates, self.summary)
-        if discards:
-            require_new_scores(columns[SCORE])
         facts = provenance(vars(self.selection), simulated=self.file.simulated, **model.facts)
         annotation.put_scores(rows[todo], columns, facts)
         self._finish(selected, model, facts)
@@ -162,21 +163,17 @@ class _Job:
         selected = self._select()
         take_finished(self.annotation, self.file, selected, tables, self.summary)
         facts, model = self.annotation.record.get(SCORE), None
-        if self.extras:
+        if self.extras or name is not None:
             if facts is None:
-                raise InputError(f"--add needs scores, and neither {self.file.path} nor the tables have any.")
-            model = load_model(name, simulated=self.file.simulated)
-            if facts["model_sha256"] != model.sha256 and not (name and facts["model_sha256"] == UNKNOWN):
-                raise ModelError(f"The scores come from the model {facts['model']}. Name it with --model.")
+                raise InputError(f"--add and --model need scores, and {self.file.path} would have none.")
+            model = model_behind(facts, name, self.file.simulated)
             for column in self.extras:
                 column.check(model, self._sn(), is_chosen(self.selection), None)
         if facts is not None and (self.summary.model or model):
             self._finish(selected, model, facts)
 
     def _sn(self) -> Array:
-        if "sn" not in self.file.columns:
-            return np.full(len(self.file), np.nan, np.float32)
-        return self.file.read(["sn"])["sn"].astype(np.float32, copy=False)
+        return self.file.numbers(sn=np.float32(np.nan))["sn"]
 
     def _finish(self, selected: Array | None, model: Any, facts: dict[str, Any]) -> None:
         """Columns that depend on all the file's scores, and the count of the selected rows."""
@@ -184,6 +181,6 @@ class _Job:
             for name, values in catalog_columns(
                 self.extras, model, self.annotation[SCORE], self._sn()
             ).items():
-                self.annotation.put(name, slice(None), values, facts)
+                self.annotation.put(name, slice(None), values, facts | {"model": model.name})
         self.summary.tally(self.annotation[STATUS][slice(None) if selected is None else selected])
         note_drift(self.summary)

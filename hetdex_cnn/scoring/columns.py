@@ -16,7 +16,7 @@ from hetdex_cnn.common import Array
 from hetdex_cnn.cutouts.batch import Cutouts
 from hetdex_cnn.errors import InputError
 from hetdex_cnn.resources import allowed_cores
-from hetdex_cnn.survey.score_tables import SCORE, STATUS
+from hetdex_cnn.survey.score_tables import PROBABILITY, SCATTER, SCORE, STATUS
 
 if TYPE_CHECKING:
     from hetdex_cnn.model.ensemble import Model
@@ -52,7 +52,7 @@ class CatalogColumn(Column):
 
 
 class Probability(CatalogColumn):
-    name = "cnn_prob"
+    name = PROBABILITY
 
     def check(self, model: Model, sn: Array, selected: bool, jobs: int | None) -> None:
         from hetdex_cnn.analysis.calibration import calibration_of
@@ -60,7 +60,7 @@ class Probability(CatalogColumn):
         calibration_of(model.card, model.name)
         if len(sn) and np.isnan(sn).all():
             raise InputError(
-                "--add prob needs each row's sn. Score a detection file or a catalog, with --cutouts."
+                "--add prob needs sn, and this input has none. A catalog with --cutouts can give it."
             )
 
     def compute(self, model: Model, score: Array, sn: Array) -> Array:
@@ -75,7 +75,7 @@ class Probability(CatalogColumn):
 
 
 class Uncertainty(CutoutColumn):
-    name = "cnn_score_err"
+    name = SCATTER
     #: More rows than this need a selection.
     MOST_UNSELECTED = 5000
 
@@ -96,6 +96,11 @@ class Uncertainty(CutoutColumn):
         from hetdex_cnn.analysis.uncertainty import score_scatter
 
         return score_scatter(model, cutouts, jobs)
+
+
+def from_pixels(columns: Iterable[Column]) -> list[str]:
+    """The names of all the float columns that a run computes from cutouts."""
+    return [SCORE, *(column.name for column in columns if isinstance(column, CutoutColumn))]
 
 
 def load_columns(names: str | Iterable[str]) -> list[Column]:

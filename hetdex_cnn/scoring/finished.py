@@ -10,14 +10,13 @@ import numpy as np
 from hetdex_cnn.common import Array
 from hetdex_cnn.cutouts.gather import Summary
 from hetdex_cnn.errors import InputError
-from hetdex_cnn.provenance import UNKNOWN, provenance
+from hetdex_cnn.provenance import UNKNOWN, model_facts, provenance
 from hetdex_cnn.scoring.annotation import Annotation
 from hetdex_cnn.survey.arrays import blocks, match, run_starts, some
 from hetdex_cnn.survey.detections import DetectionFile, require_some
-from hetdex_cnn.survey.score_tables import DEE_MEAN, SCORE, STATUS, Scores
+from hetdex_cnn.survey.score_tables import DEE_MEAN, SAME, SCORE, Scores
 
 _BLOCK = 1 << 19
-_SAME = 1e-5
 
 
 class _Join:
@@ -59,10 +58,13 @@ class _Join:
         return sorted(shots - covered)
 
     def compare(self, stored: Array, offered: Array) -> tuple[int, int]:
-        """How many rows have a value on both sides that agrees, and how many one that does not."""
-        gaps = (np.abs(stored[rows] - offered[at]) for rows, at in self)
-        agree, differ = np.sum([(np.sum(gap <= _SAME), np.sum(gap > _SAME)) for gap in gaps], axis=0)
-        return int(agree), int(differ)
+        """How many rows have values that agree, and how many do not. Any two models agree near 0 and 1."""
+        agree = differ = 0
+        for rows, at in self:
+            gap = np.abs(stored[rows] - offered[at])
+            agree += int(np.count_nonzero((gap <= SAME) & (np.abs(offered[at] - 0.5) < 0.45)))
+            differ += int(np.count_nonzero(gap > SAME))
+        return agree, differ
 
 
 def _take_scores(annotation: Annotation, join: _Join, table: Scores, facts: dict[str, Any]) -> None:
@@ -70,21 +72,11 @@ def _take_scores(annotation: Annotation, join: _Join, table: Scores, facts: dict
     old = annotation.record.get(SCORE, {})
     # A table that cannot name its model shows, where it repeats stored scores, that it is the same one.
     if agree and not differ and UNKNOWN in (facts["model_sha256"], old.get("model_sha256")):
-        facts |= {key: old[key] for key in ("model", "model_sha256")}
-    elif not annotation.is_model(facts) and annotation.change_model(facts):
-        require_new_scores(table.columns[SCORE])
+        facts |= model_facts(old)
+    elif not annotation.is_model(facts):
+        annotation.change_model(facts)
     for rows, at in join:
-        if not annotation.overwrite:
-            wanted = np.zeros(len(rows), bool)
-            for name in table.columns.keys() - {STATUS}:
-                wanted |= np.isnan(annotation[name][rows])
-            rows, at = rows[wanted], at[wanted]
         annotation.put_scores(rows, {name: values[at] for name, values in table.columns.items()}, facts)
-
-
-def require_new_scores(score: Array) -> None:
-    if np.isnan(score).all():
-        raise InputError("The new model scored no row, so the stored scores are kept.")
 
 
 def _take_dee(annotation: Annotation, join: _Join, table: Scores, facts: dict[str, Any]) -> None:
@@ -108,10 +100,7 @@ def take_finished(
     summary: Summary,
 ) -> None:
     for table in tables:
-        if table.facts.get("simulated") and not file.simulated:
-            raise InputError(
-                f"These scores are of simulated data, and {file.path} is not: only the ids match."
-            )
+        table.require_same_sky(file.simulated, file.path)
         join = _Join(file, selected, table)
         facts = {**provenance({}, simulated=file.simulated), **table.facts}
         if join.unused:

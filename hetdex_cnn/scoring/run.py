@@ -17,7 +17,7 @@ from hetdex_cnn.cutouts.source import Candidates, Selection
 from hetdex_cnn.errors import InputError
 from hetdex_cnn.model.familiarity import DRIFT_SHARE
 from hetdex_cnn.model.locate import load_model
-from hetdex_cnn.scoring.columns import CatalogColumn, Column, CutoutColumn
+from hetdex_cnn.scoring.columns import CatalogColumn, Column, CutoutColumn, from_pixels
 from hetdex_cnn.status import Status, usable
 from hetdex_cnn.survey.kept import KeptWork, fingerprint
 from hetdex_cnn.survey.score_tables import SCORE, STATUS
@@ -89,7 +89,7 @@ class Run:
     def __call__(self, candidates: Candidates, summary: Summary) -> Columns:
         """``cnn_score``, ``cnn_status`` and each `CutoutColumn`, row for row."""
         n, request = len(candidates), self.model.request
-        names = [SCORE, *(column.name for column in self.extras if isinstance(column, CutoutColumn))]
+        names = from_pixels(self.extras)
         out = {name: np.full(n, np.nan, np.float32) for name in names}
         out = {SCORE: out[SCORE], STATUS: np.full(n, Status.MISSING.value, np.int32), **out}
         settings = fingerprint(self.model.sha256, self.model.card.get("familiar"), names)

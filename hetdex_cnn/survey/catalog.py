@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -26,7 +27,7 @@ class Field(NamedTuple):
     unit: str | None = None
     #: "id", "text", or the type of a number.
     kind: Any = np.float32
-    #: Other catalogs' names for it.
+    #: Its names in catalogs, the best first, if there is more than one.
     aliases: tuple[str, ...] = ()
 
 
@@ -37,9 +38,9 @@ FIELDS = {
     "shotid": Field("Identifier of the observation", kind="id"),
     "multiframe": Field("Amplifier of the fibre of highest weight", kind="text"),
     "field": Field("Survey field", kind="text"),
-    "ra": Field("Right ascension (ICRS)", "deg", np.float64, ("ra_det",)),
-    "dec": Field("Declination (ICRS)", "deg", np.float64, ("dec_det",)),
-    "wave": Field("Line centre, in air", "Angstrom", aliases=("wavelength_obs",)),
+    "ra": Field("Right ascension (ICRS)", "deg", np.float64, ("ra_det", "ra")),
+    "dec": Field("Declination (ICRS)", "deg", np.float64, ("dec_det", "dec")),
+    "wave": Field("Line centre, in air", "Angstrom", aliases=("wave", "wavelength_obs")),
     "z_hetdex": Field("Redshift; from wave, as Lyman-alpha, if the input has none"),
     "sn": Field("Line signal-to-noise ratio, as hetdex_api corrects it"),
     "chi2": Field("Reduced chi-square of the line fit"),
@@ -47,7 +48,7 @@ FIELDS = {
     "flux": Field("Line flux", _FLUX),
     "flux_err": Field("Error of the line flux", _FLUX),
     "flux_noise_1sigma": Field("Line-flux noise", _FLUX),
-    "linewidth": Field("Gaussian sigma of the line", "Angstrom", aliases=("sigma",)),
+    "linewidth": Field("Gaussian sigma of the line", "Angstrom", aliases=("linewidth", "sigma")),
     "continuum": Field("Fitted continuum level, in the input's unit"),
     "apcor": Field("Aperture correction"),
     "weight": Field("Weight of the top fibre"),
@@ -97,13 +98,18 @@ class Catalog:
 
 
 def _as_table(source: Any, names: list[str]) -> UserTable:
-    """A detection file is read in one pass, with its S/N corrected."""
+    """The named columns of a detection file are read in one pass."""
     if is_hdf5(source):
         with open_hdf5(source) as h5:
             if "/Detections" in h5:
                 file = DetectionFile(h5)
                 stored = file.read([name for name in file.columns if name in names or name in file.record])
-                return UserTable(str(source), stored, list(stored.values()).__getitem__, file.facts)
+                rest = functools.cache(lambda: read_table(source))
+
+                def column(i: int) -> Array:
+                    return stored[file.columns[i]] if file.columns[i] in stored else rest().column(i)
+
+                return UserTable(str(source), file.columns, column, file.facts)
     return read_table(source)
 
 
@@ -112,13 +118,13 @@ def read_catalog(source: Any, names: Iterable[str] = FIELDS) -> Catalog:
     table = _as_table(source, [alias for name, field in fields.items() for alias in (name, *field.aliases)])
     columns: dict[str, Any] = {}
     for name, field in fields.items():
-        if name == "detectid" or table.find(name, *field.aliases):
+        if name == "detectid" or table.find(*field.aliases or [name]):
             if field.kind == "id":
-                columns[name] = table.ids(name)
+                columns[name] = table.ids(name, required=name == "detectid")
             elif field.kind == "text":
                 columns[name] = table.text(name, lower=name.endswith("type"))
             else:
-                columns[name] = table.optional(name, *field.aliases, dtype=field.kind)
+                columns[name] = table.measured(*field.aliases or [name], dtype=field.kind, unit=field.unit)
     if "z_hetdex" in fields and "z_hetdex" not in columns and "wave" in columns:
         columns["z_hetdex"] = redshift(columns["wave"])
     catalog = Catalog(table, columns)

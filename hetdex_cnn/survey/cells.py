@@ -14,7 +14,7 @@ from hetdex_cnn.survey.text import BLANKS
 
 _GROUPED = re.compile(r"\d{1,3}([,._' \u00a0\u202f])\d{3}(\1\d{3})+([.,]0+)?")
 _GROUPED_DECIMAL = re.compile(r"-?\d{1,3}([,.' \u00a0\u202f])\d{3}(\1\d{3})*(?!\1)[.,]\d*")
-_ANSWERS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
+_ANSWERS = {"true": "1", "yes": "1", "false": "0", "no": "0", "t": "1", "f": "0"}
 
 
 def _cell(value: object) -> str:
@@ -23,6 +23,15 @@ def _cell(value: object) -> str:
 
 def _refuse(origin: str, row: int, value: object, why: str) -> InputError:
     return InputError(f"{origin} is {_cell(value)[:40]!r} in row {row + 1}, which {why}.")
+
+
+def without_blanks(values: Array, fill: int) -> Array:
+    blank, values = np.ma.getmaskarray(values), np.asarray(values)
+    if values.dtype.kind in "OSU":
+        blank, values = blank | [_cell(value).lower() in BLANKS for value in values], values.astype(object)
+    elif values.dtype.kind == "f":
+        blank = blank | np.isnan(values)
+    return np.where(blank, fill, values) if blank.any() else values
 
 
 def as_ids(values: Array, origin: str) -> Array:

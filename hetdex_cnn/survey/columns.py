@@ -204,7 +204,10 @@ def _store_record(table: h5py.Dataset, record: Record) -> None:
     text = json.dumps({"format_version": FORMAT_VERSION, "columns": record}).encode()
     if len(text) >= RECORD_BYTES:
         raise OutputError(f"the columns' provenance is limited to {RECORD_BYTES:,} bytes")
-    table.attrs.modify(RECORD, np.array(text, f"S{RECORD_BYTES}"))
+    kind = np.dtype(f"S{RECORD_BYTES}")
+    if RECORD in table.attrs and table.attrs.get_id(RECORD).dtype != kind:
+        del table.attrs[RECORD]  # a copy by PyTables has shrunk it, and a longer text would be cut off
+    table.attrs.modify(RECORD, np.array(text, kind))
 
 
 def _retire_indexes(h5: h5py.File, stale: Collection[str], gone: Collection[str] = ()) -> None:

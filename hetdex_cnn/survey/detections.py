@@ -47,7 +47,13 @@ class DetectionFile:
     def record(self) -> dict[str, dict[str, Any]]:
         """The provenance of each column that we added."""
         stored = getattr(self.table.attrs, RECORD, None)
-        record = {} if stored is None else json.loads(stored)
+        try:
+            record = {} if stored is None else json.loads(stored)
+        except (ValueError, TypeError) as error:
+            raise InputError(
+                f"{self.path}: the attribute {RECORD} of /Detections is damaged. Delete it, and annotate "
+                "again with --overwrite."
+            ) from error
         require_known_format(record, self.path)
         return {name: facts for name, facts in record.get("columns", {}).items() if name in self.columns}
 
@@ -74,6 +80,15 @@ class DetectionFile:
             for name in names:
                 out[name][block] = values[name]
         return out
+
+    def numbers(self, rows: Array | None = None, **fills: Any) -> dict[str, Array]:
+        """`read`, with each column in the type of its fill value, which it holds if the file lacks it."""
+        known = self.read([name for name in fills if name in self.columns], rows)
+        n = len(self if rows is None else rows)
+        return {
+            name: known[name].astype(fill.dtype, copy=False) if name in known else np.full(n, fill)
+            for name, fill in fills.items()
+        }
 
     def rows_of(self, detectid: Array) -> Array:
         """The first row that holds each id, or -1."""
@@ -136,12 +151,18 @@ class Located:
     def simulated(self) -> bool:
         return all(file.simulated for file in [file for file, _ in self.by_file()] or self.files)
 
+    @property
+    def absent_releases(self) -> list[str]:
+        """The detection files that would hold some of the ids, and are not among ``files``."""
+        digits = {3, 4, 5} & set(np.unique(self.detectid[self.file < 0] // 10**9).tolist())
+        held = {int(file.table[0]["detectid"]) // 10**9 for file in self.files if len(file)}
+        return [f"detect_hdr{digit}.h5" for digit in sorted(digits - held)]
+
     def read(self, **fills: Any) -> dict[str, Array]:
         """Columns by name, each holding its fill value (and of that type) where no file has it."""
         out = {name: np.full(len(self.detectid), fill) for name, fill in fills.items()}
         for file, at in self.by_file():
-            names = [name for name in fills if name in file.columns]
-            for name, values in file.read(names, self.row[at]).items():
+            for name, values in file.numbers(self.row[at], **fills).items():
                 out[name][at] = values
         return out
 

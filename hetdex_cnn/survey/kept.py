@@ -45,12 +45,13 @@ class KeptWork:
 
     def __init__(self, output: Path) -> None:
         self.folder = output.with_name(output.name + ".hetdex-cnn-work")
-        self._writable = True
+        self._writable, self._asked = True, set[Path]()
 
     def _path(self, key: object) -> Path:
         return self.folder / f"{fingerprint(VERSION, key)[:32]}.npz"
 
     def get(self, key: object) -> dict[str, Array] | None:
+        self._asked.add(self._path(key))
         try:
             with open(self._path(key), "rb") as file, np.load(file) as piece:
                 return dict(piece)
@@ -67,8 +68,9 @@ class KeptWork:
             self._writable = False
             log.warning("%s: %s, so this run cannot be resumed if it is killed", self.folder, error.strerror)
 
-    def discard(self) -> None:
+    def discard(self, *, everything: bool = True) -> None:
+        """Remove all the pieces, or only those that this run asked for."""
         with contextlib.suppress(OSError):
-            for piece in self.folder.glob("*.npz"):
-                piece.unlink()
+            for piece in self.folder.glob("*.npz") if everything else self._asked:
+                piece.unlink(missing_ok=True)
             self.folder.rmdir()

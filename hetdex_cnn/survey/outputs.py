@@ -20,7 +20,9 @@ def check_output(
     target: PathLike, overwrite: bool, *, inputs: Iterable[Any] = (), folder: bool = False
 ) -> Path:
     """Refuse, before the slow work, an output that cannot or must not be written."""
-    path = Path(os.path.realpath(target))
+    if not isinstance(target, str | os.PathLike):
+        raise OutputError(f"The output must be a path, not {type(target).__name__}.")
+    path = Path(os.path.realpath(os.path.expanduser(target)))
     if path.exists():
         if path.is_dir() != folder or not (folder or path.is_file()):
             raise OutputError(f"{target} exists and is not a {'folder' if folder else 'file'}.")

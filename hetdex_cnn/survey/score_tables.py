@@ -13,15 +13,18 @@ import numpy as np
 
 from hetdex_cnn.common import Array, Progress, no_progress
 from hetdex_cnn.errors import InputError
-from hetdex_cnn.provenance import UNKNOWN
+from hetdex_cnn.provenance import NO_MODEL, UNKNOWN
 from hetdex_cnn.status import HIGHEST_SCORE, Status, flag, usable
 from hetdex_cnn.survey.arrays import run_starts, some
-from hetdex_cnn.survey.tables import UserTable, read_table
+from hetdex_cnn.survey.tables import UserTable, read_table, tables_in
 
 log = logging.getLogger(__name__)
 
 SCORE, STATUS, DEE_MEAN = "cnn_score", "cnn_status", "dee_mean"
+PROBABILITY, SCATTER = "cnn_prob", "cnn_score_err"
 UPSTREAM_SCORE = "CNN_Score_2D_Spectra"
+#: Two runs of one model on the same pixels agree within this.
+SAME = 1e-5
 
 
 def from_model(name: str) -> bool:
@@ -38,6 +41,11 @@ class Scores:
     facts: dict[str, Any]
     #: How many tables they came from.
     parts: int
+
+    def require_same_sky(self, simulated: bool, place: object) -> None:
+        """Simulated ids lie in the survey's own ranges, so they would join to real rows."""
+        if self.facts.get("simulated") and not simulated:
+            raise InputError(f"These scores are of simulated data, and {place} is not marked as simulated.")
 
 
 @dataclass
@@ -57,7 +65,7 @@ def read_scores(sources: Any, progress: Progress = no_progress) -> list[Scores]:
     tables: list[Any] = []
     for source in sources if isinstance(sources, list | tuple) else [sources]:
         folder = isinstance(source, str | os.PathLike) and os.path.isdir(source)
-        tables += sorted(p for p in Path(source).glob("[!.]*") if p.is_file()) if folder else [source]
+        tables += tables_in(Path(source)) if folder else [source]
     if not tables:
         raise InputError("--scores names no table.")
     cnn, dee = _Parts(), _Parts()
@@ -84,10 +92,13 @@ def model_columns(table: UserTable) -> dict[str, Array]:
     name = table.find(SCORE, UPSTREAM_SCORE, "p_cnn")
     if name is None:
         return {}
-    raw = table.numbers(name)
-    score = unit_interval(raw)
-    if not table.find(SCORE):
-        score[score == 1] = np.nan  # upstream's "unscored"
+    # Upstream's "unscored" is exactly 1, which a true score may also become once it is rounded.
+    raw = table.numbers(name, dtype=np.float32 if table.find(SCORE) else np.float64)
+    score = unit_interval(raw).astype(np.float32, copy=False)
+    if not table.find(SCORE, f"{UPSTREAM_SCORE}_Fold_1"):
+        score[raw == 1] = np.nan
+    if np.count_nonzero(raw > 1) > len(raw) / 2:
+        raise InputError(f"{table.origin}: most values of {name} are above 1. Scores must be 0 to 1.")
     if dropped := np.count_nonzero(np.isnan(score) & ~np.isnan(raw)):
         log.warning(
             "%s: %s values of %s are placeholders, and were read as unscored", table.origin, dropped, name
@@ -106,18 +117,18 @@ def model_columns(table: UserTable) -> dict[str, Array]:
 def _added_columns(table: UserTable) -> list[str]:
     """What ``--add`` wrote: our own columns, and any other ``cnn_`` column in a table that we made."""
     ours = [name for name in table.names if from_model(name)] if "package_version" in table.meta else []
-    named = [name for name in ("cnn_prob", "cnn_score_err") if table.find(name)]
+    named = [name for name in (PROBABILITY, SCATTER) if table.find(name)]
     return [name for name in dict.fromkeys(named + ours) if name not in (SCORE, STATUS)]
 
 
 def _merge(parts: _Parts, *, modelled: bool) -> Scores:
     facts = _one_origin(parts.facts) if modelled else parts.facts[0]
     names = list(dict.fromkeys(name for columns in parts.columns for name in columns))
-    if len(parts.ids) > 1 and "cnn_prob" in names:
+    if len(parts.ids) > 1 and PROBABILITY in names:
         log.warning(
             "cnn_prob was estimated part by part, so it is left out: add it to the whole with --add prob"
         )
-        names.remove("cnn_prob")
+        names.remove(PROBABILITY)
     sizes = [len(ids) for ids in parts.ids]
     ids = _joined(parts.ids)
     columns = {
@@ -134,8 +145,10 @@ def _merge(parts: _Parts, *, modelled: bool) -> Scores:
         ids, columns = ids[order], {name: values[order] for name, values in columns.items()}
     if np.any(ids[1:] == ids[:-1]):
         ids, columns = _without_repeats(ids, columns, names[0])
-    kept = ("model", "model_sha256", "options", "simulated")
-    return Scores(ids, columns, {key: facts[key] for key in kept if key in facts}, len(sizes))
+    facts = {key: facts[key] for key in (*NO_MODEL, "options") if key in facts}
+    if any(part.get("simulated") for part in parts.facts):
+        facts["simulated"] = True
+    return Scores(ids, columns, facts, len(sizes))
 
 
 def _joined(arrays: list[Array]) -> Array:
@@ -154,13 +167,15 @@ def _one_origin(facts: Sequence[dict[str, Any]]) -> dict[str, Any]:
         raise InputError(
             f"The score tables come from {len(by_model)} models, which one column never mixes: {made}."
         )
-    return {"model": UNKNOWN, "model_sha256": UNKNOWN, **facts[0]}
+    if UNKNOWN in by_model and len(facts) > 1:
+        log.warning("these %s tables record no model, and are taken to come from one", len(facts))
+    return {**NO_MODEL, **facts[0]}
 
 
 def _without_repeats(ids: Array, columns: dict[str, Array], main: str) -> tuple[Array, dict[str, Array]]:
     """One row an id. A value beats none; two values that disagree are refused."""
     values, first = columns[main], run_starts(ids)
-    clash = np.fmax.reduceat(values, first) - np.fmin.reduceat(values, first) > 1e-5
+    clash = np.fmax.reduceat(values, first) - np.fmin.reduceat(values, first) > SAME
     if clash.any():
         raise InputError(
             f"{clash.sum():,} ids are repeated with different {main}: {some(ids[first[clash]])}."

@@ -148,7 +148,9 @@ class ShotFile(RangeFile):
 
     def overhangs(self, spots: Spots, height: int, width: int) -> Array:
         """Which fibres' windows reach past the detector."""
-        top, left = spots.row - height // 2, spots.column - width // 2
+        return self._overhang(spots.row - height // 2, spots.column - width // 2, height, width)
+
+    def _overhang(self, top: Array, left: Array, height: int, width: int) -> Array:
         return (top < 0) | (left < 0) | (top + height > self.shape[0]) | (left + width > self.shape[1])
 
     def windows(self, image: Array, row: Array, column: Array, height: int, width: int) -> Array:
@@ -165,7 +167,7 @@ class ShotFile(RangeFile):
         lines = at_every_byte(buffer, np.dtype((np.void, width * size)))
         picked = lines[(at + (corner - first) * size)[:, None] + np.arange(height) * (n_columns * size)]
         pixels = picked.view(kind).reshape(len(image), height, width)
-        off = np.flatnonzero((top < 0) | (left < 0) | (top + height > n_rows) | (left + width > n_columns))
+        off = np.flatnonzero(self._overhang(top, left, height, width))
         if len(off):
             rows, columns = top[off, None] + np.arange(height), left[off, None] + np.arange(width)
             on = ((rows >= 0) & (rows < n_rows))[:, :, None] & ((columns >= 0) & (columns < n_columns))[

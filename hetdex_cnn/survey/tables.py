@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,13 +15,16 @@ from hetdex_cnn.common import Array, PathLike
 from hetdex_cnn.errors import InputError, OutputError
 from hetdex_cnn.provenance import FITS_KEYWORDS, require_known_format
 from hetdex_cnn.survey.arrays import some
-from hetdex_cnn.survey.cells import as_ids, as_numbers, as_text
+from hetdex_cnn.survey.cells import as_ids, as_numbers, as_text, without_blanks
 from hetdex_cnn.survey.conditions import Condition
 from hetdex_cnn.survey.detections import DetectionFile
 from hetdex_cnn.survey.hdf5 import is_hdf5, is_simulated, open_hdf5, read_rows, require_file
 from hetdex_cnn.survey.outputs import check_output, new_file
 from hetdex_cnn.survey.text import plain, read_text
 
+log = logging.getLogger(__name__)
+
+MISSING = -999
 #: Text is parsed in memory. Fourteen million scores take 0.4 GB.
 LARGEST_TEXT = 8 << 30
 _WRITERS: dict[str, dict[str, Any]] = {
@@ -39,7 +43,9 @@ class UserTable:
     def __init__(
         self, origin: str, names: Iterable[str], column: Callable[[int], Array], meta: Mapping
     ) -> None:
-        self.origin, self.names, self._column = origin, list(names), column
+        self.origin, self.names, self.column = origin, list(names), column
+        #: The units that the table declares, by column.
+        self.units: dict[str, Any] = {}
         long_names = {keyword: name for name, keyword in FITS_KEYWORDS.items()}
         self.meta = {long_names.get(key, key): _python(value) for key, value in meta.items()}
         if "package_version" in self.meta:
@@ -61,21 +67,30 @@ class UserTable:
             raise InputError(
                 f"{self.origin} has no column {' or '.join(aliases)}; it has {some(self.names, 12)}."
             )
-        return self._column(self.names.index(name)), f"{self.origin}: {name}"
+        return self.column(self.names.index(name)), f"{self.origin}: {name}"
 
-    def ids(self, name: str = "detectid") -> Array:
-        return as_ids(*self._get([name]))
+    def ids(self, name: str = "detectid", *, required: bool = True) -> Array:
+        """Exact integers. Unless they are ``required``, a blank gives the catalogs' -999."""
+        values, origin = self._get([name])
+        return as_ids(values if required else without_blanks(values, MISSING), origin)
 
     def numbers(self, *aliases: str, dtype: type = np.float32) -> Array:
         return as_numbers(*self._get(aliases), dtype)
 
-    def optional(self, *aliases: str, dtype: type = np.float32) -> Array | None:
-        """`numbers`, with NaN for the catalogs' -999; or None if there is no such column."""
-        if self.find(*aliases) is None:
-            return None
+    def measured(self, *aliases: str, dtype: type = np.float32, unit: str | None = None) -> Array:
+        """`numbers`, with NaN for the catalogs' -999, and in ``unit`` if the table declares another."""
         values = self.numbers(*aliases, dtype=dtype)
-        values[values == -999] = np.nan
+        values[values == MISSING] = np.nan
+        if unit and (declared := self.units.get(self.find(*aliases) or "")) is not None:
+            if declared.is_equivalent(unit):
+                values *= declared.to(unit)
+            else:
+                log.warning("%s: %s is taken to be in %s, not %s", self.origin, aliases[0], unit, declared)
         return values
+
+    def optional(self, *aliases: str, **how: Any) -> Array | None:
+        """`measured`; or None if there is no such column."""
+        return self.measured(*aliases, **how) if self.find(*aliases) else None
 
     def text(self, *aliases: str, lower: bool = False) -> Array:
         values = as_text(self._get(aliases)[0])
@@ -118,8 +133,20 @@ def read_table(source: Any, keys: Sequence[str] = ("detectid",)) -> UserTable:
     if names is None:
         ids = np.ma.atleast_1d(np.ma.asanyarray(sorted(source) if isinstance(source, set) else source))
         return UserTable("the list", ["detectid"], lambda _: ids, {})
-    meta = source.meta if hasattr(source, "colnames") else {}
-    return UserTable("the table", map(str, names), lambda i: _array(source[names[i]]), meta)
+    if hasattr(source, "colnames"):
+        return _from_astropy("the table", source)
+    return UserTable("the table", map(str, names), lambda i: _array(source[names[i]]), {})
+
+
+def _from_astropy(origin: str, table: Any) -> UserTable:
+    from astropy.units import UnrecognizedUnit
+
+    out = UserTable(origin, table.colnames, lambda i: _array(table.columns[i]), table.meta)
+    units = {name: getattr(table[name], "unit", None) for name in table.colnames}
+    out.units = {
+        name: unit for name, unit in units.items() if str(unit) and not isinstance(unit, UnrecognizedUnit)
+    }
+    return out
 
 
 def _array(column: Any) -> Array:
@@ -154,7 +181,7 @@ def _read_file(path: Path, keys: Sequence[str]) -> UserTable:
             )
     except Exception as error:  # astropy raises many types on a damaged file
         raise InputError(f"{path} cannot be read as a table, and may be truncated: {error}") from error
-    return UserTable(str(path), table.colnames, lambda i: _array(table.columns[i]), table.meta)
+    return _from_astropy(str(path), table)
 
 
 def _read_hdf5(path: Path, keys: set[str]) -> UserTable:
@@ -175,6 +202,8 @@ def _read_hdf5(path: Path, keys: set[str]) -> UserTable:
 
     def column(i: int) -> Array:
         with open_hdf5(path) as h5:
+            if is_ours:
+                return DetectionFile(h5).read([names[i]])[names[i]]
             table = h5.get_node(where)
             return read_rows(table, np.arange(table.nrows), [names[i]])[names[i]]
 
@@ -186,6 +215,11 @@ def _writer(path: PathLike) -> dict[str, Any]:
         if os.fspath(path).lower().endswith(suffix):
             return options
     raise OutputError(f"{path}: a table's name must end in one of {', '.join(_WRITERS)}.")
+
+
+def tables_in(folder: Path) -> list[Path]:
+    """A folder's tables, without its hidden files and job logs."""
+    return sorted(p for p in folder.glob("[!.]*") if p.is_file() and p.name.lower().endswith(tuple(_WRITERS)))
 
 
 def check_table_output(path: PathLike, overwrite: bool, inputs: Iterable[Any] = ()) -> Path:

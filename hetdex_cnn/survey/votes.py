@@ -163,6 +163,8 @@ def count_votes(
     starts = run_starts(subject[first])
     votes, keeps = np.diff(starts, append=len(first)), np.add.reduceat(kept[first].astype(np.int64), starts)
     enough = votes >= min_votes
+    if not enough.any():
+        raise InputError(f"No source in {export} has {min_votes} votes; the most is {votes.max()}.")
     tally.dropped.update({"repeated": len(order) - len(first), "too few votes": int(votes[~enough].sum())})
     columns = {"detectid": subject[first[starts]], "dee_prob": (keeps / votes).astype("f4"), "n_votes": votes}
     options = {"export": export, "workflow": workflow, "id_key": id_key, "keep": keep, "min_votes": min_votes}

@@ -40,7 +40,7 @@ MOST_SHOTS, MOST_CUTOUTS = 300, 5_000_000
 #: The real catalog has this many candidates to an IFU; ours are packed far more densely.
 CANDIDATES_PER_IFU = 3.8
 _MANIFEST = "simulation.json"
-_OURS = (*_RELEASES, "cutouts.h5")
+_OURS = ("hdr[345]/detect/detect_hdr[345].h5", "hdr[345]/reduction/data/*v???.h5", "cutouts.h5")
 
 
 @dataclass
@@ -179,9 +179,7 @@ def _is_simulation(root: Path) -> bool:
     """Whether replacing our outputs in ``root`` can cost no real data."""
     if not (root / _MANIFEST).is_file():
         return all(entry.name.startswith(".partial-") for entry in root.iterdir())
-    for path in [
-        path for name in _OURS for path in (root / name, *(root / name).rglob("*.h5")) if path.is_file()
-    ]:
+    for path in [path for pattern in _OURS for path in root.glob(pattern)]:
         with RangeFile(path) as file:
             if not file.simulated:
                 return False

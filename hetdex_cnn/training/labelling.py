@@ -6,7 +6,7 @@ import logging
 import os
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,8 +30,8 @@ _RA, _DEC = (
     ("dec", "dej2000", "decj2000", "delta_j2000", "dec_corrected"),
 )
 _Z = {
-    "specz": ("specz", "zspec", "z", "redshift"),
-    "photoz": ("photoz", "zphot", "lp_zbest", "z", "redshift"),
+    "specz": ("specz", "zspec", "redshift", "z"),
+    "photoz": ("photoz", "zphot", "lp_zbest", "redshift", "z"),
 }
 
 
@@ -51,32 +51,43 @@ def _sky(ra: Array, dec: Array, origin: str) -> tuple[Array, Any]:
     return rows, SkyCoord(ra[rows], dec[rows], unit="deg")
 
 
-def _confirmed(catalog: Catalog, other: UserTable, agrees: Callable[[Array, Array], Array]) -> Array:
-    """The detections with any counterpart within the radius for which ``agrees(wave, rows of other)``."""
+class _Matches(NamedTuple):
+    #: The detections that have a counterpart within the radius, and those with one that confirms the line.
+    near: Array
+    confirmed: Array
+
+
+def _matches(catalog: Catalog, other: UserTable, agrees: Callable[[Array, Array], Array]) -> _Matches:
+    """A counterpart confirms a line if ``agrees(wave, rows of other)``."""
     from astropy.coordinates import search_around_sky
     from astropy.units import arcsec
 
     require_columns(catalog.columns, ["ra", "dec", "wave"], catalog.table.origin)
     wave = catalog.columns["wave"]
     ours, here = _sky(catalog.get("ra"), catalog.get("dec"), catalog.table.origin)
-    position = [other.numbers(*names, dtype=np.float64) for names in (_RA, _DEC)]
-    theirs, there = _sky(position[0], np.where(position[1] == -999, np.nan, position[1]), other.origin)
-    out = np.zeros(len(catalog), bool)
+    ra, dec = (other.measured(*names, dtype=np.float64, unit="deg") for names in (_RA, _DEC))
+    theirs, there = _sky(ra, dec, other.origin)
+    out = _Matches(np.zeros(len(catalog), bool), np.zeros(len(catalog), bool))
     if len(ours) and len(theirs):
         i, j = search_around_sky(here, there, MATCH_RADIUS * arcsec)[:2]
-        out[ours[i][agrees(wave[ours[i]].astype(float), theirs[j])]] = True
+        out.near[ours[i]] = True
+        out.confirmed[ours[i][agrees(wave[ours[i]].astype(float), theirs[j])]] = True
+    if not out.confirmed.any():
+        log.warning("%s confirms no detection; %s lie near one", other.origin, out.near.sum())
     return out
 
 
-def _by_redshift(catalog: Catalog, source: Any, kind: str, tolerance: float) -> Array:
+def _by_redshift(catalog: Catalog, source: Any, kind: str, tolerance: float) -> _Matches:
     other = read_table(source, _RA)
     z = other.numbers(*_Z[kind], dtype=np.float64)
-    return _confirmed(
+    if np.count_nonzero(z > 12) > len(z) / 2:
+        raise InputError(f"{other.origin}: {other.find(*_Z[kind])} is no redshift. Name that column {kind}.")
+    return _matches(
         catalog, other, lambda wave, rows: np.abs(redshift(wave) - z[rows]) < tolerance * (1 + z[rows])
     )
 
 
-def _by_narrow_band(catalog: Catalog, source: Any) -> Array:
+def _by_narrow_band(catalog: Catalog, source: Any) -> _Matches:
     if (
         isinstance(source, str)
         and not os.path.exists(source)
@@ -87,14 +98,17 @@ def _by_narrow_band(catalog: Catalog, source: Any) -> Array:
     if isinstance(source, tuple):
         centre, width = (np.full(len(other.numbers(*_RA)), value, float) for value in source[1:])
     elif other.find("center", "centre") and other.find("fwhm"):
-        centre, width = other.numbers("center", "centre"), other.numbers("fwhm")
+        centre, width = (
+            other.measured("center", "centre", unit="Angstrom"),
+            other.measured("fwhm", unit="Angstrom"),
+        )
     else:
         raise InputError(
             f"{other.origin} has no columns center and fwhm. Give its filter, in Å, as FILE:CENTER:FWHM."
         )
     if not np.all((centre > 3000) & (centre < 12_000) & (width > 0)):
         raise InputError(f"{other.origin}: every filter needs a centre and a FWHM in Å, such as 3863 and 55.")
-    return _confirmed(catalog, other, lambda wave, rows: np.abs(wave - centre[rows]) <= width[rows])
+    return _matches(catalog, other, lambda wave, rows: np.abs(wave - centre[rows]) <= width[rows])
 
 
 def _candidates(catalog: Catalog, where: str | None) -> tuple[Array, dict[str, int]]:
@@ -134,7 +148,7 @@ def make_labels(
     Parameters
     ----------
     votes
-        ``detectid`` and ``dee_prob``.
+        ``detectid`` and ``dee_prob``. The default is the catalog's own ``dee_prob``, if it has one.
     specz, photoz
         ``ra``, ``dec`` and ``z``.
     narrowband
@@ -147,22 +161,30 @@ def make_labels(
     given = {"narrowband": narrowband, "specz": specz, "photoz": photoz, "repeats": repeats, "votes": votes}
     inputs = [catalog, *(source for sources in given.values() for source in _each(sources))]
     target = None if output is None else check_table_output(output, overwrite, inputs)
-    if len(inputs) == 1:
+    known = read_catalog(catalog, ["ra", "dec", "wave", "sn", "source_type", "agn_flag"])
+    ids, (eligible, left_out) = known.columns["detectid"], _candidates(known, where)
+    if votes is None and known.table.find("dee_prob"):
+        votes = known.table
+    elif len(inputs) == 1:
         raise InputError(
             "Labels need at least one of --votes, --specz, --photoz, --narrowband and --repeats."
         )
-    known = read_catalog(catalog, ["ra", "dec", "wave", "sn", "source_type", "agn_flag"])
-    ids, (eligible, left_out) = known.columns["detectid"], _candidates(known, where)
-    dee_prob, unknown = (known.get("dee_prob"), 0) if votes is None else read_dee_prob(votes, ids)
+    dee_prob, unknown = (np.full(len(ids), np.nan), 0) if votes is None else read_dee_prob(votes, ids)
     if unknown:
         log.warning("%s voted ids are not in %s", f"{unknown:,}", known.table.origin)
-    evidence = {
+    matches = {
         "narrowband": [_by_narrow_band(known, source) for source in _each(narrowband)],
         "specz": [_by_redshift(known, source, "specz", SPECZ_TOLERANCE) for source in _each(specz)],
         "photoz": [_by_redshift(known, source, "photoz", PHOTOZ_TOLERANCE) for source in _each(photoz)],
+    }
+    near = np.any(
+        [np.zeros(len(ids), bool), *(one.near for some in matches.values() for one in some)], axis=0
+    )
+    evidence = {
+        **{name: [one.confirmed for one in some] for name, some in matches.items()},
         "repeat": [np.isin(ids, read_table(source).ids()) for source in _each(repeats)],
         "keep": [dee_prob >= KEEP_AT],
-        "throwback": [dee_prob <= THROW_BACK_AT],
+        "throwback": [(dee_prob <= THROW_BACK_AT) & ~near],
     }
     reasons = {
         name: eligible & np.any([np.zeros(len(ids), bool), *masks], axis=0)

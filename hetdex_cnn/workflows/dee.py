@@ -93,6 +93,10 @@ def dee_table(
     folder = None if report is None else check_output(report, overwrite, folder=True)
     saved = read_map(map) if map is not None and os.path.exists(map) else None
     map_path = None if map is None else check_output(map, saved is not None)
+    if map_path and map_path in (target, folder):
+        raise InputError("--map needs a name of its own, or the other output would replace it.")
+    if saved:
+        log.info("%s is used as it is, without refitting", map)
     ballots, inspected = read_table(votes), None if team is None else read_table(team)
     with ExitStack() as stack:
         lines = open_lines(source, Selection(**selection), stack)
@@ -133,12 +137,11 @@ def dee_table(
     }
     if folder:
         from hetdex_cnn.report.dee import write_dee_report
-        from hetdex_cnn.report.page import OLD_FIGURES
 
         best = np.argsort(-spread.priority[at], kind="stable")[
             : min(VOTE_NEXT, np.isfinite(spread.priority[at]).sum())
         ]
-        with new_folder(folder, [OLD_FIGURES]) as partial:
+        with new_folder(folder) as partial:
             write_table(table["detectid", DEE_MEAN, "vote_priority"][best], partial / "vote_next.csv")
             write_dee_report(partial, table, redshift(lines.wave), summary)
     return table

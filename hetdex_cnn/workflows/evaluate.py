@@ -25,8 +25,7 @@ from hetdex_cnn.model.ensemble import Model
 from hetdex_cnn.model.folder import other_seeds, trained_on
 from hetdex_cnn.model.locate import load_model
 from hetdex_cnn.provenance import provenance
-from hetdex_cnn.report.evaluation import EXAMPLES, Evidence, write_evaluation_report
-from hetdex_cnn.report.page import OLD_FIGURES
+from hetdex_cnn.report.evaluation import EXAMPLES, OPTIONAL_FIGURES, Evidence, write_evaluation_report
 from hetdex_cnn.scoring.columns import Uncertainty
 from hetdex_cnn.survey.arrays import match
 from hetdex_cnn.survey.catalog import read_catalog
@@ -237,7 +236,7 @@ def evaluate(
         Uncertainty().check(first, sample.sn[rows], True, jobs)
         found.scatter = sample.sn[rows], Uncertainty().compute(first, sample.cutouts[rows], jobs)
     if path:
-        with new_folder(path, [OLD_FIGURES]) as partial:
+        with new_folder(path, OPTIONAL_FIGURES) as partial:
             (partial / "metrics.json").write_text(json.dumps(metrics, indent=1, allow_nan=False))
             write_evaluation_report(partial, found, metrics)
     return metrics

@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 MOST_ROWS = 500_000
 #: The first rows are drawn on the sheets, and the very first on cards of their own.
 ON_SHEETS, ON_CARDS = 16, 8
+_PICTURES = ["gradcam.png", "spectra.png", *(f"card_{'[0-9]' * digits}.png" for digits in range(1, 20))]
 
 
 def _explained(
@@ -75,7 +76,7 @@ def explain(
     if len(shown):
         figures["gradcam"] = gallery(found, {"cutout": shown}, min(4, len(shown)), maps=True)
         figures["spectra"] = collapsed_spectra(found, {str(found.detectid[i]): i for i in shown})
-    with new_folder(path, ["card_*.png", "gradcam.png", "spectra.png"]) as partial:
+    with new_folder(path, _PICTURES) as partial:
         np.savez(partial / "gradcam.npz", **vars(found), provenance=json.dumps(facts))
         for name, figure in figures.items():
             save(figure, partial / f"{name}.png", cutouts.simulated)

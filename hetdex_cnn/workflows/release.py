@@ -7,36 +7,23 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.analysis.calibration import Classes, calibration_of, probabilities
+from hetdex_cnn.analysis.calibration import calibration_of, probabilities
 from hetdex_cnn.analysis.outliers import standing_out
 from hetdex_cnn.analysis.purity import choose_threshold
 from hetdex_cnn.common import Array, PathLike
-from hetdex_cnn.errors import InputError, ModelError
-from hetdex_cnn.model.locate import load_model
-from hetdex_cnn.provenance import UNKNOWN, provenance
+from hetdex_cnn.errors import InputError
+from hetdex_cnn.model.locate import model_behind
+from hetdex_cnn.provenance import model_facts, provenance
 from hetdex_cnn.release import products
 from hetdex_cnn.release.scores import join_scores
 from hetdex_cnn.release.selection import select_candidates
-from hetdex_cnn.report.page import OLD_FIGURES
-from hetdex_cnn.report.survey import write_survey_report
+from hetdex_cnn.report.survey import OPTIONAL_FIGURES, write_survey_report
 from hetdex_cnn.status import Status
 from hetdex_cnn.survey.catalog import Catalog, read_catalog
 from hetdex_cnn.survey.outputs import check_output, new_folder
-from hetdex_cnn.survey.score_tables import DEE_MEAN, SCORE, STATUS
+from hetdex_cnn.survey.score_tables import DEE_MEAN, PROBABILITY, SCORE, STATUS
 
 DEFAULT_THRESHOLD = 0.5
-_REPLACED = ("cnn_lae.txt", "cnn_oii.txt", "cnn_scores.txt", OLD_FIGURES)
-
-
-def _calibration(name: Any, facts: dict[str, Any], simulated: bool) -> dict[str, Classes]:
-    if name is None and facts["model_sha256"] == UNKNOWN:
-        raise ModelError("--purity needs the calibrated model that made these scores. Name it with --model.")
-    model = load_model(name, simulated=simulated)
-    if facts["model_sha256"] not in (model.sha256, UNKNOWN):
-        raise ModelError(
-            f"The scores come from the model {facts['model']}, not {model.name}. Name it with --model."
-        )
-    return calibration_of(model.card, model.name)
 
 
 def _other_cuts(table: Any, lowest: dict[str, float | None]) -> tuple[Array, list[str]]:
@@ -110,6 +97,10 @@ def make_release(
         The number of IFU observations behind the catalog, for the density of LAEs.
     """
     path = check_output(output, overwrite, folder=True)
+    for name in (products.CATALOG, *products.JOINABLE) if path.exists() else ():
+        check_output(
+            path / name, True, inputs=[catalog, *(scores if isinstance(scores, list | tuple) else [scores])]
+        )
     if threshold is not None and purity is not None:
         raise InputError("Give --threshold or --purity, not both.")
     lowest = {DEE_MEAN: min_dee_mean, "p_conf": min_p_conf}
@@ -127,20 +118,25 @@ def make_release(
     score, sn, z = joined.columns[SCORE][keep], known.get("sn")[keep], known.get("z_hetdex")[keep]
     if np.isnan(score).all():
         raise InputError(f"None of the {len(score):,} selected rows has a score.")
-    simulated = bool(known.table.meta.get("simulated") or joined.facts.get("simulated"))
+    simulated = bool(known.table.meta.get("simulated"))
     (passes, rules), choice = _other_cuts(table, lowest), None
-    if purity is not None:
-        calibration = _calibration(model, joined.facts, simulated)
-        choice = choose_threshold(calibration, score, sn, z, purity, passes)
-        products.set_column(table, "cnn_prob", probabilities(calibration, score, sn)[0])
+    scorer = None if model is None and purity is None else model_behind(joined.facts, model, simulated)
+    if scorer and purity is not None:
+        calibration = calibration_of(scorer.card, scorer.name)
+        choice = {**choose_threshold(calibration, score, sn, z, purity, passes), "calibration": scorer.name}
+        products.set_column(table, PROBABILITY, probabilities(calibration, score, sn)[0])
     threshold = choice["threshold"] if choice else DEFAULT_THRESHOLD if threshold is None else threshold
     passes &= score >= np.float32(threshold)
     products.set_column(table, products.PASSES, passes.astype(np.int16))
 
     options = {"catalog": catalog, "scores": scores, "threshold": threshold, "purity": purity, **lowest}
-    table.meta = provenance(
-        options, simulated=simulated, **{key: joined.facts[key] for key in ("model", "model_sha256")}
-    )
+    table.meta = provenance(options, simulated=simulated, **model_facts(joined.facts))
+    parts, unscored = products.joinable_rows(known), np.isnan(joined.columns[SCORE])
+    gaps = [
+        f"{n:,} of the {rows.sum():,} rows of {name} are unscored, and will fail the collaboration's cut"
+        for name, rows in parts.items()
+        if (n := np.count_nonzero(rows & unscored))
+    ]
     summary = {
         **table.meta,
         "kind": "LAE candidates" if "source_type" in known.columns else "line candidates",
@@ -152,10 +148,11 @@ def make_release(
         "cuts": cuts,
         "purity": choice,
         "standing_out": _outliers(table, sn),
-        "notes": joined.notes + _notes(known, cuts, table),
+        "notes": joined.notes + _notes(known, cuts, table) + gaps,
+        "tables": {name: int(rows.sum()) for name, rows in parts.items()},
     }
-    with new_folder(path, _REPLACED) as partial:
-        summary["tables"] = products.write_joinable(partial, known, joined.columns[SCORE])
+    with new_folder(path, [*products.JOINABLE, *OPTIONAL_FIGURES]) as partial:
+        products.write_joinable(partial, parts, known.columns["detectid"], joined.columns[SCORE])
         del known, joined
         products.write_catalog(partial, table)
         products.write_readme(partial, table, summary)
