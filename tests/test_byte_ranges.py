@@ -29,8 +29,8 @@ def path(tmp_path_factory):
     columns=st.permutations(COLUMNS),
     order=st.sampled_from("<>"),
     aligned=st.booleans(),
-    n=st.integers(1, 120),
-    chunk=st.integers(1, 40),
+    n=st.integers(1, 150),
+    chunk=st.sampled_from([1, 1, 2, 3, 7, 40]),
     filters=st.sampled_from([{}, {}, {}, {"compression": "gzip"}, {"shuffle": True}, {"fletcher32": True}]),
     user_block=st.sampled_from([0, 0, 0, 512, 2048]),
     newest=st.booleans(),
@@ -57,7 +57,7 @@ def test_any_layout_reads_as_the_library_reads_it(
                 h5.create_dataset(f"gap{start}", data=np.ones(rng.integers(1, 99)))
     with h5py.File(path) as h5:
         expected = h5["T"][:]
-    wanted = rng.integers(n, size=rng.integers(1, 60))
+    wanted = rng.integers(n, size=rng.choice([1, 2, 60]))
     with RangeFile(path) as file:
         table = file.table("/T")
         assert table.is_raw == (not filters and not user_block)

@@ -27,7 +27,7 @@ from hetdex_cnn.survey.arrays import blocks
 from hetdex_cnn.survey.detections import RECORD
 from hetdex_cnn.survey.hdf5 import BLOCK_BYTES, require_file, require_whole
 from hetdex_cnn.survey.journal import Patch, Transaction, recover
-from hetdex_cnn.survey.ranges import RowOffsets
+from hetdex_cnn.survey.offsets import RowOffsets
 from hetdex_cnn.survey.rewrite import copy_table, require_copyable
 from hetdex_cnn.survey.staging import staged_change
 from hetdex_cnn.survey.superblock import find_superblock

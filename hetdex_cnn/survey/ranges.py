@@ -31,11 +31,10 @@ from hetdex_cnn.survey.hdf5 import (
     require_table,
     require_whole,
 )
+from hetdex_cnn.survey.offsets import ProbedFile, RowOffsets
 
 #: Ranges closer than this share one system call.
 _MERGE_GAP = 4096
-#: Asking for one chunk's offset walks the chunk index up to it; past this many, map the table once.
-_MOST_SINGLE_LOOKUPS = 24
 
 
 class Ranges(ABC):
@@ -85,66 +84,11 @@ def at_every_byte(buffer: Array, dtype: np.dtype) -> Array:
     return np.ndarray((len(buffer) - dtype.itemsize + 1,), dtype, buffer.data, strides=(1,))
 
 
-class RowOffsets:
-    """The file offset of each row of a table that is stored as it lies in memory."""
-
-    def __init__(self, dataset: h5py.Dataset) -> None:
-        self._id = dataset.id
-        self._row_bytes = dataset.dtype.itemsize
-        self._chunk_rows = dataset.chunks[0] if dataset.chunks else max(1, len(dataset))
-        self._chunks = np.full(-(-len(dataset) // self._chunk_rows), -1, np.int64)
-        self._mapped = dataset.chunks is None
-        if self._mapped:
-            self._chunks[:] = self._id.get_offset() or -1
-
-    @classmethod
-    def of(cls, dataset: h5py.Dataset) -> RowOffsets | None:
-        """None for a table whose bytes in the file may not be its rows."""
-        settings, stored = dataset.id.get_create_plist(), dataset.id.get_type()
-        try:
-            dtype = dataset.dtype
-        except (TypeError, ValueError):
-            return None
-        plain = (
-            settings.get_layout() in (h5py.h5d.CHUNKED, h5py.h5d.CONTIGUOUS)
-            and settings.get_nfilters() == settings.get_external_count() == 0
-            # Releases of HDF5 disagree on whether chunk offsets count the user block.
-            and dataset.file.userblock_size == 0
-            and dataset.ndim == 1
-            and dtype.names is not None
-            and not dtype.hasobject
-            and dtype.itemsize == stored.get_size()
-            and all(stored.get_member_type(i).get_size() == dtype[i].itemsize for i in range(len(dtype)))
-        )
-        return cls(dataset) if plain else None
-
-    def __call__(self, rows: Array) -> Array | None:
-        """The offsets, or None if one of the rows lies in a chunk that was never written."""
-        chunk, within = np.divmod(rows, self._chunk_rows)
-        starts = self._chunks[chunk]
-        if not self._mapped and (starts < 0).any():
-            self._look_up(np.unique(chunk[starts < 0]))
-            starts = self._chunks[chunk]
-        return None if (starts < 0).any() else starts + within * self._row_bytes
-
-    def _look_up(self, chunks: Array) -> None:
-        found: list[Any] = []
-        if len(chunks) <= _MOST_SINGLE_LOOKUPS:
-            found += [self._id.get_chunk_info_by_coord((int(c) * self._chunk_rows,)) for c in chunks]
-        else:
-            self._id.chunk_iter(found.append)
-            self._mapped = True
-        whole = self._chunk_rows * self._row_bytes
-        known = [(c.chunk_offset[0], c.byte_offset) for c in found if c.size == whole]
-        first_rows, offsets = np.array(known, np.int64).reshape(-1, 2).T
-        self._chunks[first_rows // self._chunk_rows] = offsets
-
-
 class ByteRanges(Ranges):
     is_raw = True
 
     def __init__(self, file: RangeFile, where: str, dataset: h5py.Dataset, offsets: RowOffsets) -> None:
-        self.dtype, self.nrows = dataset.dtype, len(dataset)
+        self.dtype, self.nrows = offsets.dtype, len(dataset)
         self._file, self._where, self._offsets = file, where, offsets
 
     def expect(self, rows: Array) -> None:
@@ -203,7 +147,7 @@ class RangeFile(ExitStack):
         self._buffer = np.empty(0, np.uint8)
         self._cold = False
         with ExitStack() as opening:
-            file = opening.enter_context(open(path, "rb", buffering=0))
+            self._file = file = opening.enter_context(ProbedFile(path))
             self._fd = file.fileno()
             self._advise(0, 0, "POSIX_FADV_RANDOM")
             require_whole(self._fd, path)
@@ -228,7 +172,7 @@ class RangeFile(ExitStack):
         dataset = self.h5.get(where)
         if not isinstance(dataset, h5py.Dataset):
             raise InputError(f"{self.path} has no {where} table.")
-        offsets = RowOffsets.of(dataset)
+        offsets = RowOffsets.of(dataset, self._file)
         ranges = (
             ByteRanges(self, where, dataset, offsets) if offsets else LibraryRanges(self.library_table(where))
         )

@@ -65,7 +65,7 @@ class ShotFile(RangeFile):
     def locate(self, fibers: Array) -> Spots:
         """Find rows of a detection file's ``/Fibers`` in this shot, as hetdex_api's ``get_image_xy`` does."""
         amplifier = _keys(fibers["multiframe"], fibers["expnum"])
-        block = match(amplifier, self._blocks)
+        block = match(amplifier, self._blocks(fibers["multiframe"]))
         fiber, image = self._find_fibers(fibers, block), self._find_images(amplifier, block)
         found = (fiber >= 0) & (fiber < self._fibers.nrows) & (image >= 0)
         row, column = np.zeros(len(fibers)), np.zeros(len(fibers))
@@ -83,12 +83,31 @@ class ShotFile(RangeFile):
     # The survey's writer adds an image and its 112 fibres together. That order is used as a guess,
     # each guess is checked against the row itself, and a wrong one costs a search of the whole table.
 
+    def _blocks(self, multiframe: Array) -> Array:
+        """The amplifier and exposure of each block of fibres; blank for one that no call has needed."""
+        unread = self._block_keys == b""
+        if self._image_names is not None:
+            unread &= np.isin(self._image_names, multiframe)
+        if unread.any():
+            first = self._index.read(np.flatnonzero(unread) * FIBERS_PER_AMPLIFIER, "multiframe", "expnum")
+            self._block_keys[unread] = _keys(*first.values())
+        return self._block_keys
+
     @functools.cached_property
-    def _blocks(self) -> Array:
-        first = self._index.read(
-            np.arange(0, self._index.nrows, FIBERS_PER_AMPLIFIER), "multiframe", "expnum"
-        )
-        return _keys(*first.values())
+    def _block_keys(self) -> Array:
+        return np.zeros(-(-self._index.nrows // FIBERS_PER_AMPLIFIER), "S28")
+
+    @functools.cached_property
+    def _image_names(self) -> Array | None:
+        """Each image's ``multiframe``, from the last row of PyTables' index, which holds a table this short."""
+        n = len(self._block_keys)
+        try:
+            names, rows = (
+                self.h5[f"/Data/_i_Images/multiframe/{part}LR"][:n] for part in ("sorted", "indices")
+            )
+        except (KeyError, OSError):
+            return None
+        return names[np.argsort(rows)] if np.array_equal(np.sort(rows), np.arange(n)) else None
 
     @functools.cached_property
     def _all_fibers(self) -> Array:
