@@ -14,16 +14,21 @@ from tests.helpers import elixer_folds, hooked_grad_cam
 
 #: A script has its libraries loaded, so the call is timed alone.
 _CALL = """
-import time, hetdex_cnn, astropy.table, tables, pandas
+import time, hetdex_cnn, astropy.table, tables, pandas, torch
+torch.optim.Adam([torch.ones(1)])
 call = getattr(hetdex_cnn, {name!r})
-if {name!r} not in ("simulate", "count_votes", "make_labels", "write_cutouts", "info", "dee_table"):
-    hetdex_cnn.load_model("synthetic")
 start = time.perf_counter()
 call(*{arguments!r}, **{options!r})
 print(time.perf_counter() - start)
 """
 _CALLS = {"score": "write_scores", "cutouts": "write_cutouts", "votes": "count_votes", "label": "make_labels"}
 _CALLS |= {"dee": "dee_table", "release": "make_release"}
+#: What a peer would pay as a command of its own.
+_START_UPS = dict.fromkeys(["DataLoader", "hook loop"], "import tables, torch")
+_START_UPS |= {
+    "pandas": "import pandas",
+    "plain loop": "import tables, torch; torch.optim.Adam([torch.ones(1)])",
+}
 
 
 def _row(name, size, peer, source, **options):
@@ -39,9 +44,13 @@ def _row(name, size, peer, source, **options):
     script = _CALL.format(name=_CALLS.get(name, name), arguments=[str(fresh())], options=options)
     call = process(sys.executable, "-c", script)
     spent = float(call.output)
-    ratios = [peer[0], peer[1] / whole.seconds, peer[1] / spent] if peer else [None] * 3
-    print(name, size, whole.seconds, spent, ratios, flush=True)
-    return [f"`{name}`", size, whole.seconds, spent, whole.megabytes, *ratios]
+    row = [f"`{name}`", size, whole.seconds, spent, whole.megabytes]
+    return _beside(row, *peer) if peer else [*row, None, None, None]
+
+
+def _beside(row, peer, spent):
+    start = min(process(sys.executable, "-c", _START_UPS.get(peer, "")).seconds for _ in range(2))
+    return [*row[:5], peer, (start + spent) / row[2], spent / row[3]]
 
 
 def _from_shots(out):
@@ -71,14 +80,14 @@ def _from_stored(out):
         yield _row("calibrate", n, None, stored, labels=truth, output=out / "calibrated")
         yield _row("evaluate", n, None, stored, labels=truth, output=out / "evaluation")
         yield _row("dee", n, None, stored, votes=out / "votes.fits", output=out / "dee.fits")
-        row = _row("train", n, None, stored, labels=truth, max_epochs=2, output=out / "model")
+        row = _row("train", n, None, stored, labels=truth, max_epochs=4, output=out / "model")
         known = (
             batch.images,
             np.asarray(Table.read(truth)["label"], int),
             hetdex_cnn.load_model(out / "model").card,
         )
-        plain = seconds(functools.partial(peers.training_loop, *known, 2))
-        yield [*row[:5], "plain loop", plain / row[2], plain / row[3]]
+        plain = seconds(functools.partial(peers.training_loop, *known, 4))
+        yield _beside(row, "plain loop", plain)
 
 
 def _from_catalogs(out):

@@ -9,6 +9,7 @@ from astropy.table import Table
 
 import hetdex_cnn
 from benchmarks.harness import WORK
+from hetdex_cnn.survey.tables import write_table
 from hetdex_cnn.synthetic import formats
 from hetdex_cnn.synthetic.records import IFU_SLOT
 
@@ -133,8 +134,9 @@ def long_catalog(n):
             long = whole[rows]
             long["detectid"] = FIRST_ID + np.arange(n)
             if name == "catalog":
-                long["shotid"], long["ra"] = FIRST_SHOT + np.arange(n) // 250, rng.uniform(0, 360, n)
-            long.write(folder / f"{name}.fits", overwrite=True)
+                long["shotid"] = FIRST_SHOT + np.arange(n) // 250
+                long["ra"][len(small) :] = rng.uniform(0, 360, n - len(small))
+            write_table(long, folder / f"{name}.fits")
         voted = rng.permutation(n)[: n // 8]
         votes = Table({"detectid": FIRST_ID + voted, "dee_prob": rng.random(len(voted))})
         votes.write(folder / "votes.fits", overwrite=True)

@@ -14,7 +14,9 @@ ITERATIONS, _EARLY = 1000, 250
 #: Each point needs three times the perplexity in neighbours.
 FEWEST_ROWS = 3 * PERPLEXITY + 1
 #: From here on, interpolation on a grid beats Barnes-Hut; and approximate neighbours beat exact ones.
-_GRID_FROM, _APPROXIMATE_FROM = 5000, 150_000
+_GRID_FROM, _APPROXIMATE_FROM = 4000, 150_000
+#: Map units to a cell of that grid. openTSNE's 1 takes twice the time, for a 1% lower divergence.
+_CELL = 1.5
 
 
 def _nearest(reference: Array, queries: Array | None, k: int, cores: int) -> tuple[Array, Array]:
@@ -46,6 +48,7 @@ def embed(spectra: Array, seed: int, cores: int, done: Callable[[int], None]) ->
         early_exaggeration_iter=_EARLY,
         n_iter=ITERATIONS - _EARLY,
         negative_gradient_method="bh" if len(spectra) < _GRID_FROM else "fft",
+        ints_in_interval=_CELL,
         n_jobs=cores,
         random_state=seed,
         callbacks=lambda *_: done(50),

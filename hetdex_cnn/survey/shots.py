@@ -99,7 +99,7 @@ class ShotFile(RangeFile):
 
     @functools.cached_property
     def _image_names(self) -> Array | None:
-        """Each image's ``multiframe``, from the last row of PyTables' index, which holds a table this short."""
+        """Each image's ``multiframe``, from PyTables' index, whose last row holds so short a table."""
         n = len(self._block_keys)
         try:
             names, rows = (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import functools
 import io
 import itertools
 import re
@@ -25,6 +26,7 @@ _NOTHING = r"[-=+:,;|\"\t \u00a0]*"  # an empty row or a rule
 _SKIPPED = re.compile(rf"^(?:{_NOTHING}|[ \t]*#.*)\n", re.MULTILINE)
 
 
+@functools.lru_cache(maxsize=1024)
 def plain(name: str) -> str:
     """A column's name without its case, spaces, punctuation or bracketed unit."""
     return re.sub(r"\s*[(\[].*[)\]]\s*$|[\W_]+", "", name.lower())

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import csv
-import functools
 import itertools
 import json
 import logging
 import re
-from array import array
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -30,22 +27,40 @@ WORKFLOW = "Fishing for Signal in a Sea of Noise"
 KEEP, THROWBACK = "Keep this Galaxy", "Throwback"
 FEWEST_VOTES = 10
 _NEEDED = ("username", "annotations", "subjectdata")
+_WORKFLOW_COLUMNS = ("workflowname", "workflowid")
+_ROWS_AT_ONCE = 20_000
+#: What a cell may give in place of an id or a verdict.
+_UNREADABLE, _NOTHING, _OTHER = -1, -2, -3
 _DETECTID = re.compile(r"(?<!\d)(\d{14}|\d{10})(?!\d)")
 
 
-def _rows(path: Path) -> Iterator[dict[str, str]]:
+def _chunks(path: Path) -> Iterator[Any]:
+    """The export as DataFrames of text, with `_NEEDED` and the workflow's columns."""
+    import pandas
+
     with open(path, encoding="utf-8-sig", errors="replace", newline="") as file:
         for line in itertools.islice(file, HEADER_LINES):
             for separator in SEPARATORS[:3] if "annotations" in line.lower() else ():
                 names = [plain(name) for name in split(line.rstrip("\r\n"), separator)]
-                if set(_NEEDED) <= set(names):
-                    try:
-                        for cells in csv.reader(file, delimiter=separator, skipinitialspace=True):
-                            if any(cells):
-                                yield dict(zip(names, cells, strict=False))
-                    except csv.Error as error:
-                        raise InputError(f"{path} is not well-formed CSV: {error}.") from error
-                    return
+                if not set(_NEEDED) <= set(names):
+                    continue
+                used = {names.index(name): name for name in (*_NEEDED, *_WORKFLOW_COLUMNS) if name in names}
+                options = {"names": range(len(names)), "usecols": used, "index_col": False, "dtype": object}
+                try:
+                    for frame in pandas.read_csv(
+                        file,
+                        sep=separator,
+                        skipinitialspace=True,
+                        na_filter=False,
+                        chunksize=_ROWS_AT_ONCE,
+                        **options,
+                    ):
+                        yield frame.rename(columns=used).reindex(
+                            columns=[*_NEEDED, *_WORKFLOW_COLUMNS], fill_value=""
+                        )
+                except pandas.errors.ParserError as error:
+                    raise InputError(f"{path} is not well-formed CSV, and may be cut off: {error}") from error
+                return
     raise InputError(
         f"{path} is not a Zooniverse export in UTF-8: no header has user_name, annotations, subject_data."
     )
@@ -69,51 +84,59 @@ def _answer(annotations: str) -> str | None:
     return value if isinstance(value, str) and value.strip() else None
 
 
+def _each(column: Any, parse: Callable[[str], int]) -> Array:
+    """``parse`` of each cell, called once for each distinct text."""
+    codes, texts = column.factorize()
+    values = np.full(len(texts), _UNREADABLE)
+    for i, text in enumerate(texts.tolist()):
+        try:
+            values[i] = parse(text)
+        except (ValueError, TypeError, AttributeError):
+            continue
+    return values[codes]
+
+
 class _Tally:
     """Each vote as three numbers, so that an export of millions of rows needs little memory."""
 
-    def __init__(self, workflow: str | None, id_key: str | None, keep: str) -> None:
-        self._workflow, self._id_key, self._keep = workflow, id_key, plain(keep)
-        self.subject, self.volunteer, self.kept = array("q"), array("q"), array("b")
+    def __init__(self, path: Path, workflow: str | None, id_key: str | None, keep: str) -> None:
+        self._workflow, self._id_key, self._keep = workflow and plain(workflow), id_key, plain(keep)
         self.dropped: Counter[str] = Counter()
-        self.workflows: Counter[str] = Counter()
-        self.answers: Counter[str] = Counter()
+        self.workflows: set[str] = set()
+        self.answers: set[str] = set()
         self._volunteers: dict[str, int] = {}
-        self._answer = functools.lru_cache(maxsize=256)(_answer)
-        self._detectid = functools.lru_cache(maxsize=4096)(_detectid)
-        self._plain = functools.lru_cache(maxsize=256)(plain)
+        votes = [np.empty((3, 0), np.int64), *map(self._votes, _chunks(path))]
+        self.subject, self.volunteer, self.kept = np.concatenate(votes, axis=1)
 
-    def add(self, row: dict[str, str]) -> str | None:
-        """Count a row, or say why it is dropped."""
-        name, number = row.get("workflowname", ""), row.get("workflowid", "").strip()
-        self.workflows[name] += 1
-        if self._workflow and self._plain(self._workflow) not in (self._plain(name), number):
-            return "another workflow"
-        try:
-            answer, detectid = (
-                self._answer(row["annotations"]),
-                self._detectid(row["subjectdata"], self._id_key),
-            )
-        except (ValueError, TypeError, KeyError, AttributeError):
-            return "unreadable"
-        if answer is None or detectid is None:
-            return "no answer" if answer is None else "no detectid"
-        self.answers[answer] += 1
-        keeps = self._plain(answer) == self._keep
-        if not keeps and self._keep == self._plain(KEEP) and self._plain(answer) != self._plain(THROWBACK):
-            return "another answer"
-        self.subject.append(detectid)
-        self.volunteer.append(self._volunteers.setdefault(row["username"].strip(), len(self._volunteers)))
-        self.kept.append(keeps)
-        return None
+    def _verdict(self, annotations: str) -> int:
+        if (answer := _answer(annotations)) is None:
+            return _NOTHING
+        self.answers.add(answer)
+        expected = self._keep != plain(KEEP) or plain(answer) in (plain(KEEP), plain(THROWBACK))
+        return plain(answer) == self._keep if expected else _OTHER
 
-
-def _tally(path: Path, workflow: str | None, id_key: str | None, keep: str) -> _Tally:
-    tally = _Tally(workflow, id_key, keep)
-    for row in _rows(path):
-        if reason := tally.add(row):
-            tally.dropped[reason] += 1
-    return tally
+    def _votes(self, frame: Any) -> Array:
+        frame = frame[frame["annotations"].to_numpy() != ""]
+        self.workflows.update(frame["workflowname"].unique())
+        if self._workflow:
+            named = (_each(frame[c], lambda text: plain(text) == self._workflow) for c in _WORKFLOW_COLUMNS)
+            ours = sum(named, np.zeros(len(frame), int)) > 0
+            self.dropped["another workflow"] += int(np.count_nonzero(~ours))
+            frame = frame[ours]
+        verdict = _each(frame["annotations"], self._verdict)
+        subject = _each(frame["subjectdata"], lambda text: _detectid(text, self._id_key) or _NOTHING)
+        known = self._volunteers
+        volunteer = _each(frame["username"], lambda name: known.setdefault(name.strip(), len(known)))
+        good = np.ones(len(frame), bool)
+        for reason, bad in {
+            "unreadable": (verdict == _UNREADABLE) | (subject == _UNREADABLE),
+            "no answer": verdict == _NOTHING,
+            "no detectid": subject == _NOTHING,
+            "another answer": verdict == _OTHER,
+        }.items():
+            self.dropped[reason] += int(np.count_nonzero(good & bad))
+            good &= ~bad
+        return np.stack([subject, volunteer, verdict])[:, good]
 
 
 def count_votes(
@@ -136,32 +159,32 @@ def count_votes(
 
     target = None if output is None else check_table_output(output, overwrite, [export])
     require_file(export)
-    tally = _tally(Path(export), str(workflow or WORKFLOW), id_key, keep)
-    if tally.dropped["another workflow"] == tally.workflows.total():
+    tally = _Tally(Path(export), str(workflow or WORKFLOW), id_key, keep)
+    if len(tally.kept) == 0 and tally.dropped["another workflow"] == tally.dropped.total():
         if workflow is not None or len(tally.workflows) > 1:
             raise InputError(
-                f"Name one of the export's workflows with --workflow: {some(list(tally.workflows), 9)}."
+                f"Name one of the export's workflows with --workflow: {some(sorted(tally.workflows), 9)}."
             )
-        tally = _tally(Path(export), None, id_key, keep)
-    if not tally.answers:
+        tally = _Tally(Path(export), None, id_key, keep)
+    if len(tally.kept) + tally.dropped["another answer"] == 0:
         causes = ", ".join(f"{n:,} {reason}" for reason, n in tally.dropped.items() if n) or "it has no rows"
         raise InputError(
             f"{export} holds no usable vote ({causes}). --id-key names the key that holds the detectid."
         )
     if (
-        not any(tally.kept)
+        not tally.kept.any()
         and set(map(plain, tally.answers)) != {plain(THROWBACK)}
         or tally.dropped["another answer"] > len(tally.kept) / 10
     ):
         raise InputError(
-            f"Say with --keep which of the export's answers keeps a source: {some(list(tally.answers))}."
+            f"Say with --keep which of the export's answers keeps a source: {some(sorted(tally.answers))}."
         )
 
-    subject, volunteer, kept = (np.asarray(values) for values in (tally.subject, tally.volunteer, tally.kept))
+    subject, volunteer, kept = tally.subject, tally.volunteer, tally.kept
     order = np.lexsort((volunteer, subject))
     first = order[np.r_[True, (np.diff(subject[order]) != 0) | (np.diff(volunteer[order]) != 0)]]
     starts = run_starts(subject[first])
-    votes, keeps = np.diff(starts, append=len(first)), np.add.reduceat(kept[first].astype(np.int64), starts)
+    votes, keeps = np.diff(starts, append=len(first)), np.add.reduceat(kept[first], starts)
     enough = votes >= min_votes
     if not enough.any():
         raise InputError(f"No source in {export} has {min_votes} votes; the most is {votes.max()}.")
