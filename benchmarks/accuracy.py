@@ -10,6 +10,7 @@ from benchmarks import inputs
 from benchmarks.harness import WORK, table
 from hetdex_cnn.analysis.calibration import reliability
 from hetdex_cnn.analysis.metrics import METRICS, table6
+from hetdex_cnn.dee.statistic import SN_BINS
 from tests.helpers import CORRUPTIONS
 
 #: Table 6 of Mukae et al. 2026, in the order of `METRICS`.
@@ -111,16 +112,17 @@ def _dee():
     found = hetdex_cnn.dee_table(root / "cutouts.h5", hetdex_cnn.count_votes(root / "classifications.csv"))
     truth, mean = Table.read(root / "truth.fits"), np.asarray(found["dee_mean"])
     kind = np.where(truth["label"] == 1, "real", np.where(truth["family"] == "noise", "noise", "artifact"))
-    groups = {
-        "any": np.isfinite(mean),
-        **{f"lowest {q:.0%}": mean <= np.quantile(mean, q) for q in (0.1, 0.01)},
-    }
-    groups["below the cut of 0.2"] = mean < 0.2
-    rows = [
-        [name, int(at.sum()), *(f"{np.mean(kind[at] == k):.0%}" for k in ("artifact", "noise", "real"))]
-        for name, at in groups.items()
-    ]
-    table("dee", ["`dee_mean`", "Rows", "Artifacts", "Noise peaks", "Real"], rows)
+    rows = []
+    for number, name in reversed(SN_BINS.items()):
+        inside = np.asarray(found["dee_bin"]) == number
+        lowest = {f"lowest {q:.0%}": mean <= np.quantile(mean[inside], q) for q in (0.1, 0.01)}
+        for which, at in {"any": inside, **lowest, "below 0.2": mean < 0.2}.items():
+            kinds = kind[inside & at]
+            shares = [
+                f"{np.mean(kinds == k):.0%}" if len(kinds) else None for k in ("artifact", "noise", "real")
+            ]
+            rows.append([name, which, len(kinds), *shares])
+    table("dee", ["Bin", "`dee_mean`", "Rows", "Artifacts", "Noise peaks", "Real"], rows)
 
 
 def main():

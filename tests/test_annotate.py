@@ -119,6 +119,15 @@ def test_a_file_that_pytables_has_copied_takes_a_longer_record(tmp_path, column)
     )
 
 
+def test_parts_in_separate_calls(run, det, shots, plain_scores, tmp_path):
+    """Text needs its model named, and a part's own cnn_prob is not the file's."""
+    for shot in shots:
+        run("score", det, "-s", shot.stem, "--add", "prob", "-o", tmp_path / "part.csv", "--overwrite")
+        err = run("annotate", det, "--scores", tmp_path / "part.csv", "--model", "synthetic").err
+    assert "part by part" in err and record(det)["cnn_score"]["model"] == "synthetic"
+    same_scores(detections(det), plain_scores)
+
+
 def test_remove_gives_back_the_old_table(run, det, original):
     run("annotate", det)
     run("annotate", det, "--remove")

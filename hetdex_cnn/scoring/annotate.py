@@ -17,8 +17,8 @@ from hetdex_cnn.cutouts.inputs import open_stored
 from hetdex_cnn.cutouts.source import Candidates, Selection
 from hetdex_cnn.cutouts.stored_hdf5 import open_hdf5_cutouts
 from hetdex_cnn.errors import InputError
-from hetdex_cnn.model.locate import model_behind
-from hetdex_cnn.provenance import provenance
+from hetdex_cnn.model.locate import load_model, model_behind
+from hetdex_cnn.provenance import UNKNOWN, provenance
 from hetdex_cnn.scoring.annotation import Annotation
 from hetdex_cnn.scoring.columns import CatalogColumn, Column, CutoutColumn, from_pixels, load_columns
 from hetdex_cnn.scoring.finished import take_finished
@@ -161,6 +161,9 @@ class _Job:
 
     def take(self, tables: list, name: Any) -> None:
         selected = self._select()
+        for table in tables:
+            if name is not None and table.facts.get("model_sha256") == UNKNOWN:
+                table.facts |= load_model(name).facts  # the user vouches for a table that cannot say
         take_finished(self.annotation, self.file, selected, tables, self.summary)
         facts, model = self.annotation.record.get(SCORE), None
         if self.extras or name is not None:

@@ -14,7 +14,14 @@ from hetdex_cnn.provenance import UNKNOWN, model_facts, provenance
 from hetdex_cnn.scoring.annotation import Annotation
 from hetdex_cnn.survey.arrays import blocks, match, run_starts, some
 from hetdex_cnn.survey.detections import DetectionFile, require_some
-from hetdex_cnn.survey.score_tables import DEE_MEAN, SAME, SCORE, Scores
+from hetdex_cnn.survey.score_tables import (
+    DEE_MEAN,
+    PROBABILITY,
+    SAME,
+    SCORE,
+    Scores,
+    drop_partial_probability,
+)
 
 _BLOCK = 1 << 19
 
@@ -62,7 +69,7 @@ class _Join:
         agree = differ = 0
         for rows, at in self:
             gap = np.abs(stored[rows] - offered[at])
-            agree += int(np.count_nonzero((gap <= SAME) & (np.abs(offered[at] - 0.5) < 0.45)))
+            agree += int(np.count_nonzero((gap <= SAME) & (np.abs(offered[at] - 0.5) < 0.499)))
             differ += int(np.count_nonzero(gap > SAME))
         return agree, differ
 
@@ -75,6 +82,10 @@ def _take_scores(annotation: Annotation, join: _Join, table: Scores, facts: dict
         facts |= model_facts(old)
     elif not annotation.is_model(facts):
         annotation.change_model(facts)
+    if PROBABILITY in table.columns:
+        scored = ~np.isnan(annotation[SCORE])
+        if sum(np.count_nonzero(scored[rows]) for rows, _ in join) < np.count_nonzero(scored):
+            drop_partial_probability(table.columns)
     for rows, at in join:
         annotation.put_scores(rows, {name: values[at] for name, values in table.columns.items()}, facts)
 

@@ -31,6 +31,8 @@ def without_blanks(values: Array, fill: int) -> Array:
         blank, values = blank | [_cell(value).lower() in BLANKS for value in values], values.astype(object)
     elif values.dtype.kind == "f":
         blank = blank | np.isnan(values)
+    else:
+        values = values.astype(np.int64, copy=False)
     return np.where(blank, fill, values) if blank.any() else values
 
 

@@ -45,7 +45,10 @@ class Scores:
     def require_same_sky(self, simulated: bool, place: object) -> None:
         """Simulated ids lie in the survey's own ranges, so they would join to real rows."""
         if self.facts.get("simulated") and not simulated:
-            raise InputError(f"These scores are of simulated data, and {place} is not marked as simulated.")
+            raise InputError(
+                f"These scores are of simulated data, and {place} is not marked as simulated. Of tables, "
+                "only FITS and ECSV keep that mark."
+            )
 
 
 @dataclass
@@ -121,14 +124,16 @@ def _added_columns(table: UserTable) -> list[str]:
     return [name for name in dict.fromkeys(named + ours) if name not in (SCORE, STATUS)]
 
 
+def drop_partial_probability(columns: dict[str, Any]) -> None:
+    log.warning("cnn_prob was estimated part by part, so it is left out: add it to the whole with --add prob")
+    del columns[PROBABILITY]
+
+
 def _merge(parts: _Parts, *, modelled: bool) -> Scores:
     facts = _one_origin(parts.facts) if modelled else parts.facts[0]
-    names = list(dict.fromkeys(name for columns in parts.columns for name in columns))
+    names = dict.fromkeys(name for columns in parts.columns for name in columns)
     if len(parts.ids) > 1 and PROBABILITY in names:
-        log.warning(
-            "cnn_prob was estimated part by part, so it is left out: add it to the whole with --add prob"
-        )
-        names.remove(PROBABILITY)
+        drop_partial_probability(names)
     sizes = [len(ids) for ids in parts.ids]
     ids = _joined(parts.ids)
     columns = {
@@ -144,7 +149,7 @@ def _merge(parts: _Parts, *, modelled: bool) -> Scores:
         order = np.argsort(ids, kind="stable")
         ids, columns = ids[order], {name: values[order] for name, values in columns.items()}
     if np.any(ids[1:] == ids[:-1]):
-        ids, columns = _without_repeats(ids, columns, names[0])
+        ids, columns = _without_repeats(ids, columns, next(iter(names)))
     facts = {key: facts[key] for key in (*NO_MODEL, "options") if key in facts}
     if any(part.get("simulated") for part in parts.facts):
         facts["simulated"] = True

@@ -31,9 +31,9 @@ class Spots:
 
 def _keys(multiframe: Array, *numbers: Array) -> Array:
     """One sortable string for each combination."""
-    packed = np.zeros(len(multiframe), [("name", "S24"), ("numbers", ">i4", len(numbers))])
+    packed = np.zeros(len(multiframe), [("name", "S24"), ("numbers", ">i4", (len(numbers),))])
     packed["name"] = multiframe
-    packed["numbers"] = np.stack(numbers, axis=1).reshape(packed["numbers"].shape)
+    packed["numbers"] = np.stack(numbers, axis=1)
     return packed.view(f"S{packed.itemsize}")
 
 

@@ -81,11 +81,15 @@ class UserTable:
         """`numbers`, with NaN for the catalogs' -999, and in ``unit`` if the table declares another."""
         values = self.numbers(*aliases, dtype=dtype)
         values[values == MISSING] = np.nan
-        if unit and (declared := self.units.get(self.find(*aliases) or "")) is not None:
-            if declared.is_equivalent(unit):
-                values *= declared.to(unit)
-            else:
-                log.warning("%s: %s is taken to be in %s, not %s", self.origin, aliases[0], unit, declared)
+        name = self.find(*aliases) or ""
+        if unit is None or (declared := self.units.get(name)) is None:
+            return values
+        if declared.is_equivalent(unit):
+            converted = declared.to(unit, values.astype(float))
+            # Fluxes in 1e-17 are often labelled as plain cgs.
+            if np.count_nonzero(converted > 1e12) <= np.count_nonzero(converted <= 1e12):
+                return converted.astype(dtype)
+        log.warning("%s: %s cannot be in %s, and is taken to be in %s", self.origin, name, declared, unit)
         return values
 
     def optional(self, *aliases: str, **how: Any) -> Array | None:

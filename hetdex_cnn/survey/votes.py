@@ -45,7 +45,12 @@ def _chunks(path: Path) -> Iterator[Any]:
                 if not set(_NEEDED) <= set(names):
                     continue
                 used = {names.index(name): name for name in (*_NEEDED, *_WORKFLOW_COLUMNS) if name in names}
-                options = {"names": range(len(names)), "usecols": used, "index_col": False, "dtype": object}
+                options = {
+                    "names": range(max(used) + 1),
+                    "usecols": used,
+                    "index_col": False,
+                    "dtype": object,
+                }
                 try:
                     for frame in pandas.read_csv(
                         file,
