@@ -51,7 +51,7 @@ def _library(det, cold):
         hetdex_cnn.score(det)
     work = functools.partial(hetdex_cnn.annotate, path, jobs=1, progress=between)
     reads = _reads(lambda: spent.append(seconds(work)))
-    return (spent[1] - spent[0]) / n, *(reads / n).tolist()
+    return (spent[1] - spent[0]) / n, *(reads / n).round(3).tolist()
 
 
 def _drop_in(det):
