@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import time
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -171,19 +172,18 @@ class _Job:
                 raise InputError(f"--add and --model need scores, and {self.file.path} would have none.")
             model = model_behind(facts, name, self.file.simulated)
             for column in self.extras:
-                column.check(model, self._sn(), is_chosen(self.selection), None)
+                column.check(model, self._sn, is_chosen(self.selection), None)
         if facts is not None and (self.summary.model or model):
             self._finish(selected, model, facts)
 
+    @functools.cached_property
     def _sn(self) -> Array:
         return self.file.numbers(sn=np.float32(np.nan))["sn"]
 
     def _finish(self, selected: Array | None, model: Any, facts: dict[str, Any]) -> None:
         """Columns that depend on all the file's scores, and the count of the selected rows."""
         if any(isinstance(column, CatalogColumn) for column in self.extras):
-            for name, values in catalog_columns(
-                self.extras, model, self.annotation[SCORE], self._sn()
-            ).items():
+            for name, values in catalog_columns(self.extras, model, self.annotation[SCORE], self._sn).items():
                 self.annotation.put(name, slice(None), values, facts | {"model": model.name})
         self.summary.tally(self.annotation[STATUS][slice(None) if selected is None else selected])
         note_drift(self.summary)

@@ -75,10 +75,11 @@ class _Join:
 
 
 def _take_scores(annotation: Annotation, join: _Join, table: Scores, facts: dict[str, Any]) -> None:
-    agree, differ = join.compare(annotation[SCORE], table.columns[SCORE])
     old = annotation.record.get(SCORE, {})
+    unnamed = UNKNOWN in (facts["model_sha256"], old.get("model_sha256"))
+    agree, differ = join.compare(annotation[SCORE], table.columns[SCORE]) if unnamed else (0, 0)
     # A table that cannot name its model shows, where it repeats stored scores, that it is the same one.
-    if agree and not differ and UNKNOWN in (facts["model_sha256"], old.get("model_sha256")):
+    if agree and not differ:
         facts |= model_facts(old)
     elif not annotation.is_model(facts):
         annotation.change_model(facts)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hetdex_cnn.common import Array
-from hetdex_cnn.errors import InputError
+from hetdex_cnn.errors import require_within
 from hetdex_cnn.survey.layout import FIBERS_PER_AMPLIFIER
 from hetdex_cnn.synthetic import instrument as virus
 
@@ -43,9 +43,7 @@ class Conditions:
 
     def __post_init__(self) -> None:
         limits = {"real_fraction": (0, 1), "artifact_fraction": (0, 1), "artifact_tilt": (0, 3)}
-        for name, (low, high) in {**limits, "seeing": (1.0, 3.2), "sky": (0.2, 5)}.items():
-            if not low <= getattr(self, name) <= high:
-                raise InputError(f"{name} must be {low} to {high}, not {getattr(self, name)}.")
+        require_within(self, {**limits, "seeing": (1.0, 3.2), "sky": (0.2, 5)})
 
 
 @dataclass

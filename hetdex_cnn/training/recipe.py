@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from hetdex_cnn.errors import InputError
+from hetdex_cnn.errors import InputError, require_within
 from hetdex_cnn.model.networks import Shape
 
 AUGMENTATIONS = ("flips", "mirror", "none")
@@ -49,9 +49,7 @@ class Recipe:
             "folds": (2, 9),
             "test_fraction": (0.01, 0.9),
         }
-        for name, (low, high) in limits.items():
-            if not low <= getattr(self, name) <= high:
-                raise InputError(f"{name} must be {low} to {high}, not {getattr(self, name)}.")
+        require_within(self, limits)
         if self.augment not in AUGMENTATIONS:
             raise InputError(f"augment must be one of {', '.join(AUGMENTATIONS)}, not {self.augment!r}.")
 
