@@ -8,9 +8,9 @@ from astropy.table import Table, join
 import hetdex_cnn
 from benchmarks import inputs
 from benchmarks.harness import WORK, table
-from hetdex_cnn.analysis.calibration import reliability
-from hetdex_cnn.analysis.metrics import METRICS, table6
 from hetdex_cnn.dee.statistic import SN_BINS
+from hetdex_cnn.stats.calibration import reliability
+from hetdex_cnn.stats.metrics import METRICS, table6
 from tests.helpers import CORRUPTIONS
 
 #: Table 6 of Mukae et al. 2026, in the order of `METRICS`.

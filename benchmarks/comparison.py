@@ -6,8 +6,8 @@ from astropy.table import Table
 import hetdex_cnn
 from benchmarks import inputs
 from benchmarks.harness import WORK, table
-from hetdex_cnn.analysis import comparison
 from hetdex_cnn.model.folder import other_seeds, trained_on
+from hetdex_cnn.stats import comparison
 from hetdex_cnn.survey.catalog import read_catalog
 
 NETWORKS = {

@@ -9,9 +9,9 @@ from astropy.table import Table
 
 import hetdex_cnn
 from benchmarks.harness import WORK
-from hetdex_cnn.survey.tables import write_table
 from hetdex_cnn.synthetic import formats
 from hetdex_cnn.synthetic.records import IFU_SLOT
+from hetdex_cnn.tableio.write import write_table
 
 #: The survey has 30 million detections in about 6,500 shots.
 PER_SHOT = 4600

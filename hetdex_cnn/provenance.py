@@ -7,13 +7,15 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
 
-from hetdex_cnn.common import VERSION
 from hetdex_cnn.errors import InputError
+from hetdex_cnn.version import VERSION
 
 #: The version of every stored format: annotated files, tables, cutouts, model folders and maps.
 FORMAT_VERSION = 1
 UNKNOWN = "unknown"
 NO_MODEL = {"model": UNKNOWN, "model_sha256": UNKNOWN}
+#: The HDF5 attribute that holds provenance as JSON: a file's at its root, our columns' on their table.
+RECORD = "hetdex_cnn"
 #: Root attribute of the HDF5 files that hold simulated data.
 SIMULATED_MARK = "hetdex_cnn_simulated"
 

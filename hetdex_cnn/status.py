@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.common import Array
+from hetdex_cnn.aliases import Array
 
 
 class Status(enum.IntFlag):

@@ -7,8 +7,8 @@ import tables
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hetdex_cnn.survey.lookup import RowFinder
-from hetdex_cnn.survey.ranges import RangeFile
+from hetdex_cnn.hdf5.lookup import RowFinder
+from hetdex_cnn.hdf5.ranges import RangeFile
 
 COLUMNS = [
     ("detectid", "i8", ()),

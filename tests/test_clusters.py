@@ -16,11 +16,12 @@ from astropy.table import Table
 from helpers import detections, digest, same_scores
 
 import hetdex_cnn
-from hetdex_cnn.resources import allowed_cores
+from hetdex_cnn.util.workers import allowed_cores
 
 STOP_AFTER_ONE_SHOT = """
 import contextlib, os, sys
-from hetdex_cnn.cli import console, main
+from hetdex_cnn.cli import console
+from hetdex_cnn.cli import main
 def stop(done, total):
     if done:
         os.kill(os.getpid(), int(sys.argv[1]))
@@ -142,7 +143,7 @@ def test_cores_follow_the_allocation(monkeypatch):
     script = """
 import os
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-from hetdex_cnn.resources import allowed_cores
+from hetdex_cnn.util.workers import allowed_cores
 print(allowed_cores())
 """
     assert subprocess.check_output([sys.executable, "-c", script]) == b"1\n"

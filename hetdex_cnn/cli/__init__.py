@@ -1,1 +1,1 @@
-"""The command line: each module parses, calls the library and prints."""
+"""The command line."""

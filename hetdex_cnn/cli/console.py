@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import re
 import sys
 import time
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from hetdex_cnn.common import Progress
+from hetdex_cnn.aliases import Progress
 
 if TYPE_CHECKING:
-    from hetdex_cnn.cutouts.gather import Summary
+    from hetdex_cnn.summary import Summary
 
 INCOMPLETE = 3
+#: The keywords whose flag has another name.
+_FLAGS = {"detectid": "dets", "settings": "set"}
 _log = logging.getLogger("hetdex_cnn")
 
 
@@ -26,11 +29,26 @@ def set_quiet(on: bool) -> None:
     _log.setLevel(logging.WARNING if on else logging.INFO)
 
 
+def _as_flag(keyword: re.Match[str]) -> str:
+    name, value = keyword[1], keyword[2].strip("\"'")
+    flag = _FLAGS.get(name, name.replace("_", "-"))
+    if value == "False":
+        return f"--no-{flag}"
+    if value in ("", "True"):
+        return f"--{flag}"
+    return f"--{flag} {value}"
+
+
+def _with_flags(text: str) -> str:
+    """The library's messages name keywords, as in `overwrite=True`. Here they become flags."""
+    return re.sub(r"`([a-z_]+)=([^`]*)`", _as_flag, text)
+
+
 def say(text: str, *, always: bool = False) -> None:
     if always or not _is_quiet():
         from tqdm import tqdm
 
-        tqdm.write(text, sys.stderr)
+        tqdm.write(_with_flags(text), sys.stderr)
 
 
 class _Console(logging.Handler):
@@ -78,7 +96,7 @@ def progress_bar(unit: str) -> Iterator[Progress]:
 
 def say_notes(notes: list[str]) -> None:
     for note in notes:
-        say(note, always=note.startswith("warning"))
+        _log.log(getattr(note, "level", logging.INFO), "%s", note)
 
 
 def say_metrics(metrics: Mapping[str, Any]) -> None:

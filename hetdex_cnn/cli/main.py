@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import pkgutil
 import signal
 import sys
 from collections.abc import Sequence
@@ -10,14 +11,12 @@ from typing import NoReturn
 
 import click
 
+from hetdex_cnn.cli import commands
 from hetdex_cnn.cli.console import logging_to_console, say
-from hetdex_cnn.common import VERSION
 from hetdex_cnn.errors import HetdexCnnError
+from hetdex_cnn.version import VERSION
 
-COMMANDS = (
-    *("demo", "annotate", "score", "cutouts", "info", "fetch-model", "release", "explain", "dee"),
-    *("simulate", "votes", "label", "train", "calibrate", "evaluate"),
-)
+COMMANDS = sorted(module.name.replace("_", "-") for module in pkgutil.iter_modules(commands.__path__))
 
 
 class _Commands(click.Group):
@@ -29,7 +28,9 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         known = cmd_name in COMMANDS
         return (
-            importlib.import_module(f"hetdex_cnn.cli.{cmd_name.replace('-', '_')}").command if known else None
+            importlib.import_module(f"hetdex_cnn.cli.commands.{cmd_name.replace('-', '_')}").command
+            if known
+            else None
         )
 
 

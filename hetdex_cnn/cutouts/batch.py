@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.common import Array
+from hetdex_cnn.aliases import Array
 from hetdex_cnn.errors import InputError
 from hetdex_cnn.status import Status, flag, usable
 

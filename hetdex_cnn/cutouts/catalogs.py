@@ -11,17 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.common import Array
+from hetdex_cnn.aliases import Array
+from hetdex_cnn.cutouts.selection import Selection
 from hetdex_cnn.cutouts.shot_pixels import ShotPixels
-from hetdex_cnn.cutouts.source import Candidates, Selection, Source
+from hetdex_cnn.cutouts.source import Source, Targets
 from hetdex_cnn.cutouts.stored import StoredCutouts
 from hetdex_cnn.cutouts.stored_hdf5 import is_hdf5_input
 from hetdex_cnn.errors import InputError
-from hetdex_cnn.survey.arrays import match, some, take
+from hetdex_cnn.hdf5.ranges import RangeFile
 from hetdex_cnn.survey.detections import DetectionFile, Located, locate, open_files, require_some
-from hetdex_cnn.survey.layout import release_files
-from hetdex_cnn.survey.ranges import RangeFile
-from hetdex_cnn.survey.tables import UserTable, read_table
+from hetdex_cnn.survey.paths import release_files
+from hetdex_cnn.tableio.read import UserTable, read_table
+from hetdex_cnn.util.arrays import first_few, match, take
 
 
 @dataclass
@@ -41,18 +42,20 @@ class Listing:
         """Find the detections in their files, and take from there what the listing does not say."""
         if self.located is None:
             self.located = locate(self.detectid, open_files(self.files(), stack))
-            require_some(self.located.file >= 0, self.detectid, some([f.path for f in self.located.files]))
+            require_some(
+                self.located.file >= 0, self.detectid, first_few([f.path for f in self.located.files])
+            )
             known = self.located.read(sn=np.float32(np.nan), shotid=np.int64(0))
             self.sn, self.shotid = np.where(np.isnan(self.sn), known["sn"], self.sn), known["shotid"]
         return self.located
 
-    def with_pixels(self, selection: Selection, stored: StoredCutouts | None, stack: ExitStack) -> Candidates:
+    def with_pixels(self, selection: Selection, stored: StoredCutouts | None, stack: ExitStack) -> Targets:
         if stored is None:
             located = self.look_up(stack)
             rows = np.where(located.file >= 0, np.arange(len(self.detectid)), -1)
             pixels = ShotPixels(located, self.shotid, selection.shots)
             absent = located.absent_releases if self.spans_releases else []
-            return Candidates(self.detectid, self.sn, self.shotid, located.simulated, pixels, rows, absent)
+            return Targets(self.detectid, self.sn, self.shotid, located.simulated, pixels, rows, absent)
         stored.open(stack)
         stored.take_weights_from(self.files, stack)
         found = stored.find(self.detectid)
@@ -74,7 +77,7 @@ class ListSource(Source):
     def listing(self, selection: Selection, stack: ExitStack) -> Listing:
         """The chosen rows."""
 
-    def select(self, selection: Selection, stack: ExitStack) -> Candidates:
+    def select(self, selection: Selection, stack: ExitStack) -> Targets:
         return self.listing(selection, stack).with_pixels(selection, selection.cutouts, stack)
 
 

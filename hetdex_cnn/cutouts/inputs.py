@@ -1,4 +1,4 @@
-"""From anything that users pass as an input to the selected `Candidates`."""
+"""From anything that users pass as an input to the selected `Targets`."""
 
 from __future__ import annotations
 
@@ -11,10 +11,11 @@ from typing import Any
 
 from hetdex_cnn import plugins
 from hetdex_cnn.cutouts.catalogs import CatalogSource
-from hetdex_cnn.cutouts.source import Candidates, Selection, Source
+from hetdex_cnn.cutouts.selection import Selection
+from hetdex_cnn.cutouts.source import Source, Targets
 from hetdex_cnn.cutouts.stored import StoredCutouts
 from hetdex_cnn.errors import HetdexCnnError, InputError
-from hetdex_cnn.survey.tables import read_table
+from hetdex_cnn.tableio.read import read_table
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +59,7 @@ def open_stored(source: Any) -> StoredCutouts:
 
 
 @contextmanager
-def select(source: Any, selection: Selection) -> Iterator[Candidates]:
+def select(source: Any, selection: Selection) -> Iterator[Targets]:
     """The selected detections of an input, with their files open."""
     opened = open_source(source)
     if selection.cutouts is not None:

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from hetdex_cnn.cutouts.batch import Cutouts, Request, Task
-from hetdex_cnn.cutouts.source import Candidates
+from hetdex_cnn.cutouts.source import Targets
 from hetdex_cnn.errors import HetdexCnnError, InputError
-from hetdex_cnn.resources import allowed_cores, process_pool
 from hetdex_cnn.status import Status
+from hetdex_cnn.util.workers import allowed_cores, process_pool
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def attempt(task: Task) -> Cutouts | str:
 class Workers(ExitStack):
     """Cuts pixels for a run. ``failures`` gathers the files that could not be read, with the reason."""
 
-    def __init__(self, candidates: Candidates, jobs: int | None = None, scheduler: str | None = None) -> None:
+    def __init__(self, candidates: Targets, jobs: int | None = None, scheduler: str | None = None) -> None:
         super().__init__()
         self.failures = dict.fromkeys(candidates.absent_files, "not found")
         for name in self.failures:

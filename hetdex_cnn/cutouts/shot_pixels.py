@@ -9,16 +9,16 @@ from pathlib import Path
 
 import numpy as np
 
-from hetdex_cnn.common import Array, PathLike
+from hetdex_cnn.aliases import Array, PathLike
 from hetdex_cnn.cutouts.batch import TOP_FIBERS, Request, Task
 from hetdex_cnn.cutouts.extract import cut_shot, rank_fibers
 from hetdex_cnn.cutouts.source import Pixels
 from hetdex_cnn.errors import InputError
-from hetdex_cnn.survey.arrays import blocks, expand, groups
+from hetdex_cnn.hdf5.files import require_table
 from hetdex_cnn.survey.detections import DetectionFile, Located
-from hetdex_cnn.survey.hdf5 import require_table
-from hetdex_cnn.survey.kept import file_stamp
-from hetdex_cnn.survey.layout import shot_folders, shot_name
+from hetdex_cnn.survey.paths import shot_folders, shot_name
+from hetdex_cnn.util.arrays import blocks, expand, groups
+from hetdex_cnn.util.resume import file_stamp
 
 #: Fixed, so that a resumed run has the same tasks whatever its number of workers.
 PIXELS_PER_TASK = 1024 * 900

@@ -11,46 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.common import Array, PathLike
+from hetdex_cnn.aliases import Array
 from hetdex_cnn.cutouts.batch import Request, Task
-from hetdex_cnn.survey.layout import parse_shotid
-from hetdex_cnn.survey.tables import read_table
-
-
-@dataclass(frozen=True)
-class Selection:
-    """Which rows of an input to take, and where their pixels are. Every field is optional.
-
-    Attributes
-    ----------
-    detectid
-        Ids, or a table or file of them (``--dets``). Results follow their order.
-    shotid
-        One shot or several, as ``20190208035`` or ``"20190208v035"``.
-    where
-        A condition in PyTables' syntax, such as ``"(sn >= 4.8) & (chi2 < 2.5)"``.
-    root
-        The survey's folder, in which ids are looked up.
-    shots
-        The folder of the shot files.
-    cutouts
-        Stored cutouts to use in place of the shot files.
-    """
-
-    detectid: Any = None
-    shotid: Any = None
-    where: str | None = None
-    root: PathLike | None = None
-    shots: PathLike | None = None
-    cutouts: Any = None
-
-    def ids(self) -> Array | None:
-        return None if self.detectid is None else read_table(self.detectid).ids()
-
-    def shotids(self) -> Array | None:
-        if self.shotid is None:
-            return None
-        return np.array([parse_shotid(shot) for shot in np.atleast_1d(self.shotid)], np.int64)
+from hetdex_cnn.cutouts.selection import Selection
 
 
 class Pixels(ABC):
@@ -70,7 +33,7 @@ class Pixels(ABC):
 
 
 @dataclass
-class Candidates:
+class Targets:
     """The selected detections, in order."""
 
     detectid: Array
@@ -88,7 +51,7 @@ class Candidates:
     def __len__(self) -> int:
         return len(self.detectid)
 
-    def __getitem__(self, which: Any) -> Candidates:
+    def __getitem__(self, which: Any) -> Targets:
         names = ("detectid", "sn", "shotid", "rows")
         return dataclasses.replace(self, **{name: getattr(self, name)[which] for name in names})
 
@@ -106,5 +69,5 @@ class Source(ABC):
     """An input, as an entry point of ``hetdex_cnn.sources`` returns it."""
 
     @abstractmethod
-    def select(self, selection: Selection, stack: ExitStack) -> Candidates:
+    def select(self, selection: Selection, stack: ExitStack) -> Targets:
         """The chosen rows. Whatever must stay open until they are read goes on ``stack``."""

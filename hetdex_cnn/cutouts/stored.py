@@ -10,16 +10,17 @@ from contextlib import ExitStack
 
 import numpy as np
 
-from hetdex_cnn.common import Array
+from hetdex_cnn.aliases import Array
 from hetdex_cnn.cutouts.batch import HEIGHT, WIDTH, Cutouts, Request, Task, centre
+from hetdex_cnn.cutouts.selection import Selection
 from hetdex_cnn.cutouts.shot_pixels import top_weights
-from hetdex_cnn.cutouts.source import Candidates, Pixels, Selection, Source
+from hetdex_cnn.cutouts.source import Pixels, Source, Targets
 from hetdex_cnn.errors import InputError
 from hetdex_cnn.status import Status, flag, usable
-from hetdex_cnn.survey.arrays import blocks, match
 from hetdex_cnn.survey.detections import Located, locate, open_files, require_some
-from hetdex_cnn.survey.layout import release_files
-from hetdex_cnn.survey.tables import read_table
+from hetdex_cnn.survey.paths import release_files
+from hetdex_cnn.tableio.read import read_table
+from hetdex_cnn.util.arrays import blocks, match
 
 ROWS_PER_TASK = 4096
 
@@ -58,7 +59,7 @@ class StoredCutouts(Source, Pixels):
     def ids_of(self, rows: Array) -> Array:
         return self.detectid[rows]
 
-    def select(self, selection: Selection, stack: ExitStack) -> Candidates:
+    def select(self, selection: Selection, stack: ExitStack) -> Targets:
         self.open(stack)
         detectid, shotid = selection.ids(), selection.shotids()
         if detectid is None:
@@ -76,16 +77,16 @@ class StoredCutouts(Source, Pixels):
             found = found[read_table(columns).meets(selection.where)]
         return found
 
-    def find(self, detectid: Array) -> Candidates:
+    def find(self, detectid: Array) -> Targets:
         rows = self.rows_of(detectid)
         require_some(rows >= 0, detectid, self.name)
         return self._candidates(detectid, rows)
 
-    def _candidates(self, detectid: Array, rows: Array) -> Candidates:
+    def _candidates(self, detectid: Array, rows: Array) -> Targets:
         sn, shotid = np.full(len(rows), np.nan, np.float32), np.zeros(len(rows), np.int64)
         facts = self.facts(rows[rows >= 0])
         sn[rows >= 0], shotid[rows >= 0] = facts.get("sn", np.nan), facts.get("shotid", 0)
-        return Candidates(detectid, sn, shotid, self.simulated, self, rows)
+        return Targets(detectid, sn, shotid, self.simulated, self, rows)
 
     def take_weights_from(self, detection_files: Callable[[], list], stack: ExitStack) -> None:
         """Name the detection files, which are opened only if weights are needed."""

@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.common import Array
+from hetdex_cnn.aliases import Array
 from hetdex_cnn.cutouts.batch import Cutouts
 from hetdex_cnn.cutouts.stored import StoredCutouts
 from hetdex_cnn.errors import InputError
 from hetdex_cnn.status import Status
-from hetdex_cnn.survey.arrays import some
-from hetdex_cnn.survey.cells import as_ids
-from hetdex_cnn.survey.hdf5 import require_file
-from hetdex_cnn.survey.kept import file_stamp
+from hetdex_cnn.tableio.cells import as_ids
+from hetdex_cnn.util.arrays import first_few
+from hetdex_cnn.util.files import require_file
+from hetdex_cnn.util.resume import file_stamp
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,9 @@ def as_images(images: Any, origin: str = "The images") -> Array:
     elif isinstance(images, list | tuple) and any(np.ndim(image) == 2 for image in images[:1]):
         pieces = [as_images(image, origin) for image in images]
         if len({piece.shape for piece in pieces}) > 1:
-            raise InputError(f"{origin} differ in shape: {some(sorted({piece.shape for piece in pieces}))}.")
+            raise InputError(
+                f"{origin} differ in shape: {first_few(sorted({piece.shape for piece in pieces}))}."
+            )
         images = np.ma.stack(pieces)
     try:
         array = np.asarray(images)
@@ -106,7 +108,7 @@ class FileCutouts(StoredCutouts):
                 out["status"][i] = Status.NO_SHOT
         bad = [self._paths[row] for row in rows[out["status"] > 0]]
         if bad:
-            log.warning("%s files are not cutouts of shape %s: %s", len(bad), self.shape, some(bad, 3))
+            log.warning("%s files are not cutouts of shape %s: %s", len(bad), self.shape, first_few(bad, 3))
         return out
 
 
@@ -138,7 +140,7 @@ def _read_stack(path: Path) -> StoredCutouts | None:
     except _DAMAGE as error:
         raise InputError(f"{path} is not a readable NumPy file: {error}") from error
     if "images" not in arrays:
-        raise InputError(f"{path} has no array named images; it has {some(names, 10)}.")
+        raise InputError(f"{path} has no array named images; it has {first_few(names, 10)}.")
     return ArrayCutouts(str(path), arrays, bool(arrays.pop("simulated", False)), file_stamp(path))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from hetdex_cnn.common import Array
+from hetdex_cnn.aliases import Array
 
 PERPLEXITY = 30
 #: openTSNE counts the early, exaggerated iterations apart; scikit-learn's 1,000 include them.

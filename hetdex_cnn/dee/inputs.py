@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.common import Array, Progress, no_progress
+from hetdex_cnn.aliases import Array, Progress, no_progress
 from hetdex_cnn.cutouts.batch import Request
 from hetdex_cnn.cutouts.catalogs import CatalogSource, ListSource
 from hetdex_cnn.cutouts.gather import gather
 from hetdex_cnn.cutouts.inputs import open_source
-from hetdex_cnn.cutouts.source import Selection
+from hetdex_cnn.cutouts.selection import Selection
 from hetdex_cnn.cutouts.stored_hdf5 import Hdf5Cutouts
 from hetdex_cnn.errors import InputError
-from hetdex_cnn.survey.arrays import match, take
-from hetdex_cnn.survey.ranges import RangeFile
+from hetdex_cnn.hdf5.ranges import RangeFile
 from hetdex_cnn.survey.spectra import BINS, Spectra
+from hetdex_cnn.util.arrays import match, take
 
 log = logging.getLogger(__name__)
 

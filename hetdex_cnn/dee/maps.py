@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.common import Array, PathLike
+from hetdex_cnn.aliases import Array, PathLike
 from hetdex_cnn.dee.statistic import Points
 from hetdex_cnn.errors import InputError
 from hetdex_cnn.provenance import require_known_format
-from hetdex_cnn.survey.outputs import new_file
+from hetdex_cnn.util.outputs import new_file
 
 
 @dataclass

@@ -8,8 +8,8 @@ import numpy as np
 from scipy.spatial import cKDTree
 from scipy.special import ndtr
 
-from hetdex_cnn.common import Array
-from hetdex_cnn.survey.arrays import blocks, run_starts
+from hetdex_cnn.aliases import Array
+from hetdex_cnn.util.arrays import blocks, run_starts
 
 NEIGHBOURS = 50
 #: House et al. reject what lies below this.

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.common import Array, Progress, no_progress
+from hetdex_cnn.aliases import Array, Progress, no_progress
 from hetdex_cnn.dee.embedding import FEWEST_ROWS, ITERATIONS, embed, place
 from hetdex_cnn.dee.neighbours import NEIGHBOURS, consult, held_out_auc
 from hetdex_cnn.errors import InputError
-from hetdex_cnn.resources import allowed_cores
-from hetdex_cnn.survey.layout import SN_LIMIT
+from hetdex_cnn.survey.constants import SN_LIMIT
+from hetdex_cnn.util.workers import allowed_cores
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from hetdex_cnn.common import Array
+from hetdex_cnn.aliases import Array
 from hetdex_cnn.cutouts.batch import WIDTH, Cutouts, Request
 from hetdex_cnn.errors import InputError
 from hetdex_cnn.model.familiarity import unfamiliar

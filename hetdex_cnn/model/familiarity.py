@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from hetdex_cnn.common import Array
+from hetdex_cnn.aliases import Array
 from hetdex_cnn.model.inputs import CROP
 
 #: Each trait, and the least by which its limits are widened.

@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from hetdex_cnn.common import Array
+from hetdex_cnn.aliases import Array
 from hetdex_cnn.cutouts.batch import Cutouts, centre
 from hetdex_cnn.errors import ModelError
 from hetdex_cnn.model.ensemble import Model
 from hetdex_cnn.model.networks import ARCHITECTURES, Network, Shape
 from hetdex_cnn.provenance import require_known_format
-from hetdex_cnn.survey.arrays import match, some, take
+from hetdex_cnn.util.arrays import first_few, match, take
 
 CARD, SPLIT, SEEDS, SCATTER = "model.json", "split.npz", "seeds", "seed_scatter.fits"
 RELIABILITY, _EACH_SEED = "reliability.png", f"{SEEDS}/seed{'[0-9]' * 4}"
@@ -51,7 +51,7 @@ def read_checkpoint(path: Path, arch: str = "paper", shape: Shape | None = None)
     network = build(arch, shape or Shape())
     expected = network.state_dict()
     if missing := [name for name in expected if name not in weights]:
-        raise ModelError(f"{path} lacks the layer {some(missing, 3)}.")
+        raise ModelError(f"{path} lacks the layer {first_few(missing, 3)}.")
     for name, value in weights.items():
         if name not in expected or getattr(value, "shape", None) != expected[name].shape:
             raise ModelError(f"{path}: {name} does not fit the {arch} network.")

@@ -10,7 +10,7 @@ import functools
 
 import numpy as np
 
-from hetdex_cnn.common import Array
+from hetdex_cnn.aliases import Array
 from hetdex_cnn.cutouts.batch import HEIGHT
 from hetdex_cnn.model.inputs import CROP
 

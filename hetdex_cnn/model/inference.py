@@ -13,12 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hetdex_cnn.common import Array
+from hetdex_cnn.aliases import Array
 from hetdex_cnn.errors import ModelError
 from hetdex_cnn.model.fourier import POSITIONS, basis, patches
 from hetdex_cnn.model.networks import Inputs, Network
-from hetdex_cnn.resources import allowed_cores
-from hetdex_cnn.survey.arrays import blocks
+from hetdex_cnn.util.arrays import blocks
+from hetdex_cnn.util.workers import allowed_cores
 
 Result = TypeVar("Result")
 

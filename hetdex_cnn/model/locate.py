@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from hetdex_cnn import plugins
 from hetdex_cnn.errors import HetdexCnnError, ModelError
 from hetdex_cnn.provenance import UNKNOWN
-from hetdex_cnn.survey.kept import file_stamp
+from hetdex_cnn.util.resume import file_stamp
 
 if TYPE_CHECKING:
     from hetdex_cnn.model.ensemble import Model

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hetdex_cnn.common import Array
+from hetdex_cnn.aliases import Array
 from hetdex_cnn.cutouts.batch import HEIGHT, TOP_FIBERS, Cutouts, Request
 from hetdex_cnn.errors import InputError
 from hetdex_cnn.model.inputs import CROP, fiber_facts, standardise

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from astropy.table import Table
 
-from hetdex_cnn.common import Array
+from hetdex_cnn.aliases import Array
+from hetdex_cnn.column_names import DEE_MEAN, SCORE, STATUS, UPSTREAM_SCORE
 from hetdex_cnn.release.selection import is_line
 from hetdex_cnn.survey.catalog import FIELDS, Catalog, Field
-from hetdex_cnn.survey.score_tables import DEE_MEAN, SCORE, STATUS, UPSTREAM_SCORE
-from hetdex_cnn.survey.tables import write_table
+from hetdex_cnn.tableio.write import write_table
 
 PASSES, CHECKSUMS = "flag_pass", "SHA256SUMS"
 JOINABLE = ("cnn_lae.txt", "cnn_oii.txt", "cnn_scores.txt")

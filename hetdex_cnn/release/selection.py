@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.common import Array
+from hetdex_cnn.aliases import Array
 from hetdex_cnn.survey.catalog import Catalog
-from hetdex_cnn.survey.layout import SN_LIMIT
+from hetdex_cnn.survey.constants import SN_LIMIT
 
 _F4 = np.float32
 

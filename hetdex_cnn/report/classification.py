@@ -8,10 +8,8 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from hetdex_cnn.analysis.calibration import reliability
-from hetdex_cnn.analysis.metrics import Metrics, confusion
-from hetdex_cnn.analysis.uncertainty import SN_EDGES
-from hetdex_cnn.common import Array
+from hetdex_cnn.aliases import Array
+from hetdex_cnn.model.uncertainty import SN_EDGES
 from hetdex_cnn.report.drawing import (
     BLUE,
     GREEN,
@@ -26,7 +24,9 @@ from hetdex_cnn.report.drawing import (
     panels,
     steps,
 )
-from hetdex_cnn.survey.layout import regimes
+from hetdex_cnn.stats.calibration import reliability
+from hetdex_cnn.stats.metrics import Metrics, confusion
+from hetdex_cnn.survey.constants import regimes
 
 _TWO = ("high", "low")
 

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from hetdex_cnn.common import Array
+from hetdex_cnn.aliases import Array
 from hetdex_cnn.cutouts.batch import HEIGHT, Cutouts
 from hetdex_cnn.model.inputs import CROP, window
 from hetdex_cnn.report.drawing import BLUE, ORANGE, finish, panels
 from hetdex_cnn.status import MEANINGS
-from hetdex_cnn.survey.arrays import blocks
+from hetdex_cnn.util.arrays import blocks
 
 if TYPE_CHECKING:
-    from hetdex_cnn.analysis.gradcam import Explanation
+    from hetdex_cnn.model.gradcam import Explanation
 
 PIXELS: dict[str, Any] = {"cmap": "gray_r", "vmin": -2.5, "vmax": 4}
 HEAT: dict[str, Any] = {"cmap": "magma", "vmin": 0, "vmax": 1}

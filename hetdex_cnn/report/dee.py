@@ -9,13 +9,13 @@ import numpy as np
 from matplotlib.colors import TwoSlopeNorm
 from matplotlib.figure import Figure
 
-from hetdex_cnn.common import Array
+from hetdex_cnn.aliases import Array
+from hetdex_cnn.column_names import DEE_MEAN
 from hetdex_cnn.dee.neighbours import CUT
 from hetdex_cnn.dee.statistic import SN_BINS
 from hetdex_cnn.report.drawing import BLUE, ORANGE, finish, panels, steps
 from hetdex_cnn.report.page import Section, write_page
 from hetdex_cnn.report.populations import REDSHIFT_BINS
-from hetdex_cnn.survey.score_tables import DEE_MEAN
 
 
 def _maps(columns: dict[str, Array]) -> Figure:

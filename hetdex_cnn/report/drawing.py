@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from hetdex_cnn.common import Array
+from hetdex_cnn.aliases import Array
 
 #: Okabe and Ito's colours, which readers with any common colour blindness can tell apart.
 BLUE, ORANGE, GREEN, PINK, SKY, GREY = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#56B4E9", "#999999"

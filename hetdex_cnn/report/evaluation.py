@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.analysis.gradcam import Explanation
-from hetdex_cnn.analysis.metrics import METRICS, PAPER_RECALL
-from hetdex_cnn.common import Array
+from hetdex_cnn.aliases import Array
+from hetdex_cnn.model.gradcam import Explanation
 from hetdex_cnn.report import classification as figures
 from hetdex_cnn.report.cutouts import collapsed_spectra, gallery
 from hetdex_cnn.report.drawing import REGIME_NAMES
 from hetdex_cnn.report.page import Section, figure_files, with_interval, write_page
 from hetdex_cnn.report.populations import distributions
+from hetdex_cnn.stats.metrics import METRICS, PAPER_RECALL
 
 #: Figures that an earlier report in the same folder may have had, and this one may not.
 OPTIONAL_FIGURES = figure_files(

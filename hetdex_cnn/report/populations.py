@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 from matplotlib.figure import Figure
 
-from hetdex_cnn.common import Array
+from hetdex_cnn.aliases import Array
 from hetdex_cnn.report.drawing import (
     BLUE,
     GREEN,
@@ -21,7 +21,7 @@ from hetdex_cnn.report.drawing import (
     steps,
 )
 from hetdex_cnn.survey.catalog import fwhm_kms, log_luminosity
-from hetdex_cnn.survey.layout import SN_LIMIT, regimes
+from hetdex_cnn.survey.constants import SN_LIMIT, regimes
 
 REDSHIFT_BINS = np.linspace(1.9, 3.5, 65)
 THRESHOLDS = {0.3: GREEN, 0.5: BLUE, 0.7: ORANGE}

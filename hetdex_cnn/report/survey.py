@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.common import Array
+from hetdex_cnn.aliases import Array
 from hetdex_cnn.release.products import PASSES
 from hetdex_cnn.report import populations
 from hetdex_cnn.report.page import Section, figure_files, with_interval, write_page

@@ -1,1 +1,1 @@
-"""HETDEX's files: layout, detections, shots, votes, users' tables and the column writer."""
+"""HETDEX's own files: where they lie, and what detection files, shots, spectra and catalogs hold."""

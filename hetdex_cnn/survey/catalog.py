@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hetdex_cnn.common import Array
-from hetdex_cnn.survey.arrays import match, some, take
+from hetdex_cnn.aliases import Array
+from hetdex_cnn.hdf5.files import is_hdf5, open_hdf5
+from hetdex_cnn.survey.constants import redshift
 from hetdex_cnn.survey.detections import DetectionFile
-from hetdex_cnn.survey.hdf5 import is_hdf5, open_hdf5
-from hetdex_cnn.survey.layout import redshift
-from hetdex_cnn.survey.tables import UserTable, read_table
+from hetdex_cnn.tableio.read import UserTable, read_table
+from hetdex_cnn.util.arrays import first_few, match, take
 
 log = logging.getLogger(__name__)
 
@@ -129,7 +129,7 @@ def read_catalog(source: Any, names: Iterable[str] = FIELDS) -> Catalog:
         columns["z_hetdex"] = redshift(columns["wave"])
     catalog = Catalog(table, columns)
     if "source_type" in columns and len(odd := columns["source_type"][~catalog.is_type(*SOURCE_TYPES)]):
-        kinds = some([repr(kind.decode(errors="replace")) for kind in np.unique(odd)])
+        kinds = first_few([repr(kind.decode(errors="replace")) for kind in np.unique(odd)])
         log.warning("%s: %s rows are not LAEs, as their source_type is %s", table.origin, len(odd), kinds)
     return catalog
 

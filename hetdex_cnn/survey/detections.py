@@ -12,16 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.common import Array
+from hetdex_cnn.aliases import Array
 from hetdex_cnn.errors import InputError
-from hetdex_cnn.provenance import require_known_format
-from hetdex_cnn.survey.conditions import Condition
-from hetdex_cnn.survey.hdf5 import is_simulated, open_hdf5, read_rows, require_table, scan
-from hetdex_cnn.survey.lookup import RowFinder
+from hetdex_cnn.hdf5.files import is_simulated, open_hdf5, read_rows, require_table, scan
+from hetdex_cnn.hdf5.lookup import RowFinder
+from hetdex_cnn.provenance import RECORD, require_known_format
+from hetdex_cnn.tableio.where import Condition
 
 FIBER_COLUMNS = ("multiframe", "fiber_id", "expnum", "fibnum", "wavein", "weight")
-#: The attribute of ``/Detections`` that holds, as JSON, the provenance of each column that we added.
-RECORD = "hetdex_cnn"
 HDR3_SN_FACTOR = np.float32(1.07)
 
 

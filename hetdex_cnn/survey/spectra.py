@@ -6,12 +6,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from hetdex_cnn.common import Array
+from hetdex_cnn.aliases import Array
 from hetdex_cnn.errors import InputError
-from hetdex_cnn.survey.arrays import blocks, match
-from hetdex_cnn.survey.layout import SPECTRUM_WAVE
-from hetdex_cnn.survey.lookup import RowFinder
-from hetdex_cnn.survey.ranges import RangeFile, at_every_byte
+from hetdex_cnn.hdf5.lookup import RowFinder
+from hetdex_cnn.hdf5.ranges import RangeFile, at_every_byte
+from hetdex_cnn.survey.constants import SPECTRUM_WAVE
+from hetdex_cnn.util.arrays import blocks, match
 
 #: Bins of 2 Å: 50 Å on each side of the line.
 BINS = 50

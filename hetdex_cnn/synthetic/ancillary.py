@@ -11,11 +11,11 @@ import numpy as np
 from astropy.table import Table, vstack
 from scipy.special import expit
 
-from hetdex_cnn.common import Array
-from hetdex_cnn.survey.layout import redshift
-from hetdex_cnn.survey.tables import write_table
-from hetdex_cnn.survey.votes import KEEP, THROWBACK, WORKFLOW
+from hetdex_cnn.aliases import Array
+from hetdex_cnn.labels.votes import KEEP, THROWBACK, WORKFLOW
+from hetdex_cnn.survey.constants import redshift
 from hetdex_cnn.synthetic.sources import OII
+from hetdex_cnn.tableio.write import write_table
 
 _MEASURED = ["detectid", "shotid", "ra", "dec", "wave", "sn", "chi2", "chi2fib", "flux", "flux_err"]
 _MEASURED += ["flux_noise_1sigma", "linewidth", "continuum", "apcor", "weight", "multiframe"]

@@ -12,11 +12,10 @@ from collections.abc import Iterator
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from hetdex_cnn.common import Array
+from hetdex_cnn.aliases import Array
 from hetdex_cnn.cutouts.batch import TOP_FIBERS, WIDTH, Cutouts
 from hetdex_cnn.status import Status, flag
-from hetdex_cnn.survey.arrays import blocks
-from hetdex_cnn.survey.layout import SN_LIMIT
+from hetdex_cnn.survey.constants import SN_LIMIT
 from hetdex_cnn.synthetic import instrument as virus
 from hetdex_cnn.synthetic.artifacts import background_faults
 from hetdex_cnn.synthetic.families import FAMILIES, NAMES
@@ -24,6 +23,7 @@ from hetdex_cnn.synthetic.fit import fit_lines
 from hetdex_cnn.synthetic.scene import CENTRE, OWN_ROWS, ROW, SIGNIFICANCE, Scene
 from hetdex_cnn.synthetic.shot import Shot, Sites
 from hetdex_cnn.synthetic.sources import DETECTION_LIMIT, lae_counts
+from hetdex_cnn.util.arrays import blocks
 
 #: The tail begins below the limit, because the fit's free position, centre and width add to a peak.
 _TAIL = DETECTION_LIMIT - 0.8

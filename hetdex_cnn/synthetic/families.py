@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtr
 
-from hetdex_cnn.common import Array
+from hetdex_cnn.aliases import Array
 from hetdex_cnn.synthetic import artifacts, sources
 from hetdex_cnn.synthetic import instrument as virus
 from hetdex_cnn.synthetic.scene import Scene

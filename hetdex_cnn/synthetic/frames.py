@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.common import Array
-from hetdex_cnn.survey.layout import FIBERS_PER_AMPLIFIER, shot_name
+from hetdex_cnn.aliases import Array
+from hetdex_cnn.survey.constants import FIBERS_PER_AMPLIFIER
+from hetdex_cnn.survey.paths import shot_name
 from hetdex_cnn.synthetic import formats
 from hetdex_cnn.synthetic import instrument as virus
 from hetdex_cnn.synthetic.fit import REACH, WINDOW

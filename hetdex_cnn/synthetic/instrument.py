@@ -6,7 +6,7 @@ import functools
 
 import numpy as np
 
-from hetdex_cnn.common import Array
+from hetdex_cnn.aliases import Array
 
 DETECTOR = 1032
 READ_NOISE = 3.0  # electrons

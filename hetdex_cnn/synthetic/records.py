@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.common import Array
-from hetdex_cnn.survey.layout import FIBERS_PER_AMPLIFIER, SPECTRUM_WAVE
+from hetdex_cnn.aliases import Array
+from hetdex_cnn.survey.constants import FIBERS_PER_AMPLIFIER, SPECTRUM_WAVE
 from hetdex_cnn.synthetic import instrument as virus
 from hetdex_cnn.synthetic.candidates import Found
 from hetdex_cnn.synthetic.families import IS_REAL, NAMES

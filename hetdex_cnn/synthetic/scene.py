@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from hetdex_cnn.common import Array
+from hetdex_cnn.aliases import Array
 from hetdex_cnn.synthetic import instrument as virus
 from hetdex_cnn.synthetic.shot import Shot, Sites
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.common import Array
+from hetdex_cnn.aliases import Array
 from hetdex_cnn.errors import require_within
-from hetdex_cnn.survey.layout import FIBERS_PER_AMPLIFIER
+from hetdex_cnn.survey.constants import FIBERS_PER_AMPLIFIER
 from hetdex_cnn.synthetic import instrument as virus
 
 #: No point has more fibres than this within the aperture.

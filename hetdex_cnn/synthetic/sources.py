@@ -7,8 +7,8 @@ import functools
 import numpy as np
 from scipy.special import ndtr
 
-from hetdex_cnn.common import Array
-from hetdex_cnn.survey.layout import redshift
+from hetdex_cnn.aliases import Array
+from hetdex_cnn.survey.constants import redshift
 from hetdex_cnn.synthetic import instrument as virus
 from hetdex_cnn.synthetic.scene import SIGNIFICANCE, Scene
 from hetdex_cnn.synthetic.shot import Shot

@@ -1,1 +1,1 @@
-"""Labels, splits and fitting."""
+"""Recipes, splits and fitting."""

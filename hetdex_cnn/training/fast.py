@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from hetdex_cnn.common import Array
+from hetdex_cnn.aliases import Array
 from hetdex_cnn.model.fourier import POSITIONS, basis, patches
 from hetdex_cnn.model.inference import pooling_matrix
 from hetdex_cnn.model.networks import Network

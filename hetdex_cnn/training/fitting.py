@@ -14,14 +14,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits as cross_entropy
 
-from hetdex_cnn.common import Array
+from hetdex_cnn.aliases import Array
 from hetdex_cnn.errors import InputError
 from hetdex_cnn.model.inference import one_blas_thread, runnable, torch_threads
 from hetdex_cnn.model.networks import Inputs, Network
-from hetdex_cnn.survey.arrays import blocks
 from hetdex_cnn.training.fast import training_logits
 from hetdex_cnn.training.recipe import Recipe
 from hetdex_cnn.training.splits import HORIZONTAL, VERTICAL
+from hetdex_cnn.util.arrays import blocks
 
 CURVES = ("train_loss", "train_accuracy", "validation_loss", "validation_accuracy", "learning_rate")
 

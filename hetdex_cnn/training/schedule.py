@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from hetdex_cnn.errors import HetdexCnnError
-from hetdex_cnn.resources import process_pool
 from hetdex_cnn.training.fitting import Examples, Fit
+from hetdex_cnn.util.workers import process_pool
 
 _TURN_SECONDS = 1.0
 

@@ -6,9 +6,9 @@ import logging
 
 import numpy as np
 
-from hetdex_cnn.common import Array
+from hetdex_cnn.aliases import Array
 from hetdex_cnn.errors import InputError
-from hetdex_cnn.survey.layout import regimes
+from hetdex_cnn.survey.constants import regimes
 from hetdex_cnn.training.recipe import Recipe
 
 log = logging.getLogger(__name__)

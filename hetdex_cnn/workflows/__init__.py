@@ -1,1 +1,1 @@
-"""The public calls that span layers."""
+"""Every public call, one module each."""

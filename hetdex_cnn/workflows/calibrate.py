@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.analysis.calibration import FEWEST, REGIMES, calibration_of, fit_calibration, probabilities
-from hetdex_cnn.common import PathLike, Progress, no_progress
-from hetdex_cnn.cutouts.source import Selection
+from hetdex_cnn.aliases import PathLike, Progress, no_progress
+from hetdex_cnn.cutouts.selection import Selection
 from hetdex_cnn.errors import InputError
+from hetdex_cnn.labels.tables import read_labels
 from hetdex_cnn.model import folder as stored
 from hetdex_cnn.model.ensemble import Model
 from hetdex_cnn.model.familiarity import fit_limits
@@ -21,8 +21,10 @@ from hetdex_cnn.model.locate import load_model
 from hetdex_cnn.provenance import provenance
 from hetdex_cnn.report.classification import reliability_figure
 from hetdex_cnn.report.drawing import save
-from hetdex_cnn.survey.outputs import check_output, new_folder
-from hetdex_cnn.training.sample import labelled_candidates, load_sample, read_labels
+from hetdex_cnn.stats.calibration import FEWEST, REGIMES, calibration_of, fit_calibration, probabilities
+from hetdex_cnn.training.sample import labelled_candidates, load_sample
+from hetdex_cnn.util.outputs import new_folder
+from hetdex_cnn.workflows.outputs import check_output
 
 log = logging.getLogger(__name__)
 

@@ -9,21 +9,23 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.common import Array, PathLike, Progress, no_progress
-from hetdex_cnn.cutouts.source import Selection
+from hetdex_cnn.aliases import Array, PathLike, Progress, no_progress
+from hetdex_cnn.column_names import DEE_MEAN
+from hetdex_cnn.cutouts.selection import Selection
 from hetdex_cnn.dee.inputs import Lines, open_lines
 from hetdex_cnn.dee.maps import SavedMap, read_map, write_map
 from hetdex_cnn.dee.neighbours import CUT, team_agreement
 from hetdex_cnn.dee.statistic import Points, spread_votes
 from hetdex_cnn.errors import InputError
+from hetdex_cnn.labels.votes import read_dee_prob
 from hetdex_cnn.provenance import provenance
-from hetdex_cnn.survey.arrays import match, take
-from hetdex_cnn.survey.layout import SN_LIMIT, redshift
-from hetdex_cnn.survey.outputs import check_output, new_folder
-from hetdex_cnn.survey.score_tables import DEE_MEAN
+from hetdex_cnn.survey.constants import SN_LIMIT, redshift
 from hetdex_cnn.survey.spectra import BINS
-from hetdex_cnn.survey.tables import check_table_output, read_table, write_table
-from hetdex_cnn.survey.votes import read_dee_prob
+from hetdex_cnn.tableio.read import read_table
+from hetdex_cnn.tableio.write import write_table
+from hetdex_cnn.util.arrays import match, take
+from hetdex_cnn.util.outputs import new_folder
+from hetdex_cnn.workflows.outputs import check_output, check_table_output
 
 log = logging.getLogger(__name__)
 

@@ -7,16 +7,17 @@ from pathlib import Path
 
 import numpy as np
 
-from hetdex_cnn.common import PathLike, Progress, no_progress
+from hetdex_cnn.aliases import PathLike, Progress, no_progress
+from hetdex_cnn.column_names import SCORE
 from hetdex_cnn.report.cutouts import gallery
 from hetdex_cnn.report.drawing import save
-from hetdex_cnn.scoring.annotate import annotate
-from hetdex_cnn.survey.layout import release_files
-from hetdex_cnn.survey.outputs import new_file
-from hetdex_cnn.survey.score_tables import SCORE, read_scores
-from hetdex_cnn.synthetic.survey import simulate
+from hetdex_cnn.scores.tables import read_scores
+from hetdex_cnn.survey.paths import release_files
+from hetdex_cnn.util.outputs import new_file
+from hetdex_cnn.workflows.annotate import annotate
 from hetdex_cnn.workflows.explain import explain
 from hetdex_cnn.workflows.release import make_release
+from hetdex_cnn.workflows.simulate import simulate
 
 log = logging.getLogger(__name__)
 

@@ -10,28 +10,30 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.analysis import comparison
-from hetdex_cnn.analysis.calibration import calibration_of, probabilities, reliability
-from hetdex_cnn.analysis.gradcam import grad_cam
-from hetdex_cnn.analysis.metrics import confusion, intervals, recovery, table6
-from hetdex_cnn.analysis.uncertainty import subsample
-from hetdex_cnn.common import Array, PathLike, Progress, no_progress
+from hetdex_cnn.aliases import Array, PathLike, Progress, no_progress
 from hetdex_cnn.cutouts.catalogs import CatalogSource, DetectionsSource
 from hetdex_cnn.cutouts.gather import gather
 from hetdex_cnn.cutouts.inputs import open_source, select
-from hetdex_cnn.cutouts.source import Selection
+from hetdex_cnn.cutouts.selection import Selection
 from hetdex_cnn.errors import InputError
+from hetdex_cnn.labels.tables import Labels, read_labels
 from hetdex_cnn.model.ensemble import Model
 from hetdex_cnn.model.folder import other_seeds, trained_on
+from hetdex_cnn.model.gradcam import grad_cam
 from hetdex_cnn.model.locate import load_model
+from hetdex_cnn.model.uncertainty import subsample
 from hetdex_cnn.provenance import provenance
 from hetdex_cnn.report.evaluation import EXAMPLES, OPTIONAL_FIGURES, Evidence, write_evaluation_report
-from hetdex_cnn.scoring.columns import Uncertainty
-from hetdex_cnn.survey.arrays import match
+from hetdex_cnn.scores.extra_columns import Uncertainty
+from hetdex_cnn.stats import comparison
+from hetdex_cnn.stats.calibration import calibration_of, probabilities, reliability
+from hetdex_cnn.stats.metrics import confusion, intervals, recovery, table6
 from hetdex_cnn.survey.catalog import read_catalog
-from hetdex_cnn.survey.layout import redshift, regimes
-from hetdex_cnn.survey.outputs import check_output, new_folder
-from hetdex_cnn.training.sample import Labels, Sample, labelled_candidates, load_sample, read_labels
+from hetdex_cnn.survey.constants import redshift, regimes
+from hetdex_cnn.training.sample import Sample, labelled_candidates, load_sample
+from hetdex_cnn.util.arrays import match
+from hetdex_cnn.util.outputs import new_folder
+from hetdex_cnn.workflows.outputs import check_output
 
 _COLUMNS = (*comparison.FOREST_COLUMNS, "plya_classification")
 

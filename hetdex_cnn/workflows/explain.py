@@ -9,20 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.analysis.gradcam import Explanation, grad_cam
-from hetdex_cnn.common import PathLike, Progress, no_progress
+from hetdex_cnn.aliases import PathLike, Progress, no_progress
 from hetdex_cnn.cutouts.batch import Cutouts
 from hetdex_cnn.cutouts.gather import gather
 from hetdex_cnn.cutouts.inputs import select
-from hetdex_cnn.cutouts.source import Selection
+from hetdex_cnn.cutouts.selection import Selection
 from hetdex_cnn.errors import InputError
 from hetdex_cnn.model.ensemble import Model
+from hetdex_cnn.model.gradcam import Explanation, grad_cam
 from hetdex_cnn.model.inputs import CROP
 from hetdex_cnn.provenance import provenance
-from hetdex_cnn.scoring.run import choose_model
+from hetdex_cnn.scores.run import choose_model
 from hetdex_cnn.status import usable
-from hetdex_cnn.survey.arrays import some
-from hetdex_cnn.survey.outputs import check_output, new_folder
+from hetdex_cnn.util.arrays import first_few
+from hetdex_cnn.util.outputs import new_folder
+from hetdex_cnn.workflows.outputs import check_output
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,9 @@ def _explained(
         chosen = choose_model(candidates, model, device)
         if len(unknown := candidates.detectid[candidates.rows < 0]):
             log.warning(
-                "%s ids are not in the input, so their maps are empty: %s", len(unknown), some(unknown, 20)
+                "%s ids are not in the input, so their maps are empty: %s",
+                len(unknown),
+                first_few(unknown, 20),
             )
         cutouts = gather(candidates, dataclasses.replace(chosen.request, fiber_width=CROP), jobs)
     return grad_cam(chosen, cutouts, jobs, progress), cutouts, chosen

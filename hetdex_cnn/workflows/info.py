@@ -11,14 +11,15 @@ from typing import Any
 import numpy as np
 
 from hetdex_cnn import plugins
-from hetdex_cnn.common import Array, PathLike
+from hetdex_cnn.aliases import Array, PathLike
 from hetdex_cnn.cutouts.inputs import open_source
 from hetdex_cnn.cutouts.stored import StoredCutouts
+from hetdex_cnn.hdf5.files import is_hdf5, open_hdf5
+from hetdex_cnn.provenance import RECORD
+from hetdex_cnn.scores.tables import model_columns
 from hetdex_cnn.status import MEANINGS, count_bits, usable
-from hetdex_cnn.survey.detections import RECORD, DetectionFile
-from hetdex_cnn.survey.hdf5 import is_hdf5, open_hdf5
-from hetdex_cnn.survey.score_tables import model_columns
-from hetdex_cnn.survey.tables import read_table
+from hetdex_cnn.survey.detections import DetectionFile
+from hetdex_cnn.tableio.read import read_table
 
 
 def _status(status: Array) -> dict[str, Any]:

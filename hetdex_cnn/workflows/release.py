@@ -7,21 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.analysis.calibration import calibration_of, probabilities
-from hetdex_cnn.analysis.outliers import standing_out
-from hetdex_cnn.analysis.purity import choose_threshold
-from hetdex_cnn.common import Array, PathLike
+from hetdex_cnn.aliases import Array, PathLike
+from hetdex_cnn.column_names import DEE_MEAN, PROBABILITY, SCORE, STATUS
 from hetdex_cnn.errors import InputError
 from hetdex_cnn.model.locate import model_behind
 from hetdex_cnn.provenance import model_facts, provenance
 from hetdex_cnn.release import products
-from hetdex_cnn.release.scores import join_scores
 from hetdex_cnn.release.selection import select_candidates
 from hetdex_cnn.report.survey import OPTIONAL_FIGURES, write_survey_report
+from hetdex_cnn.scores.into_catalog import join_scores
+from hetdex_cnn.stats.calibration import calibration_of, probabilities
+from hetdex_cnn.stats.outliers import standing_out
+from hetdex_cnn.stats.purity import choose_threshold
 from hetdex_cnn.status import Status
 from hetdex_cnn.survey.catalog import Catalog, read_catalog
-from hetdex_cnn.survey.outputs import check_output, new_folder
-from hetdex_cnn.survey.score_tables import DEE_MEAN, PROBABILITY, SCORE, STATUS
+from hetdex_cnn.util.outputs import new_folder
+from hetdex_cnn.workflows.outputs import check_output
 
 DEFAULT_THRESHOLD = 0.5
 

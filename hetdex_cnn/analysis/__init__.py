@@ -1,1 +1,0 @@
-"""Metrics, calibration, Grad-CAM++ and Monte Carlo uncertainty."""

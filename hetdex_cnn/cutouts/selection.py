@@ -1,0 +1,63 @@
+"""Which rows of an input to take, and where their pixels are."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from hetdex_cnn.aliases import Array, PathLike
+from hetdex_cnn.errors import InputError
+from hetdex_cnn.survey.paths import parse_shotid
+from hetdex_cnn.tableio.read import read_table
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which rows of an input to take, and where their pixels are. Every field is optional.
+
+    Attributes
+    ----------
+    detectid
+        Ids, or a table or file of them (``--dets``). Results follow their order.
+    shotid
+        One shot or several, as ``20190208035`` or ``"20190208v035"``.
+    where
+        A condition in PyTables' syntax, such as ``"(sn >= 4.8) & (chi2 < 2.5)"``.
+    root
+        The survey's folder, in which ids are looked up.
+    shots
+        The folder of the shot files.
+    cutouts
+        Stored cutouts to use in place of the shot files.
+    """
+
+    detectid: Any = None
+    shotid: Any = None
+    where: str | None = None
+    root: PathLike | None = None
+    shots: PathLike | None = None
+    cutouts: Any = None
+
+    @classmethod
+    def of(cls, selection: Selection | None, **keywords: Any) -> Selection:
+        """A call's ``selection``, with those of its other keywords that were given laid over it."""
+        if selection is not None and not isinstance(selection, cls):
+            raise InputError(f"`selection=` takes a Selection, not {type(selection).__name__}.")
+        given = {name: value for name, value in keywords.items() if value is not None}
+        return dataclasses.replace(selection or cls(), **given)
+
+    @property
+    def chooses_rows(self) -> bool:
+        """Whether it may leave some of an input's rows out."""
+        return any(value is not None for value in (self.detectid, self.shotid, self.where))
+
+    def ids(self) -> Array | None:
+        return None if self.detectid is None else read_table(self.detectid).ids()
+
+    def shotids(self) -> Array | None:
+        if self.shotid is None:
+            return None
+        return np.array([parse_shotid(shot) for shot in np.atleast_1d(self.shotid)], np.int64)

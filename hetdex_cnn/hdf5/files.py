@@ -1,0 +1,140 @@
+"""Opening HDF5 files, with errors that name the cause."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from hetdex_cnn.aliases import Array, PathLike
+from hetdex_cnn.errors import FileInUseError, InputError
+from hetdex_cnn.hdf5.journal import needs_recovery
+from hetdex_cnn.hdf5.superblock import find_superblock
+from hetdex_cnn.provenance import SIMULATED_MARK
+from hetdex_cnn.util.arrays import blocks
+from hetdex_cnn.util.files import require_file
+
+HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5")
+BLOCK_BYTES = 8 << 20
+#: Reading through a gap this small is cheaper than another call to the library.
+_GAP_BYTES = 32 << 10
+
+
+def is_hdf5(source: object) -> bool:
+    """Whether ``source`` is the path of a file that is HDF5, or is named as if it were."""
+    if not isinstance(source, str | os.PathLike) or os.path.isdir(source):
+        return False
+    if os.fspath(source).lower().endswith(HDF5_SUFFIXES):
+        return True
+    if not (os.path.isfile(source) and os.access(source, os.R_OK)):
+        return False
+    with open(source, "rb", buffering=0) as file:
+        return find_superblock(file.fileno()) is not None
+
+
+def require_whole(fd: int, path: PathLike) -> None:
+    """Refuse a file that is not HDF5, is cut short, or is in the middle of one of our writes."""
+    superblock, size = find_superblock(fd), os.fstat(fd).st_size
+    if superblock is None:
+        raise InputError(f"{path} is not an HDF5 file.")
+    if needs_recovery(fd):
+        raise InputError(
+            f"{path} is in the middle of a write by hetdex-cnn. If that run is gone, nothing is lost: "
+            f"run `hetdex-cnn annotate --recover {shlex.quote(str(path))}`."
+        )
+    if size < superblock.end:
+        raise InputError(f"{path} is truncated: HDF5 expects more than its {size:,} bytes. Copy it again.")
+
+
+@contextmanager
+def reading(path: PathLike) -> Iterator[None]:
+    """Turn the HDF5 library's complaints about ``path`` into our errors."""
+    import tables
+
+    try:
+        yield
+    except tables.HDF5ExtError as error:
+        if "lock" in str(error).replace("block", ""):
+            raise FileInUseError(
+                f"{path} cannot be locked for reading: another program is writing to it, or the file "
+                "system has no locks (then set HDF5_USE_FILE_LOCKING=FALSE)."
+            ) from error
+        raise InputError(f"{path} is damaged: {str(error).strip().splitlines()[-1]}") from error
+
+
+@contextmanager
+def open_hdf5(source: Any) -> Iterator[Any]:
+    """A PyTables file for reading. One that the caller opened is used as it is, and left open."""
+    import tables
+
+    if isinstance(source, tables.File):
+        if not source.isopen:
+            raise InputError(f"{source.filename} has been closed.")
+        yield source
+        return
+    require_file(source)
+    with open(source, "rb", buffering=0) as file:
+        require_whole(file.fileno(), source)
+    with reading(source):
+        try:
+            h5 = tables.open_file(os.fspath(source), "r")
+        except ValueError as error:
+            raise FileInUseError(
+                f"{source} is open for writing here. Close it, or pass the handle."
+            ) from error
+    with h5:
+        yield h5
+
+
+def is_simulated(h5: Any) -> bool:
+    return bool(getattr(h5.root._v_attrs, SIMULATED_MARK, False))
+
+
+def require_table(h5: Any, where: str, columns: Iterable[str] = ()) -> Any:
+    """The PyTables table at ``where``, through soft links, once it is known to have ``columns``."""
+    import tables
+
+    with reading(h5.filename):
+        node = h5.get_node(where) if where in h5 else None
+        if isinstance(node, tables.link.SoftLink):
+            node = None if node.is_dangling() else node.dereference()
+    if not isinstance(node, tables.Table):
+        raise InputError(f"{h5.filename} has no {where} table.")
+    require_columns(node.colnames, columns, f"{h5.filename}: {where}")
+    return node
+
+
+def require_columns(present: Iterable[str], wanted: Iterable[str], origin: str) -> None:
+    missing = [name for name in wanted if name not in present]
+    if missing:
+        raise InputError(f"{origin} has no column {', '.join(missing)}.")
+
+
+def scan(table: Any) -> Iterator[tuple[slice, Array]]:
+    """A whole table, block by block."""
+    for block in blocks(int(table.nrows), max(1, BLOCK_BYTES // int(table.rowsize))):
+        with reading(table._v_file.filename):
+            yield block, table.read(block.start, block.stop)
+
+
+def read_rows(table: Any, rows: Array, columns: Iterable[str] | None = None) -> Array:
+    """Some columns of some rows, in the order of ``rows``, in bounded memory."""
+    names = list(table.colnames if columns is None else columns)
+    out = np.empty(len(rows), [(name, table.dtype[name]) for name in names])
+    if len(rows) == 0:
+        return out
+    order = np.argsort(rows, kind="stable")
+    ranked, size = rows[order], int(table.rowsize)
+    apart = (np.diff(ranked) > 1 + _GAP_BYTES // size) | (np.diff(ranked // max(1, BLOCK_BYTES // size)) > 0)
+    edges = [0, *(np.flatnonzero(apart) + 1).tolist(), len(rows)]
+    with reading(table._v_file.filename):
+        for low, high in zip(edges, edges[1:], strict=False):
+            first = int(ranked[low])
+            block = table.read(first, int(ranked[high - 1]) + 1)
+            for name in names:
+                out[name][order[low:high]] = block[name][ranked[low:high] - first]
+    return out

@@ -1,0 +1,1 @@
+"""Scoring runs, extra columns, and every join of score tables."""

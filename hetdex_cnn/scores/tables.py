@@ -1,0 +1,184 @@
+"""Finished columns, from one table or from thousands of parts."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hetdex_cnn.aliases import Array, Progress, no_progress
+from hetdex_cnn.column_names import DEE_MEAN, PROBABILITY, SCATTER, SCORE, STATUS, UPSTREAM_SCORE, from_model
+from hetdex_cnn.errors import InputError
+from hetdex_cnn.provenance import NO_MODEL, UNKNOWN
+from hetdex_cnn.status import HIGHEST_SCORE, Status, flag, usable
+from hetdex_cnn.tableio.read import UserTable, read_table
+from hetdex_cnn.tableio.write import tables_in
+from hetdex_cnn.util.arrays import first_few, run_starts
+
+log = logging.getLogger(__name__)
+
+#: Two runs of one model on the same pixels agree within this.
+SAME = 1e-5
+
+
+@dataclass
+class Scores:
+    """Columns for distinct, rising ids, with the provenance of each."""
+
+    detectid: Array
+    columns: dict[str, Array]
+    facts: dict[str, Any]
+    #: How many tables they came from.
+    parts: int
+
+    def require_same_sky(self, simulated: bool, place: object) -> None:
+        """Simulated ids lie in the survey's own ranges, so they would join to real rows."""
+        if self.facts.get("simulated") and not simulated:
+            raise InputError(
+                f"These scores are of simulated data, and {place} is not marked as simulated. Of tables, "
+                "only FITS and ECSV keep that mark."
+            )
+
+
+@dataclass
+class _Parts:
+    ids: list[Array] = field(default_factory=list)
+    columns: list[dict[str, Array]] = field(default_factory=list)
+    facts: list[dict[str, Any]] = field(default_factory=list)
+
+    def add(self, ids: Array, columns: dict[str, Array], table: UserTable) -> None:
+        self.ids.append(ids)
+        self.columns.append(columns)
+        self.facts.append({"origin": table.origin, **table.meta})
+
+
+def read_scores(sources: Any, progress: Progress = no_progress) -> list[Scores]:
+    """The CNN's columns and ``dee_mean``, as far as the tables (or folders of tables) hold them."""
+    tables: list[Any] = []
+    for source in sources if isinstance(sources, list | tuple) else [sources]:
+        folder = isinstance(source, str | os.PathLike) and os.path.isdir(source)
+        tables += tables_in(Path(source)) if folder else [source]
+    if not tables:
+        raise InputError("--scores names no table.")
+    cnn, dee = _Parts(), _Parts()
+    for done, source in enumerate(tables, start=1):
+        table = read_table(source)
+        ids, columns = table.ids(), model_columns(table)
+        if columns:
+            cnn.add(ids, columns, table)
+        if table.find(DEE_MEAN):
+            dee.add(ids, {DEE_MEAN: unit_interval(table.numbers(DEE_MEAN))}, table)
+        elif not columns:
+            raise InputError(f"{table.origin} has no column {SCORE}, {UPSTREAM_SCORE}, p_cnn or {DEE_MEAN}.")
+        progress(done, len(tables))
+    return [_merge(parts, modelled=parts is cnn) for parts in (cnn, dee) if parts.ids]
+
+
+def unit_interval(values: Array) -> Array:
+    """``values``, with NaN for the placeholders (-1, -999) that lie outside 0 to 1."""
+    return np.where((values >= 0) & (values <= 1), values, np.float32(np.nan))
+
+
+def model_columns(table: UserTable) -> dict[str, Array]:
+    """The table's ``cnn_`` columns, with score and status made to agree; none if it has no score."""
+    name = table.find(SCORE, UPSTREAM_SCORE, "p_cnn")
+    if name is None:
+        return {}
+    # Upstream's "unscored" is exactly 1, which a true score may also become once it is rounded.
+    raw = table.numbers(name, dtype=np.float32 if table.find(SCORE) else np.float64)
+    score = unit_interval(raw).astype(np.float32, copy=False)
+    if not table.find(SCORE, f"{UPSTREAM_SCORE}_Fold_1"):
+        score[raw == 1] = np.nan
+    if np.count_nonzero(raw > 1) > len(raw) / 2:
+        raise InputError(f"{table.origin}: most values of {name} are above 1. Scores must be 0 to 1.")
+    if dropped := np.count_nonzero(np.isnan(score) & ~np.isnan(raw)):
+        log.warning(
+            "%s: %s values of %s are placeholders, and were read as unscored", table.origin, dropped, name
+        )
+    status = np.zeros(len(score), np.int32)
+    if table.find(STATUS):
+        status = np.nan_to_num(table.numbers(STATUS)).astype(np.int32)
+    flag(status, np.isnan(score) & usable(status), Status.MISSING)
+    score[~usable(status)] = np.nan
+    columns = {SCORE: np.minimum(score, HIGHEST_SCORE), STATUS: status}
+    for extra in _added_columns(table):
+        columns[extra] = np.where(usable(status), table.numbers(extra), np.float32(np.nan))
+    return columns
+
+
+def _added_columns(table: UserTable) -> list[str]:
+    """What ``--add`` wrote: our own columns, and any other ``cnn_`` column in a table that we made."""
+    ours = [name for name in table.names if from_model(name)] if "package_version" in table.meta else []
+    named = [name for name in (PROBABILITY, SCATTER) if table.find(name)]
+    return [name for name in dict.fromkeys(named + ours) if name not in (SCORE, STATUS)]
+
+
+def drop_partial_probability(columns: dict[str, Any]) -> None:
+    log.warning("cnn_prob was estimated part by part, so it is left out: add it to the whole with --add prob")
+    del columns[PROBABILITY]
+
+
+def _merge(parts: _Parts, *, modelled: bool) -> Scores:
+    facts = _one_origin(parts.facts) if modelled else parts.facts[0]
+    names = dict.fromkeys(name for columns in parts.columns for name in columns)
+    if len(parts.ids) > 1 and PROBABILITY in names:
+        drop_partial_probability(names)
+    sizes = [len(ids) for ids in parts.ids]
+    ids = _joined(parts.ids)
+    columns = {
+        name: _joined(
+            [
+                c.pop(name) if name in c else np.full(n, np.nan, "f4")
+                for c, n in zip(parts.columns, sizes, strict=True)
+            ]
+        )
+        for name in names
+    }
+    if not np.all(ids[1:] > ids[:-1]):
+        order = np.argsort(ids, kind="stable")
+        ids, columns = ids[order], {name: values[order] for name, values in columns.items()}
+    if np.any(ids[1:] == ids[:-1]):
+        ids, columns = _without_repeats(ids, columns, next(iter(names)))
+    facts = {key: facts[key] for key in (*NO_MODEL, "options") if key in facts}
+    if any(part.get("simulated") for part in parts.facts):
+        facts["simulated"] = True
+    return Scores(ids, columns, facts, len(sizes))
+
+
+def _joined(arrays: list[Array]) -> Array:
+    """One array. The list is emptied, so that survey-sized parts are not held twice for long."""
+    out = np.concatenate(arrays)
+    arrays.clear()
+    return out
+
+
+def _one_origin(facts: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    by_model = {part.get("model_sha256", UNKNOWN): part for part in facts}
+    if len(by_model) > 1:
+        made = "; ".join(
+            f"{p.get('model', UNKNOWN)} ({sha[:8]}) made {p['origin']}" for sha, p in by_model.items()
+        )
+        raise InputError(
+            f"The score tables come from {len(by_model)} models, which one column never mixes: {made}."
+        )
+    if UNKNOWN in by_model and len(facts) > 1:
+        log.warning("these %s tables record no model, and are taken to come from one", len(facts))
+    return {**NO_MODEL, **facts[0]}
+
+
+def _without_repeats(ids: Array, columns: dict[str, Array], main: str) -> tuple[Array, dict[str, Array]]:
+    """One row an id. A value beats none; two values that disagree are refused."""
+    values, first = columns[main], run_starts(ids)
+    clash = np.fmax.reduceat(values, first) - np.fmin.reduceat(values, first) > SAME
+    if clash.any():
+        raise InputError(
+            f"{clash.sum():,} ids are repeated with different {main}: {first_few(ids[first[clash]])}."
+        )
+    log.warning("%s repeated rows of %s agree, and were used once", f"{len(ids) - len(first):,}", main)
+    best = np.lexsort((np.isnan(values), ids))[first]
+    return ids[best], {name: column[best] for name, column in columns.items()}

@@ -1,0 +1,1 @@
+"""Statistics on scores: metrics, calibration, purity and completeness."""

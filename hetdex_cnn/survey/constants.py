@@ -1,0 +1,25 @@
+"""The survey's constants, and the paper's two regimes of S/N."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from hetdex_cnn.aliases import Array
+
+LYMAN_ALPHA = 1215.67  # Å
+FIBERS_PER_AMPLIFIER = 112
+#: The grid of the 1D spectra, Å.
+SPECTRUM_WAVE = 3470.0 + 2.0 * np.arange(1036)
+#: The catalog's lowest S/N, and the top of the paper's low-S/N regime.
+SN_LIMIT, SN_SPLIT = 4.8, 5.5
+
+
+def regimes(sn: Array) -> dict[str, Array]:
+    """The paper's S/N regimes as masks. An unknown S/N counts as combined only; one below 4.8 in none."""
+    sn = np.asarray(sn, np.float32)
+    return {"high": sn > SN_SPLIT, "low": (sn >= SN_LIMIT) & (sn <= SN_SPLIT), "combined": ~(sn < SN_LIMIT)}
+
+
+def redshift(wave: Array) -> Array:
+    """The redshift of a line at ``wave`` Å, if it is Lyman-alpha."""
+    return wave / LYMAN_ALPHA - 1

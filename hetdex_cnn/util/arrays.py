@@ -1,0 +1,58 @@
+"""Joins and groups on plain arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from hetdex_cnn.aliases import Array
+
+
+def match(wanted: Array, keys: Array) -> Array:
+    """For each of ``wanted``, the index of its first occurrence in ``keys``, or -1."""
+    if len(keys) == 0:
+        return np.full(len(wanted), -1)
+    order = None if np.all(keys[1:] >= keys[:-1]) else np.argsort(keys, kind="stable")
+    ranked = keys if order is None else keys[order]
+    at = np.searchsorted(ranked, wanted)
+    np.minimum(at, len(keys) - 1, out=at)
+    absent = ranked[at] != wanted
+    if order is not None:
+        at = order[at]
+    at[absent] = -1
+    return at
+
+
+def take(values: Array, at: Array, fill: float | str | bytes = np.nan) -> Array:
+    """``values[at]``, with ``fill`` where ``at`` is -1."""
+    out = np.full((len(at), *values.shape[1:]), fill, values.dtype)
+    out[at >= 0] = values[at[at >= 0]]
+    return out
+
+
+def expand(starts: Array, counts: Array) -> Array:
+    """The concatenation of ``range(start, start + count)`` for each pair."""
+    before = np.cumsum(counts) - counts
+    return np.repeat(starts - before, counts) + np.arange(counts.sum())
+
+
+def run_starts(values: Array) -> Array:
+    """Where each run of equal values begins."""
+    return np.flatnonzero(np.r_[True, values[1:] != values[:-1]][: len(values)])
+
+
+def groups(keys: Array) -> list[Array]:
+    """The indices of each distinct key, in rising order of key."""
+    order = np.argsort(keys, kind="stable")
+    return np.split(order, run_starts(keys[order])[1:]) if len(keys) else []
+
+
+def blocks(n: int, size: int) -> Iterator[slice]:
+    """Slices that cover ``range(n)``, each at most ``size`` long."""
+    return (slice(start, min(start + size, n)) for start in range(0, n, size))
+
+
+def first_few(values: Array | list, most: int = 5) -> str:
+    """The first few values, for a message."""
+    return ", ".join(str(value) for value in values[:most]) + (", ..." if len(values) > most else "")

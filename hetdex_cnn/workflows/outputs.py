@@ -1,0 +1,52 @@
+"""Which outputs may be written, and what ``overwrite`` may replace."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from hetdex_cnn.aliases import PathLike
+from hetdex_cnn.errors import HetdexCnnError, OutputError
+from hetdex_cnn.hdf5.files import is_hdf5, open_hdf5
+from hetdex_cnn.tableio.write import format_of
+
+
+def check_output(
+    target: PathLike, overwrite: bool, *, inputs: Iterable[Any] = (), folder: bool = False
+) -> Path:
+    """Refuse, before the slow work, an output that cannot or must not be written."""
+    if not isinstance(target, str | os.PathLike):
+        raise OutputError(f"The output must be a path, not {type(target).__name__}.")
+    path = Path(os.path.realpath(os.path.expanduser(target)))
+    if path.exists():
+        if path.is_dir() != folder or not (folder or path.is_file()):
+            raise OutputError(f"{target} exists and is not a {'folder' if folder else 'file'}.")
+        for source in inputs:
+            if isinstance(source, str | os.PathLike) and os.path.exists(source) and path.samefile(source):
+                raise OutputError(f"{target} is an input of this run. Name another output.")
+        if not overwrite and (not folder or any(path.iterdir())):
+            raise OutputError(f"{target} exists. Name another output, or pass --overwrite.")
+        if not folder and _holds_survey_data(path):
+            raise OutputError(f"{target} is, or may be, a survey file, which is never replaced.")
+    parent = next(above for above in path.parents if above.exists())
+    if not (parent.is_dir() and os.access(path if folder and path.exists() else parent, os.W_OK)):
+        raise OutputError(f"{target} cannot be written: {parent} is not a folder that you may write to.")
+    return path
+
+
+def _holds_survey_data(path: Path) -> bool:
+    if not is_hdf5(path):
+        return False
+    try:
+        with open_hdf5(path) as h5:
+            return "/Detections" in h5 or "/Data" in h5
+    except HetdexCnnError:
+        return path.stat().st_size > 1 << 20
+
+
+def check_table_output(path: PathLike, overwrite: bool, inputs: Iterable[Any] = ()) -> Path:
+    checked = check_output(path, overwrite, inputs=inputs)
+    format_of(checked)
+    return checked
