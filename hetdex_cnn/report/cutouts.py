@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from hetdex_cnn.aliases import Array
 from hetdex_cnn.cutouts.batch import HEIGHT, Cutouts
 from hetdex_cnn.model.inputs import CROP, window
-from hetdex_cnn.report.drawing import BLUE, ORANGE, finish, panels
+from hetdex_cnn.report.drawing import BLUE, ORANGE, Picture, finish, own_style, panels
 from hetdex_cnn.status import MEANINGS
 from hetdex_cnn.util.arrays import blocks
 
@@ -24,6 +24,7 @@ HEAT: dict[str, Any] = {"cmap": "magma", "vmin": 0, "vmax": 1}
 Tile = tuple[Array, str, dict[str, Any]]
 
 
+@own_style()
 def sheet(rows: Sequence[tuple[str, Sequence[Tile]]], columns: int) -> Figure:
     """Labelled rows of tiles. One axis holds them all, which is many times quicker than one each."""
     tops = np.cumsum([HEIGHT + (5.5 if not tiles or tiles[0][1] else 0.6) for _, tiles in rows])
@@ -72,6 +73,7 @@ def _collapsed(ax: Any, found: Explanation, i: int) -> None:
         ax.plot(offset, getattr(found, layer)[i].mean(axis=0), color=colour, lw=1.2, label=layer)
 
 
+@own_style()
 def collapsed_spectra(found: Explanation, named: Mapping[str, int]) -> Figure:
     """Figure B.1: cutouts and maps, averaged over their rows."""
     columns = min(4, len(named))
@@ -98,9 +100,10 @@ def collapsed_spectra(found: Explanation, named: Mapping[str, int]) -> Figure:
     return figure
 
 
+@own_style()
 def card(found: Explanation, cutouts: Cutouts, i: int, model: str) -> Figure:
     """One detection: its cutout, its maps, its brightest fibres and its score."""
-    figure = Figure((9, 5.2), layout="constrained")
+    figure = Picture((9, 5.2), layout="constrained")
     grid = figure.add_gridspec(4, 2)
 
     def show(place: Any, pixels: Array, title: str, colours: dict[str, Any]) -> None:

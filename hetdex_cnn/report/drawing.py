@@ -1,10 +1,18 @@
-"""What all figures share. They are made without pyplot, so a caller's back end stays as it is."""
+"""What all figures share: colours, axes, and independence of the caller's matplotlib settings.
+
+Build a figure from `panels` or `Picture`, inside `own_style`. Nothing here uses pyplot, so the
+caller's back end and open figures stay as they are.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import io
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import matplotlib.style
 import numpy as np
 from matplotlib.figure import Figure
 
@@ -15,13 +23,46 @@ BLUE, ORANGE, GREEN, PINK, SKY, GREY = "#0072B2", "#D55E00", "#009E73", "#CC79A7
 REGIME_NAMES = {"high": "S/N > 5.5", "low": "S/N 4.8 to 5.5", "combined": "S/N ≥ 4.8"}
 REGIME_COLOURS = {"high": BLUE, "low": ORANGE, "combined": "#333333"}
 SCORE_BINS = np.linspace(0, 1, 26)
+DPI = 110
+
+
+@contextlib.contextmanager
+def own_style() -> Iterator[None]:
+    """Use matplotlib's default settings, and put the caller's back afterwards.
+
+    Artists read settings such as ``text.usetex`` when they are made, so this must surround all the code
+    that builds a figure. It also serves as a decorator: ``@own_style()``.
+    """
+    with matplotlib.style.context("default"):
+        yield
+
+
+class Picture(Figure):
+    """A figure that is drawn and saved in `own_style`, and that a notebook shows without pyplot."""
+
+    def draw(self, renderer: Any) -> None:
+        with own_style():  # ticks and their labels are made only now
+            super().draw(renderer)
+
+    def savefig(self, *arguments: Any, **options: Any) -> None:
+        with own_style():
+            super().savefig(*arguments, **options)
+
+    def get_tightbbox(self, *arguments: Any, **options: Any) -> Any:
+        with own_style():
+            return super().get_tightbbox(*arguments, **options)
+
+    def _repr_png_(self) -> bytes:
+        png = io.BytesIO()
+        self.savefig(png, format="png", dpi=DPI)
+        return png.getvalue()
 
 
 def panels(
     rows: int, columns: int, width: float = 10, height: float = 3.3, **options: Any
 ) -> tuple[Figure, Any]:
-    """A figure and its axes, with the figure's size in inches."""
-    figure = Figure((width, height), layout="constrained")
+    """A figure and its axes, with the figure's size in inches. ``options`` go to ``subplots``."""
+    figure = Picture((width, height), layout="constrained")
     axes = figure.subplots(rows, columns, **options)
     for ax in figure.axes:
         ax.spines[["top", "right"]].set_visible(False)
@@ -34,17 +75,21 @@ def steps(ax: Any, values: Array, bins: Array, *, scale: float = 1, **style: Any
 
 
 def finish(ax: Any, xlabel: str, ylabel: str, title: str = "", legend: str | None = "best") -> None:
+    """Give an axis its labels, its title and, if anything on it has a label, a legend at that place."""
     ax.set(xlabel=xlabel, ylabel=ylabel)
     ax.set_title(title, fontsize=10, parse_math=False)
     if legend and ax.get_legend_handles_labels()[0]:
         ax.legend(fontsize=8, frameon=False, loc=legend)
 
 
+@own_style()
 def mark_simulated(figure: Figure) -> None:
+    """Write "simulated data" in the figure's corner."""
     figure.supxlabel("simulated data", x=0.995, ha="right", fontsize=8, color="#666666")
 
 
 def save(figure: Figure, path: Path, simulated: bool) -> None:
+    """Write a figure in the format that the path's ending names."""
     if simulated:
         mark_simulated(figure)
-    figure.savefig(path, dpi=110)
+    figure.savefig(path, dpi=DPI)
