@@ -14,7 +14,7 @@ import numpy as np
 from hetdex_cnn.aliases import Array
 from hetdex_cnn.errors import InputError
 from hetdex_cnn.hdf5.files import is_hdf5, is_simulated, open_hdf5, read_rows
-from hetdex_cnn.provenance import FITS_KEYWORDS, require_known_format
+from hetdex_cnn.provenance import FITS_KEYWORDS, SIMULATED_MARK, require_known_format
 from hetdex_cnn.survey.detections import DetectionFile
 from hetdex_cnn.tableio.cells import as_ids, as_numbers, as_text, without_blanks
 from hetdex_cnn.tableio.text import plain, read_text
@@ -40,6 +40,9 @@ class UserTable:
         self.units: dict[str, Any] = {}
         long_names = {keyword: name for name, keyword in FITS_KEYWORDS.items()}
         self.meta = {long_names.get(key, key): _python(value) for key, value in meta.items()}
+        self.meta = {key: value for key, value in self.meta.items() if not str(key).startswith("TCOMM")}
+        if SIMULATED_MARK in self.names:
+            self.meta["simulated"] = True
         if "package_version" in self.meta:
             require_known_format(self.meta, origin)
 

@@ -2,52 +2,138 @@
 
 from __future__ import annotations
 
+import io
 import os
-import warnings
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from hetdex_cnn.aliases import PathLike
+import numpy as np
+
+from hetdex_cnn.aliases import Array, PathLike
 from hetdex_cnn.errors import OutputError
-from hetdex_cnn.provenance import FITS_KEYWORDS
+from hetdex_cnn.provenance import FITS_KEYWORDS, SIMULATED_MARK
+from hetdex_cnn.tableio.plain_fits import is_plain, write_plain_fits
+from hetdex_cnn.util.arrays import blocks
 from hetdex_cnn.util.outputs import new_file
 
-_WRITERS: dict[str, dict[str, Any]] = {
-    **{suffix: {"format": "fits"} for suffix in (".fits", ".fit", ".fits.gz")},
-    **{suffix: {"format": "hdf5", "path": "Table"} for suffix in (".h5", ".hdf5")},
-    **{suffix: {"sep": " "} for suffix in (".txt", ".dat", ".tab")},
-    ".ecsv": {"format": "ascii.ecsv"},
-    ".csv": {"sep": ","},
-    ".tsv": {"sep": "\t"},
+_FORMATS = {
+    **dict.fromkeys((".fits", ".fit", ".fits.gz"), "fits"),
+    **dict.fromkeys((".h5", ".hdf5"), "hdf5"),
+    **dict.fromkeys((".txt", ".dat", ".tab"), "text"),
+    ".ecsv": "ecsv",
+    ".csv": "csv",
+    ".tsv": "tsv",
 }
+_SEPARATORS = {"text": " ", "csv": ",", "tsv": "\t"}
+#: A spreadsheet would run text that begins like this. We put an apostrophe before it, and remove that
+#: again on reading.
+FORMULA = re.compile(r"'*[=+\-@\t\r]")
+_NEEDS_QUOTES = re.compile(r'[\s,;|"#]|^$')
+_ROWS_AT_ONCE = 100_000
 
 
-def format_of(path: PathLike) -> dict[str, Any]:
-    for suffix, options in _WRITERS.items():
+def format_of(path: PathLike) -> str:
+    """The format that a file's name asks for: fits, hdf5, ecsv, csv, tsv or text."""
+    for suffix, name in _FORMATS.items():
         if os.fspath(path).lower().endswith(suffix):
-            return options
-    raise OutputError(f"{path}: a table's name must end in one of {', '.join(_WRITERS)}.")
+            return name
+    raise OutputError(f"{path}: a table's name must end in one of {', '.join(_FORMATS)}.")
 
 
 def tables_in(folder: Path) -> list[Path]:
     """A folder's tables, without its hidden files and job logs."""
-    return sorted(p for p in folder.glob("[!.]*") if p.is_file() and p.name.lower().endswith(tuple(_WRITERS)))
+    return sorted(p for p in folder.glob("[!.]*") if p.is_file() and p.name.lower().endswith(tuple(_FORMATS)))
 
 
-def write_table(table: Any, path: Path) -> None:
-    """Write an astropy Table in the format of its extension, whole or not at all."""
-    options, table = format_of(path), table.copy(copy_data=False)
-    if options.get("format") == "fits":
-        table.meta = {
-            FITS_KEYWORDS.get(key, key): value.encode("unicode_escape").decode()
-            if isinstance(value, str) and not (value.isascii() and value.isprintable())
-            else value
-            for key, value in table.meta.items()
-        }
-    with new_file(path) as partial, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "table contains column.s. with defined")  # units, in HDF5
-        if "sep" in options:  # astropy would widen a float32 0.7 to 0.699999988, which fails a cut at 0.7
-            table.convert_bytestring_to_unicode()
-            table.to_pandas().to_csv(partial, index=False, na_rep="nan", **options)
+def write_table(table: Any, path: Path, meta: Mapping[str, Any] | None = None) -> None:
+    """Write a table in the format of its extension, whole or not at all.
+
+    ``table`` is an astropy Table or a dict of arrays; a dict of plain numbers goes to FITS, and any dict to
+    CSV or text, without importing astropy. ``meta`` is the provenance, by default the Table's own. CSV and
+    text have no place for it, so there simulated data get a last column, ``hetdex_cnn_simulated``.
+    """
+    kind = format_of(path)
+    meta = dict(getattr(table, "meta", {}) if meta is None else meta)
+    columns = {name: table[name] for name in table.keys()}  # noqa: SIM118 (a Table iterates over rows)
+    with new_file(path) as partial:
+        if kind in _SEPARATORS:
+            _write_text(partial, columns, _SEPARATORS[kind], simulated=bool(meta.get("simulated")))
+        elif kind == "fits":
+            _write_fits(partial, columns, meta)
+        elif kind == "hdf5":
+            _write_hdf5(partial, columns, meta)
         else:
-            table.write(partial, **options)
+            _astropy_table(columns, meta).write(partial, format="ascii.ecsv")
+
+
+def _astropy_table(columns: Mapping[str, Array], meta: Mapping[str, Any]) -> Any:
+    from astropy.table import Table
+
+    return Table(dict(columns), meta=dict(meta), copy=False)
+
+
+def _write_fits(path: Path, columns: Mapping[str, Array], meta: Mapping[str, Any]) -> None:
+    cards = {FITS_KEYWORDS.get(key, key): _printable(value) for key, value in meta.items()}
+    if is_plain(columns, cards) and path.suffix.lower() != ".gz":
+        write_plain_fits(path, columns, cards)
+        return
+    table = _astropy_table(columns, cards)
+    for name in table.colnames:
+        if table[name].dtype.kind == "U" and not _is_ascii(table[name]):  # FITS holds only ASCII
+            table[name] = np.char.encode(np.ma.filled(table[name], ""), "ascii", "backslashreplace")
+    table.write(path, format="fits")
+
+
+def _is_ascii(text: Array) -> bool:
+    return bool(np.ascontiguousarray(text).view(np.uint32).max(initial=0) < 128)
+
+
+def _printable(value: Any) -> Any:
+    """A header's value, with escapes for the characters that FITS forbids."""
+    if isinstance(value, str) and not (value.isascii() and value.isprintable()):
+        return value.encode("unicode_escape").decode()
+    return value
+
+
+def _write_hdf5(path: Path, columns: Mapping[str, Array], meta: Mapping[str, Any]) -> None:
+    """The file is built in memory: HDF5 can swallow a failed write, or crash on it, and Python cannot."""
+    import h5py
+
+    image = io.BytesIO()
+    with h5py.File(image, "w") as h5:
+        _astropy_table(columns, meta).write(h5, format="hdf5", path="Table", serialize_meta=True)
+        h5["Table"].attrs.update({key: meta[key] for key in FITS_KEYWORDS if key in meta})
+    path.write_bytes(image.getbuffer())
+
+
+def _write_text(path: Path, columns: Mapping[str, Array], separator: str, *, simulated: bool) -> None:
+    n_rows = len(next(iter(columns.values())))
+    if simulated:
+        columns = {**columns, SIMULATED_MARK: np.ones(n_rows, np.int8)}
+    for name, values in columns.items():
+        if values.ndim != 1:
+            raise OutputError(f"{name} holds an array in each row, which text cannot. Write .fits or .ecsv.")
+    with open(path, "w", encoding="utf-8", newline="") as file:
+        file.write(separator.join(map(_text_cell, columns)) + "\n")
+        for block in blocks(n_rows, _ROWS_AT_ONCE):
+            cells = [_cells(values[block]) for values in columns.values()]
+            file.write("\n".join(map(separator.join, zip(*cells, strict=True))) + "\n")
+
+
+def _cells(column: Array) -> list[str]:
+    """A column as text. A float32 keeps its own digits: 0.7 widened to 0.699999988 would fail a cut."""
+    missing, values = np.ma.getmaskarray(column), np.asarray(column)
+    if values.dtype.kind in "biuf":
+        return np.where(missing, "nan", values.astype(str)).tolist()
+    texts = (
+        cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell) for cell in values.tolist()
+    )
+    return [_text_cell("" if absent else text) for text, absent in zip(texts, missing, strict=True)]
+
+
+def _text_cell(text: str) -> str:
+    if FORMULA.match(text):
+        text = "'" + text
+    return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
