@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -51,6 +51,21 @@ def groups(keys: Array) -> list[Array]:
 def blocks(n: int, size: int) -> Iterator[slice]:
     """Slices that cover ``range(n)``, each at most ``size`` long."""
     return (slice(start, min(start + size, n)) for start in range(0, n, size))
+
+
+def drop_by_reason(reasons: Mapping[str, Array], among: Array | None = None) -> tuple[Array, dict[str, int]]:
+    """Drop rows by one mask after another.
+
+    Returns the mask of the rows, of those in ``among`` or of all, that no reason drops; and how many
+    each reason dropped. A row counts under its first reason, and reasons that drop none are left out.
+    """
+    keep = np.ones(len(next(iter(reasons.values()))), bool) if among is None else among.copy()
+    counts = {}
+    for reason, drops in reasons.items():
+        if count := int(np.count_nonzero(keep & drops)):
+            counts[reason] = count
+        keep &= ~drops
+    return keep, counts
 
 
 def first_few(values: Array | list, most: int = 5) -> str:
