@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
-from collections.abc import Mapping
+import math
+import os
+from collections.abc import Collection, Mapping
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Literal
 
 from hetdex_cnn.errors import InputError
 from hetdex_cnn.version import VERSION
 
-#: The version of every stored format: annotated files, tables, cutouts, model folders and maps.
+Format = Literal["annotation", "table", "cutouts", "model", "map"]
+#: The version in which each format is written, which is also the newest that can be read.
+FORMAT_VERSIONS: dict[Format, int] = {"annotation": 1, "table": 1, "cutouts": 1, "model": 2, "map": 1}
 FORMAT_VERSION = 1
 UNKNOWN = "unknown"
 NO_MODEL = {"model": UNKNOWN, "model_sha256": UNKNOWN}
 #: The HDF5 attribute that holds provenance as JSON: a file's at its root, our columns' on their table.
 RECORD = "hetdex_cnn"
+#: HDF5 limits an attribute of fixed length to 64 kB. A longer record is stored with a variable length.
+LONGEST_ATTRIBUTE = 60_000
 #: Root attribute of the HDF5 files that hold simulated data.
 SIMULATED_MARK = "hetdex_cnn_simulated"
 
@@ -29,17 +36,23 @@ FITS_KEYWORDS = {
     "created": "CREATED",
     "simulated": "SIMULATE",
 }
-_LONGEST_OPTION = 160
+#: A list of more numbers than this is data, not an option, and is only described.
+_MOST_NUMBERS = 100
 
 
-def provenance(options: Mapping[str, Any], *, simulated: bool, **facts: Any) -> dict[str, Any]:
-    """A flat record of strings and numbers, which FITS, ECSV, HDF5 and JSON all keep."""
-    given = {name: _brief(value) for name, value in options.items() if value is not None}
+def provenance(
+    options: Mapping[str, Any], *, simulated: bool, stored_as: Format = "table", **fields: Any
+) -> dict[str, Any]:
+    """A flat record of strings and numbers, which FITS, ECSV, HDF5 and JSON all keep.
+
+    The ``options`` that are not None become one JSON text, by `plain`. ``fields`` are added as they are.
+    """
+    given = {name: plain(value) for name, value in options.items() if value is not None}
     return {
-        "format_version": FORMAT_VERSION,
+        "format_version": FORMAT_VERSIONS[stored_as],
         "package_version": VERSION,
-        **facts,
-        "options": json.dumps(given),
+        **fields,
+        "options": json.dumps(given, allow_nan=False),
         "created": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
         "simulated": bool(simulated),
     }
@@ -50,18 +63,64 @@ def model_facts(record: Mapping[str, Any]) -> dict[str, Any]:
     return {key: record.get(key, UNKNOWN) for key in NO_MODEL}
 
 
-def _brief(value: Any) -> Any:
-    if isinstance(value, bool | int | float):
+def plain(value: Any) -> Any:
+    """An option as standard JSON can hold it.
+
+    Text, paths and lists of them are kept whole. Data given in memory (a table, an array, a long list of
+    ids) is described in a few words, and an open file by its path.
+    """
+    if isinstance(value, os.PathLike | bytes):
+        return os.fsdecode(value)
+    if value is None or isinstance(value, str | int):
         return value
-    text = " ".join(str(value).split())
-    return text if len(text) <= _LONGEST_OPTION else text[:_LONGEST_OPTION] + "..."
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset | range):
+        return _plain_list(value)
+    if _is_table(value):
+        return f"{type(value).__name__} of {len(value):,} rows, in memory"
+    if hasattr(value, "dtype") and hasattr(value, "ndim"):
+        return _plain_array(value)
+    if dataclasses.is_dataclass(value) and not hasattr(value, "__len__"):
+        return {name: plain(item) for name, item in vars(value).items() if item is not None}
+    name = getattr(getattr(value, "hdfile", value), "filename", None) or getattr(value, "name", None)
+    return plain(name) if isinstance(name, str | os.PathLike) else f"{type(value).__name__}, in memory"
 
 
-def require_known_format(record: Mapping[str, Any], origin: object) -> None:
+def _is_table(value: Any) -> bool:
+    """Whether it is an astropy Table, a DataFrame or a structured array."""
+    has_columns = hasattr(value, "columns") or getattr(getattr(value, "dtype", None), "names", None)
+    return bool(has_columns) and hasattr(value, "__len__")
+
+
+def _plain_array(array: Any) -> Any:
+    import numpy as np
+
+    values = np.asarray(array)
+    if values.ndim > 1:
+        return f"array of shape {values.shape}, in memory"
+    if values.ndim == 1:
+        return _plain_list(values)
+    # By way of its text, a float32 0.7 stays 0.7.
+    return plain(float(str(values)) if values.dtype.kind == "f" else values.item())
+
+
+def _plain_list(items: Collection[Any]) -> Any:
+    if len(items) > _MOST_NUMBERS:
+        first = next(iter(items))
+        if str(first).isdigit() or not isinstance(first, str | os.PathLike):
+            return f"{len(items):,} values, in memory; the first is {plain(first)}"
+    return [plain(item) for item in items]
+
+
+def require_known_format(record: Mapping[str, Any], origin: object, stored_as: Format = "table") -> None:
     """Refuse what a later release stored in a format that this one does not know."""
-    version = record.get("format_version", FORMAT_VERSION)
-    if not isinstance(version, int) or version > FORMAT_VERSION:
+    newest = FORMAT_VERSIONS[stored_as]
+    version = record.get("format_version", 1)
+    if not isinstance(version, int) or version > newest:
         raise InputError(
-            f"{origin} has format version {version}, and hetdex_cnn {VERSION} reads up to "
-            f"{FORMAT_VERSION}. Upgrade hetdex_cnn."
+            f"{origin} has format version {version}, and hetdex_cnn {VERSION} reads up to {newest}. "
+            "Upgrade hetdex_cnn."
         )

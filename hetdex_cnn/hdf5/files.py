@@ -16,7 +16,7 @@ from hetdex_cnn.hdf5.journal import needs_recovery
 from hetdex_cnn.hdf5.superblock import find_superblock
 from hetdex_cnn.provenance import SIMULATED_MARK
 from hetdex_cnn.util.arrays import blocks
-from hetdex_cnn.util.files import require_file
+from hetdex_cnn.util.files import is_path, require_file, user_path
 
 HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5")
 BLOCK_BYTES = 8 << 20
@@ -26,7 +26,10 @@ _GAP_BYTES = 32 << 10
 
 def is_hdf5(source: object) -> bool:
     """Whether ``source`` is the path of a file that is HDF5, or is named as if it were."""
-    if not isinstance(source, str | os.PathLike) or os.path.isdir(source):
+    if not is_path(source):
+        return False
+    source = user_path(source)
+    if os.path.isdir(source):
         return False
     if os.fspath(source).lower().endswith(HDF5_SUFFIXES):
         return True
@@ -76,7 +79,7 @@ def open_hdf5(source: Any) -> Iterator[Any]:
             raise InputError(f"{source.filename} has been closed.")
         yield source
         return
-    require_file(source)
+    source = require_file(source)
     with open(source, "rb", buffering=0) as file:
         require_whole(file.fileno(), source)
     with reading(source):

@@ -1,36 +1,51 @@
-"""New HDF5 files that carry their provenance."""
+"""New HDF5 files that carry their provenance, and whose failed writes are noticed."""
 
 from __future__ import annotations
 
+import errno
 import json
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hetdex_cnn.errors import InputError, OutputError
-from hetdex_cnn.hdf5.files import require_whole
-from hetdex_cnn.provenance import RECORD, SIMULATED_MARK
+from hetdex_cnn.provenance import LONGEST_ATTRIBUTE, RECORD, SIMULATED_MARK
+from hetdex_cnn.util.failed_writes import CUT_SHORT, guarded_file, hdf5_errno
+
+if TYPE_CHECKING:
+    import tables
 
 
 @contextmanager
-def new_hdf5(path: Path, facts: Mapping[str, Any]) -> Iterator[Any]:
-    """A new PyTables file with its provenance. A write that fails is an error, even at the close."""
+def new_hdf5(path: Path, record: Mapping[str, Any]) -> Iterator[tables.File]:
+    """A new PyTables file with the provenance ``record``. Use it inside `new_file` or `new_folder`.
+
+    PyTables ignores what HDF5 reports when it flushes or closes. So rows are not cached, which makes a
+    failed write of rows fail at once; and a failed write of anything else fails again at the close,
+    where we ask HDF5 ourselves. Either is raised as an `OSError`.
+    """
     import tables
 
+    text = json.dumps(record)
     try:
-        # With the default cache, PyTables can keep a file that has several indexes locked past close().
-        with tables.open_file(path, "w", node_cache_slots=1024) as h5:
-            h5.root._v_attrs[RECORD] = np.bytes_(json.dumps(facts))
-            if facts["simulated"]:
+        # With the default node cache, PyTables can keep a file with several indexes locked past close().
+        with tables.open_file(path, "w", node_cache_slots=1024, chunk_cache_size=0) as h5:
+            if len(text) <= LONGEST_ATTRIBUTE:
+                h5.root._v_attrs[RECORD] = np.bytes_(text)
+            if record["simulated"]:
                 h5.root._v_attrs[SIMULATED_MARK] = np.int8(1)  # h5py cannot read a PyTables bool
             yield h5
-        with open(path, "rb") as file:
-            try:
-                require_whole(file.fileno(), path)
-            except InputError as error:
-                raise tables.HDF5ExtError from error
+        outcome = tables.HDF5ExtError(h5bt=True)  # picks up the errors of HDF5's last call, the close
+        if outcome.h5backtrace:
+            raise outcome
     except tables.HDF5ExtError as error:
-        raise OutputError(f"HDF5 could not write in {path.parent}. Is the disk or the quota full?") from error
+        number = hdf5_errno(error)
+        raise OSError(number or errno.EIO, os.strerror(number) if number else CUT_SHORT) from None
+    if len(text) > LONGEST_ATTRIBUTE:
+        import h5py
+
+        with guarded_file(path) as file, h5py.File(file, "r+") as reopened:
+            reopened.attrs[RECORD] = text  # of variable length, which PyTables can read but not write

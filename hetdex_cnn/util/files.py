@@ -1,26 +1,87 @@
-"""The checks that every input file gets."""
+"""Users' paths, the checks that every input file gets, and reads and writes that are whole.
+
+POSIX lets a read or a write move fewer bytes than were asked for, and Lustre does so. Every raw read
+and write of the package therefore goes through this module, which repeats the call.
+"""
 
 from __future__ import annotations
 
+import errno
+import io
 import os
 import stat
+from pathlib import Path
+from typing import Any, TypeGuard
 
 from hetdex_cnn.aliases import PathLike
 from hetdex_cnn.errors import InputError
 
 
-def require_file(path: PathLike) -> None:
-    """Refuse a path that is not a readable file with something in it."""
+def is_path(value: object) -> TypeGuard[PathLike]:
+    """Whether ``value`` is text or a path object, and not a table, an array or an open file."""
+    return isinstance(value, str | os.PathLike)
+
+
+def user_path(path: PathLike) -> Path:
+    """A path as the user gave it, with ``~`` or ``~name`` expanded. Call it where a path comes in."""
+    return Path(os.path.expanduser(path))
+
+
+def require_file(path: PathLike) -> Path:
+    """The `user_path` of a readable file with something in it. Anything else is refused."""
+    path = user_path(path)
     try:
-        facts = os.stat(path)
+        status = os.stat(path)
+    except FileNotFoundError as error:
+        raise InputError(f"{path} does not exist.") from error
     except OSError as error:
-        cause = (
-            "does not exist" if isinstance(error, FileNotFoundError) else f"cannot be read: {error.strerror}"
-        )
-        raise InputError(f"{path} {cause}.") from error
-    if not stat.S_ISREG(facts.st_mode):
-        raise InputError(f"{path} is {'a folder, ' * stat.S_ISDIR(facts.st_mode)}not a file.")
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from error
+    if stat.S_ISDIR(status.st_mode):
+        raise InputError(f"{path} is a folder, not a file.")
+    if not stat.S_ISREG(status.st_mode):
+        raise InputError(f"{path} is not a file.")
     if not os.access(path, os.R_OK):
         raise InputError(f"{path} cannot be read: permission denied.")
-    if facts.st_size == 0:
+    if status.st_size == 0:
         raise InputError(f"{path} is empty.")
+    return path
+
+
+def read_into(fd: int, buffer: Any, offset: int) -> int:
+    """Fill a contiguous buffer from ``offset`` on, and count the bytes: fewer only where the file ends."""
+    view = memoryview(buffer)
+    size = view.nbytes
+    done = os.preadv(fd, [view], offset)
+    while done < size:
+        count = os.preadv(fd, [view.cast("B")[done:]], offset + done)
+        if count == 0:
+            break
+        done += count
+    return done
+
+
+def read_at(fd: int, size: int, offset: int) -> bytearray:
+    """Exactly ``size`` bytes from ``offset`` on. A file that ends before them is an `OSError`."""
+    data = bytearray(size)
+    if read_into(fd, data, offset) < size:
+        raise OSError(errno.EIO, f"a read ended before byte {offset + size:,}")
+    return data
+
+
+def write_at(fd: int, data: bytes | bytearray | memoryview, offset: int) -> None:
+    """Write all of ``data`` at ``offset``, or raise the system's reason why not."""
+    view = memoryview(data)
+    while len(view):
+        written = os.pwrite(fd, view, offset)
+        view = view[written:]
+        offset += written
+
+
+class WholeReader(io.FileIO):
+    """A file for h5py to read through. h5py calls `readinto` once, and takes the buffer to be full."""
+
+    def readinto(self, buffer: Any) -> int:
+        start = self.tell()
+        count = read_into(self.fileno(), buffer, start)
+        self.seek(start + count)
+        return count

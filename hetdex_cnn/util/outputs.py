@@ -1,49 +1,41 @@
-"""Output files and folders, which appear whole or not at all."""
+"""Output files and folders, which appear whole or not at all.
+
+An output is built in a hidden folder, ``.partial-NAME/RUN``, and moved into place when it is whole. Each
+output has its own hidden folder, so that what a killed run left is found without listing a folder that
+thousands of tasks write to.
+"""
 
 from __future__ import annotations
 
-import glob
+import contextlib
 import os
 import shutil
-import uuid
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from hetdex_cnn.errors import HetdexCnnError, OutputError
+from hetdex_cnn.util.failed_writes import cause_of_failed_write
+from hetdex_cnn.util.processes import Process
 
-
-def _remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path, ignore_errors=True)
-    else:
-        path.unlink(missing_ok=True)
-
-
-@contextmanager
-def _partial(path: Path, home: Path) -> Iterator[Path]:
-    """A hidden name in ``home`` to build under. It keeps the extension; a killed run's is cleared."""
-    partial = home / f".partial-{uuid.uuid4().hex[:8]}-{path.name}"
-    try:
-        home.mkdir(parents=True, exist_ok=True)
-        for stale in home.glob(f".partial-{'?' * 8}-{glob.escape(path.name)}"):
-            _remove(stale)
-        yield partial
-    except HetdexCnnError:
-        raise
-    except OSError as error:
-        raise OutputError(f"{path} could not be written: {error.strerror or error}.") from error
-    finally:
-        _remove(partial)
+PARTIAL_PREFIX = ".partial-"
+#: No batch job lasts this long, so another host's partial output of this age is a dead run's.
+_ABANDONED_AFTER = 14 * 24 * 3600
 
 
 @contextmanager
 def new_file(path: Path) -> Iterator[Path]:
-    """A path to write to, which becomes ``path`` when the block ends well."""
-    with _partial(path, path.parent) as partial:
+    """A path to write to, which becomes ``path`` when the block ends well.
+
+    A write that fails in the block is an `OutputError`, and an earlier ``path`` stays as it was.
+    """
+    with _workspace(path, path.parent) as workspace:
+        partial = workspace / path.name
         yield partial
-        with open(partial, "rb") as file:
-            os.fsync(file.fileno())
+        _sync(partial)
+        with contextlib.suppress(OSError):  # a private file stays private
+            shutil.copymode(path, partial)
         partial.replace(path)
 
 
@@ -52,20 +44,105 @@ def new_folder(path: Path, replaces: Iterable[str] = ()) -> Iterator[Path]:
     """A folder to fill, whose contents become those of ``path`` when the block ends well.
 
     Files of the user's that are in ``path`` stay. Earlier outputs, named by the patterns in
-    ``replaces``, go.
+    ``replaces``, go. After a failure ``path`` is as it was.
     """
-    existed = path.exists()
-    with _partial(path, path if existed else path.parent) as partial:
+    with _workspace(path, path if path.exists() else path.parent) as workspace:
+        partial = workspace / path.name
         partial.mkdir()
         yield partial
-        if not existed:
+        for entry in partial.rglob("*"):
+            if entry.is_file():
+                _sync(entry)
+        if path.exists():
+            _merge(partial, path, replaces, aside=workspace / f"{path.name}.earlier")
+        else:
             partial.rename(path)
-            return
-        for old in [old for pattern in replaces for old in path.glob(pattern) if old != partial]:
-            _remove(old)
-        for entry in sorted(partial.rglob("*")):
-            target = path / entry.relative_to(partial)
-            if entry.is_dir():
-                target.mkdir(exist_ok=True)
-            else:
-                entry.replace(target)
+
+
+@contextmanager
+def _workspace(path: Path, home: Path) -> Iterator[Path]:
+    """A folder under ``home`` for this run alone to build ``path`` in. It is removed afterwards."""
+    runs = home / f"{PARTIAL_PREFIX}{path.name}"[:100]
+    workspace = runs / f"{os.urandom(4).hex()}-{Process.this().label}"
+    try:
+        _make_workspace(workspace)
+        _clear_dead_runs(workspace)
+        yield workspace
+    except OutputError as error:  # of a file inside a new folder: name it as the user would find it
+        error.args = (str(error).replace(str(workspace), str(path.parent)),)
+        raise
+    except HetdexCnnError:
+        raise
+    except Exception as error:
+        cause = cause_of_failed_write(error, home)
+        if cause is None:
+            raise
+        raise OutputError(f"{path} could not be written: {cause}.") from error
+    finally:
+        shutil.rmtree(workspace, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            runs.rmdir()
+
+
+def _make_workspace(workspace: Path) -> None:
+    try:
+        workspace.mkdir(parents=True)
+    except (FileNotFoundError, FileExistsError):  # a run that just ended removed the folder above it
+        workspace.mkdir(parents=True)
+
+
+def _clear_dead_runs(workspace: Path) -> None:
+    """Remove the siblings of ``workspace`` whose runs are surely over."""
+    for other in workspace.parent.iterdir():
+        owner = Process.from_label(other.name.partition("-")[2])
+        if other != workspace and owner and (owner.is_dead() or time.time() > owner.seen + _ABANDONED_AFTER):
+            shutil.rmtree(other, ignore_errors=True)
+
+
+def _sync(path: Path) -> None:
+    """Wait for the disk. A network file system reports a full quota only now."""
+    with open(path, "rb") as file:
+        os.fsync(file.fileno())
+
+
+def _merge(partial: Path, path: Path, replaces: Iterable[str], aside: Path) -> None:
+    """Move the contents of ``partial`` into ``path``, and undo every move if one fails.
+
+    All earlier outputs leave before any new one comes, so not even a kill mixes two runs' files.
+    """
+    arrivals = list(_moves(partial, path))
+    earlier = {old for pattern in replaces for old in path.glob(pattern) if not _is_partial(old, path)}
+    earlier |= {target for _, target in arrivals if os.path.lexists(target)}
+    outermost = sorted(old for old in earlier if earlier.isdisjoint(old.parents))
+    aside.mkdir()
+    done: list[tuple[Path, Path]] = []
+
+    def move(pairs: Iterable[tuple[Path, Path]]) -> None:
+        for source, target in pairs:
+            done.append((source, target))
+            source.rename(target)
+
+    try:
+        move((old, aside / str(number)) for number, old in enumerate(outermost))
+        move(list(_moves(partial, path)))  # anew, since whole folders may have left
+    except BaseException:
+        for source, target in reversed(done):
+            if not os.path.lexists(source):
+                target.rename(source)
+        raise
+
+
+def _moves(partial: Path, path: Path) -> Iterator[tuple[Path, Path]]:
+    """The renames that put what is in ``partial`` into ``path``. A folder that both have is merged."""
+    for entry in sorted(partial.iterdir()):
+        target = path / entry.name
+        if not target.is_dir():
+            yield entry, target
+        elif entry.is_dir():
+            yield from _moves(entry, target)
+        else:
+            raise OutputError(f"{target} is a folder, so that file cannot be written. Move it away.")
+
+
+def _is_partial(entry: Path, folder: Path) -> bool:
+    return entry.relative_to(folder).parts[0].startswith(PARTIAL_PREFIX)

@@ -1,0 +1,65 @@
+"""Which process made something, and whether it is known to be dead."""
+
+from __future__ import annotations
+
+import os
+import socket
+import time
+from dataclasses import dataclass
+
+#: Allows for a clock that was set while the process ran.
+_CLOCK_SLACK = 60
+
+
+@dataclass(frozen=True)
+class Process:
+    """A process on some host, which was alive at the time ``seen`` by that host's clock."""
+
+    host: str
+    pid: int
+    seen: int
+    #: Containers can share a host's name, but number their processes apart.
+    namespace: int
+
+    @classmethod
+    def this(cls) -> Process:
+        """The running process."""
+        try:
+            namespace = os.stat("/proc/self/ns/pid").st_ino
+        except OSError:
+            namespace = 0
+        return cls(socket.gethostname(), os.getpid(), int(time.time()), namespace)
+
+    @classmethod
+    def from_label(cls, label: str) -> Process | None:
+        """The inverse of `label`; None for any other text."""
+        try:
+            host, pid, seen, namespace = label.rsplit("+", 3)
+            return cls(host, int(pid), int(seen), int(namespace))
+        except ValueError:
+            return None
+
+    @property
+    def label(self) -> str:
+        """The fields as one word, which can be part of a file's name."""
+        return f"{self.host}+{self.pid}+{self.seen}+{self.namespace}"
+
+    def is_here(self) -> bool:
+        """Whether we can see for ourselves if it runs."""
+        this = self.this()
+        return (self.host, self.namespace) == (this.host, this.namespace)
+
+    def is_dead(self) -> bool:
+        """True only if it ran on this host and has ended. A suspended process is alive."""
+        if not self.is_here():
+            return False
+        import psutil
+
+        try:
+            process = psutil.Process(self.pid)
+            number_reused = process.create_time() > self.seen + _CLOCK_SLACK
+            return number_reused or process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+        except psutil.AccessDenied:
+            return False
