@@ -186,7 +186,7 @@ def _unmarked(path):
         (None, ["--where", "sn >"], "cannot be parsed"),
         (None, ["-s", "2020"], "not a shot"),
         (None, ["--add", "nothing"], "not known"),
-        (None, ["--device", "nothing"], "--device nothing"),
+        (None, ["--device", "nothing"], "--device nothing cannot"),
     ],
 )
 def test_bad_input_gets_one_line_and_the_file_keeps_its_bytes(run, det, spoil, options, message):

@@ -15,9 +15,9 @@ import torch
 from helpers import elixer_scores, write_checkpoints
 
 import hetdex_cnn
-from hetdex_cnn.model.folder import build
-from hetdex_cnn.model.inference import FastFolds, PlainFolds
-from hetdex_cnn.model.networks import Inputs, Shape
+from hetdex_cnn.model.architectures import Inputs, Shape
+from hetdex_cnn.model.checkpoints import build
+from hetdex_cnn.model.on_torch import PlainFolds, runnable
 from hetdex_cnn.training.fast import training_logits
 
 
@@ -46,7 +46,9 @@ def test_the_fast_paths_agree_with_the_modules(arch, kernels):
         torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-3 * theirs.grad.abs().max(), rtol=0)
     torch.testing.assert_close(fast.state_dict(), plain.state_dict())
     np.testing.assert_allclose(
-        FastFolds([fast])(inputs), PlainFolds([plain], torch.device("cpu"))(inputs), atol=1e-5
+        runnable([fast], torch.device("cpu"))(inputs),
+        PlainFolds([plain], torch.device("cpu"))(inputs),
+        atol=1e-5,
     )
 
 

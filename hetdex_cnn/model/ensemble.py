@@ -4,22 +4,52 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import hashlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
-import torch
 
-from hetdex_cnn.aliases import Array
+from hetdex_cnn.aliases import Array, PathLike
 from hetdex_cnn.cutouts.batch import WIDTH, Cutouts, Request
-from hetdex_cnn.errors import InputError
+from hetdex_cnn.errors import InputError, ModelError
+from hetdex_cnn.model.architectures import READINGS, Inputs
+from hetdex_cnn.model.derived import Derived
 from hetdex_cnn.model.familiarity import unfamiliar
-from hetdex_cnn.model.inference import FastFolds, PlainFolds, in_threads, runnable, torch_device
+from hetdex_cnn.model.inference import FastFolds
 from hetdex_cnn.model.inputs import require_size
-from hetdex_cnn.model.networks import Inputs, Network
+from hetdex_cnn.provenance import UNKNOWN
 from hetdex_cnn.status import HIGHEST_SCORE, Status, flag, usable
+from hetdex_cnn.util.threads import in_threads
+
+if TYPE_CHECKING:
+    from hetdex_cnn.model.networks import Network
+    from hetdex_cnn.model.on_torch import PlainFolds
+
+
+class LazyNetworks(Sequence["Network"]):
+    """Folds whose derived arrays are at hand, and whose torch modules are loaded only if one is used."""
+
+    def __init__(self, derived: Derived, load: Callable[[], list[Network]] = list) -> None:
+        self.derived = derived
+        self._load = load
+
+    @functools.cached_property
+    def _modules(self) -> list[Network]:
+        return self._load()
+
+    def __len__(self) -> int:
+        return len(self.derived.folds)
+
+    def __getitem__(self, which: Any) -> Any:
+        return self._modules[which]
+
+    def __add__(self, others: Sequence[Network]) -> list[Network]:
+        return [*self, *others]
+
+    def __radd__(self, others: Sequence[Network]) -> list[Network]:
+        return [*others, *self]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -29,7 +59,9 @@ class Model:
     Attributes
     ----------
     name : str
-    networks : list of torch.nn.Module
+    networks : sequence of torch.nn.Module
+        The folds. Using one imports torch, which scoring on the CPU does not. A calibration of finished
+        scores has none.
     card : dict
         The folder's ``model.json``: data, recipe, split, curves, metrics and calibration. Empty for
         bare checkpoints.
@@ -38,7 +70,7 @@ class Model:
     """
 
     name: str
-    networks: list[Network]
+    networks: Sequence[Network]
     card: dict[str, Any] = field(default_factory=dict)
     folder: Path | None = None
     device: str = "cpu"
@@ -47,13 +79,22 @@ class Model:
         return f"<Model {self.name}: {len(self.networks)} folds, SHA-256 {self.sha256[:12]}>"
 
     @functools.cached_property
+    def derived(self) -> Derived:
+        """The folds as plain arrays."""
+        if not self.networks:
+            raise ModelError(
+                f"{self.name} is a calibration of finished scores. It has no weights, so it cannot score."
+            )
+        if hasattr(self.networks, "derived"):
+            return self.networks.derived
+        from hetdex_cnn.model.on_torch import derive
+
+        return derive(self.networks)
+
+    @property
     def sha256(self) -> str:
         """The SHA-256 of the weights themselves, however they were saved."""
-        digest = hashlib.sha256(repr(float(self.networks[0].shape.slope)).encode())
-        for network in self.networks:
-            for name, tensor in sorted(network.state_dict().items()):
-                digest.update(name.encode() + tensor.numpy().tobytes())
-        return digest.hexdigest()
+        return self.derived.sha256 if self.networks else self.card.get("model_sha256", UNKNOWN)
 
     @property
     def facts(self) -> dict[str, str]:
@@ -63,38 +104,51 @@ class Model:
     @property
     def request(self) -> Request:
         """What the model needs in a batch."""
-        return self.networks[0].request
+        return READINGS[self.derived.arch].request
 
     def on(self, device: str | None) -> Model:
         """The same model, run on a torch device such as ``"cuda"``."""
-        return (
-            self
-            if device in (None, self.device)
-            else dataclasses.replace(self, device=str(torch_device(device)))
-        )
+        if device is None or device == self.device:
+            return self
+        from hetdex_cnn.model.on_torch import torch_device
+
+        return dataclasses.replace(self, device=str(torch_device(device)))
+
+    def for_workers(self) -> Model:
+        """A copy that only predicts, on the CPU. It is small, and is unpickled without torch."""
+        return Model(self.name, LazyNetworks(self.derived), {"familiar": self.card.get("familiar")})
 
     @functools.cached_property
+    def _on_device(self) -> PlainFolds:
+        from hetdex_cnn.model.on_torch import PlainFolds, torch_device
+
+        return PlainFolds(self.networks, torch_device(self.device))
+
+    @property
     def _folds(self) -> FastFolds | PlainFolds:
-        return runnable(self.networks, torch.device(self.device))
+        return self.derived.runnable if self.device == "cpu" else self._on_device
 
     def prepare(self, cutouts: Cutouts) -> Inputs:
+        """What the network reads of a batch."""
         require_size(*cutouts.images.shape[1:])
         if self.request.needs_fibers and (cutouts.fibers is None or cutouts.weights is None):
             raise InputError(
                 f"The model {self.name} needs single fibres and their weights, and these cutouts hold only "
                 "their sum. Pass the result of get_cutouts(..., fibers=True)."
             )
-        return self.networks[0].prepare(cutouts)
+        return READINGS[self.derived.arch].prepare(cutouts)
 
     def scores(self, inputs: Inputs) -> Array:
-        """The mean of the folds' sigmoids, in this thread."""
+        """The mean of the folds' sigmoids, computed in this thread."""
         with np.errstate(over="ignore"):
             return np.minimum((1 / (1 + np.exp(-self._folds(inputs)))).mean(axis=0), HIGHEST_SCORE)
 
     def predict(self, cutouts: Cutouts, jobs: int | None = None) -> tuple[Array, Array]:
-        """``cnn_score`` and ``cnn_status`` of a batch."""
-        score, status = np.full(len(cutouts), np.nan, np.float32), cutouts.status.copy()
-        rows, limits = np.flatnonzero(usable(status)), self.card.get("familiar")
+        """``cnn_score`` (float32, NaN where there is none) and ``cnn_status`` (int32) of a batch."""
+        score = np.full(len(cutouts), np.nan, np.float32)
+        status = cutouts.status.copy()
+        rows = np.flatnonzero(usable(status))
+        limits = self.card.get("familiar")
 
         def work(part: slice) -> None:
             at = rows[part]
@@ -108,3 +162,7 @@ class Model:
             flag(status, rows, Status.NARROW)
         status[rows[np.isnan(score[rows])]] = Status.BLANK
         return score, status
+
+
+#: A `Model`, a registered name, or a model's folder.
+ModelLike: TypeAlias = Model | PathLike

@@ -3,79 +3,88 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 
 from hetdex_cnn.aliases import Array
 from hetdex_cnn.cutouts.batch import Cutouts, centre
 from hetdex_cnn.errors import ModelError
-from hetdex_cnn.model.ensemble import Model
-from hetdex_cnn.model.networks import ARCHITECTURES, Network, Shape
+from hetdex_cnn.model.architectures import Shape
+from hetdex_cnn.model.derived import add_to_cache, cached_path, key_of, read_derived, write_derived
+from hetdex_cnn.model.ensemble import LazyNetworks, Model
 from hetdex_cnn.provenance import require_known_format
-from hetdex_cnn.util.arrays import first_few, match, take
+from hetdex_cnn.util.arrays import match, take
 
-CARD, SPLIT, SEEDS, SCATTER = "model.json", "split.npz", "seeds", "seed_scatter.fits"
-RELIABILITY, _EACH_SEED = "reliability.png", f"{SEEDS}/seed{'[0-9]' * 4}"
+if TYPE_CHECKING:
+    from hetdex_cnn.model.networks import Network
+
+CARD = "model.json"
+DERIVED = "derived.npz"
+SPLIT = "split.npz"
+SEEDS = "seeds"
+SCATTER = "seed_scatter.fits"
+RELIABILITY = "reliability.png"
+_EACH_SEED = f"{SEEDS}/seed{'[0-9]' * 4}"
 #: Everything that we put in a model folder.
-CONTENTS = (CARD, SPLIT, _EACH_SEED, SCATTER, RELIABILITY, "fold[0-9].pth")
+CONTENTS = (CARD, DERIVED, SPLIT, _EACH_SEED, SCATTER, RELIABILITY, "fold[0-9].pth")
 COLLABORATION_FILES = [f"best_model_14.0.1_d0.2_fold{k}.pth" for k in (1, 2, 3)]
 #: Ours are 60 kB.
 LARGEST_CHECKPOINT = 64 << 20
 
 
-def build(arch: str, shape: Shape, weights: Mapping[str, Any] | None = None, seed: int = 0) -> Network:
-    """A network in evaluation mode. The caller's random numbers are left alone."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        network = ARCHITECTURES[arch](shape).float()
-    if weights is not None:
-        network.load_state_dict({name: torch.as_tensor(value) for name, value in weights.items()})
-    return network.eval()
+def _read_checkpoints(paths: list[Path], arch: str, shape: Shape) -> list[Network]:
+    from hetdex_cnn.model.checkpoints import read_checkpoint
+
+    return [read_checkpoint(path, arch, shape) for path in paths]
 
 
-def read_checkpoint(path: Path, arch: str = "paper", shape: Shape | None = None) -> Network:
-    if not path.is_file() or path.stat().st_size > LARGEST_CHECKPOINT:
-        raise ModelError(f"{path} is missing, or is over the limit of {LARGEST_CHECKPOINT >> 20} MB.")
-    try:
-        weights = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # torch and pickle raise many types
-        raise ModelError(f"{path} is damaged, or is not a checkpoint of plain weights.") from error
-    if not isinstance(weights, Mapping):
-        raise ModelError(f"{path} holds a {type(weights).__name__}, not a state dict.")
-    network = build(arch, shape or Shape())
-    expected = network.state_dict()
-    if missing := [name for name in expected if name not in weights]:
-        raise ModelError(f"{path} lacks the layer {first_few(missing, 3)}.")
-    for name, value in weights.items():
-        if name not in expected or getattr(value, "shape", None) != expected[name].shape:
-            raise ModelError(f"{path}: {name} does not fit the {arch} network.")
-        if not value.isfinite().all() or (name.endswith("running_var") and (value < 0).any()):
-            raise ModelError(f"{path}: {name} holds values that no training gives.")
-    network.load_state_dict(weights)
-    return network
+def _read_folds(paths: list[Path], arch: str, shape: Shape) -> LazyNetworks:
+    """The folds in some checkpoints. torch is imported only if nothing has been derived from them yet."""
+    for path in paths:
+        if not path.is_file() or path.stat().st_size > LARGEST_CHECKPOINT:
+            raise ModelError(f"{path} is missing, or is over the limit of {LARGEST_CHECKPOINT >> 20} MB.")
+    key = key_of(paths, arch)
+    load = functools.partial(_read_checkpoints, paths, arch, shape)
+    derived = read_derived(paths[0].with_name(DERIVED), key, shape)
+    derived = derived or read_derived(cached_path(key), key, shape)
+    if derived is None:
+        from hetdex_cnn.model.on_torch import derive
+
+        derived = derive(load())
+        add_to_cache(derived, key)
+    return LazyNetworks(derived, load)
 
 
-def _read_folds(folder: Path, card: Mapping[str, Any]) -> list[Network]:
-    return [read_checkpoint(folder / name, card["arch"], Shape(**card["network"])) for name in card["files"]]
+def _described_folds(folder: Path, card: dict) -> Sequence[Network]:
+    """The folds that a card lists. That of a calibration of finished scores lists none."""
+    if not card["files"]:
+        return []
+    return _read_folds([folder / name for name in card["files"]], card["arch"], Shape(**card["network"]))
+
+
+def _read_bare_checkpoints(folder: Path, name: str) -> Model:
+    paths = [folder / file for file in COLLABORATION_FILES]
+    if not all(path.is_file() for path in paths):
+        paths = sorted(folder.glob("[!.]*.pth"))
+    if len(paths) != len(COLLABORATION_FILES):
+        raise ModelError(f"{folder} has no {CARD}, and {len(paths)} .pth files where three are needed.")
+    return Model(name, _read_folds(paths, "paper", Shape()), folder=folder)
 
 
 def read_model(folder: Path, name: str) -> Model:
+    """The model in one of our folders, or in a folder of three checkpoints of the paper's network."""
     if not (folder / CARD).is_file():
-        paths = [folder / file for file in COLLABORATION_FILES]
-        paths = paths if all(path.is_file() for path in paths) else sorted(folder.glob("[!.]*.pth"))
-        if len(paths) != len(COLLABORATION_FILES):
-            raise ModelError(f"{folder} has no {CARD}, and {len(paths)} .pth files where three are needed.")
-        return Model(name, [read_checkpoint(path) for path in paths], folder=folder)
+        return _read_bare_checkpoints(folder, name)
     try:
         card = json.loads((folder / CARD).read_bytes())
         require_known_format(card, folder)
-        model = Model(name, _read_folds(folder, card), card, folder)
+        model = Model(name, _described_folds(folder, card), card, folder)
         if model.sha256 != card["model_sha256"]:
             raise ModelError(f"The weights in {folder} are not those that its {CARD} describes.")
     except (OSError, json.JSONDecodeError, UnicodeError, KeyError, TypeError, AttributeError) as error:
@@ -84,30 +93,31 @@ def read_model(folder: Path, name: str) -> Model:
 
 
 def other_seeds(model: Model) -> list[Model]:
-    """The ensembles that ``train --seeds`` made besides the model itself."""
+    """The ensembles that training with several seeds made besides the model itself."""
     folders = sorted(model.folder.glob(_EACH_SEED)) if model.folder and model.card else []
-    return [Model(model.name, _read_folds(folder, model.card), device=model.device) for folder in folders]
+    return [Model(model.name, _described_folds(one, model.card), device=model.device) for one in folders]
 
 
-def write_folds(folder: Path, networks: list[Network]) -> dict[str, str]:
-    """Bare state dicts, as ELiXer loads them. Returns each file's SHA-256."""
+def write_folds(folder: Path, networks: Sequence[Network]) -> dict[str, str]:
+    """Write each fold's checkpoint, and what is derived from them. Returns each checkpoint's SHA-256."""
+    from hetdex_cnn.model.checkpoints import write_checkpoint
+    from hetdex_cnn.model.on_torch import derive
+
     folder.mkdir(parents=True, exist_ok=True)
     paths = [folder / f"fold{k + 1}.pth" for k in range(len(networks))]
     for path, network in zip(paths, networks, strict=True):
-        with open(path, "wb") as file:
-            torch.save(network.state_dict(), file)
+        write_checkpoint(path, network)
+    write_derived(folder / DERIVED, derive(networks), key_of(paths, networks[0].arch))
     return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in paths}
 
 
 def write_model(folder: Path, model: Model) -> None:
-    first = model.networks[0]
-    card = {
-        **model.card,
-        "model_sha256": model.sha256,
-        "arch": next(name for name, kind in ARCHITECTURES.items() if type(first) is kind),
-        "network": dataclasses.asdict(first.shape),
-        "files": write_folds(folder, model.networks),
-    }
+    """Write a model's card and, unless it is a calibration alone, its weights."""
+    card = {**model.card, "model_sha256": model.sha256, "files": {}}
+    if model.networks:
+        card["arch"] = model.derived.arch
+        card["network"] = dataclasses.asdict(model.derived.shape)
+        card["files"] = write_folds(folder, model.networks)
     lines = [f" {json.dumps(key)}: {json.dumps(value, allow_nan=False)}" for key, value in card.items()]
     (folder / CARD).write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
@@ -147,3 +157,9 @@ def trained_on(model: Model, cutouts: Cutouts) -> Array | None:
     if model.card.get("simulated") or cutouts.simulated:
         used &= np.isclose(split["signature"], take(_signature(cutouts), at), rtol=1e-5)
     return np.isin(cutouts.detectid, split["detectid"][used])
+
+
+def build(*arguments, **options):  # type: ignore  # TRANSITIONAL
+    from hetdex_cnn.model.checkpoints import build
+
+    return build(*arguments, **options)

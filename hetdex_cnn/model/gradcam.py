@@ -18,9 +18,9 @@ from torch import Tensor
 from hetdex_cnn.aliases import Array, Progress, no_progress
 from hetdex_cnn.cutouts.batch import HEIGHT, Cutouts
 from hetdex_cnn.model.ensemble import Model
-from hetdex_cnn.model.inference import torch_threads
 from hetdex_cnn.model.inputs import CROP, standardise
 from hetdex_cnn.model.networks import Network
+from hetdex_cnn.model.on_torch import torch_threads
 from hetdex_cnn.status import usable
 from hetdex_cnn.util.arrays import blocks
 

@@ -9,15 +9,15 @@ import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hetdex_cnn import plugins
 from hetdex_cnn.errors import HetdexCnnError, ModelError
+from hetdex_cnn.model.derived import cache_folder
+from hetdex_cnn.model.ensemble import Model, ModelLike
+from hetdex_cnn.model.folder import read_model
 from hetdex_cnn.provenance import UNKNOWN
 from hetdex_cnn.util.resume import file_stamp
-
-if TYPE_CHECKING:
-    from hetdex_cnn.model.ensemble import Model
 
 COLLABORATION, SYNTHETIC = "mukae2026", "synthetic"
 _BUNDLED = Path(__file__).parent / "bundled"
@@ -31,11 +31,9 @@ def bundled_synthetic_fibers() -> Path:
     return _BUNDLED / "synthetic-fibers"
 
 
-def cache_folder() -> Path:
+def fetched_folder() -> Path:
     """Where `fetch_model` keeps the collaboration's weights."""
-    import pooch
-
-    return Path(os.environ.get("HETDEX_CNN_CACHE") or pooch.os_cache("hetdex_cnn")) / COLLABORATION
+    return cache_folder() / COLLABORATION
 
 
 def _elixer_folders() -> list[Path]:
@@ -47,19 +45,18 @@ def _elixer_folders() -> list[Path]:
 
 
 def collaboration_weights() -> Path:
-    for folder in [*_elixer_folders(), cache_folder()]:
+    for folder in [*_elixer_folders(), fetched_folder()]:
         if any(folder.glob("*.pth")):
             return folder
     raise ModelError(
         "No model was found for real data. Run `hetdex-cnn fetch-model` for the collaboration's weights, "
-        "or name a model with --model (`--model synthetic` is trained on simulations only)."
+        "or name a model with `model=`. The bundled `model=synthetic` knows only simulations."
     )
 
 
 @functools.lru_cache(maxsize=8)
 def _read(folder: Path, name: str, stamps: tuple) -> Model:
-    from hetdex_cnn.model.folder import read_model
-
+    """``stamps`` is there so that a folder which has changed is read again."""
     return read_model(folder, name)
 
 
@@ -82,7 +79,7 @@ def _from_name(name: str) -> Model:
         )
     try:
         made = maker()
-        return dataclasses.replace(made, name=name) if hasattr(made, "networks") else _from_folder(made, name)
+        return dataclasses.replace(made, name=name) if isinstance(made, Model) else _from_folder(made, name)
     except Exception as error:
         if isinstance(error, HetdexCnnError) or plugins.is_built_in(entry):
             raise
@@ -91,16 +88,34 @@ def _from_name(name: str) -> Model:
         ) from error
 
 
-def load_model(name_or_path: Any = None, *, device: str | None = None, simulated: bool = False) -> Model:
-    """A model by registered name, from a model folder, or from a folder of three ``.pth`` files.
+def load_model(
+    name_or_path: ModelLike | None = None, *, device: str | None = None, simulated: bool = False
+) -> Model:
+    """Load a model.
 
-    With no name, data that the simulator marked (``simulated``) get the bundled ``synthetic`` model.
-    Anything else gets ``HETDEX_CNN_MODEL``; else the weights inside an installed ELiXer; else those
-    that `fetch_model` cached.
+    Parameters
+    ----------
+    name_or_path
+        A registered name, a model's folder, a folder of the collaboration's three ``.pth`` files, or a
+        `Model`. The default is ``HETDEX_CNN_MODEL``; else the weights inside an installed ELiXer; else
+        those that `fetch_model` cached.
+    device
+        A torch device, such as ``"cuda"``. The default is the CPU.
+    simulated
+        Whether the data to be scored are simulated. The default is then the bundled ``synthetic``.
+
+    Returns
+    -------
+    Model
+
+    Examples
+    --------
+    >>> len(hetdex_cnn.load_model("synthetic").networks)
+    3
     """
     if name_or_path is None:
         name_or_path = SYNTHETIC if simulated else os.environ.get("HETDEX_CNN_MODEL") or COLLABORATION
-    if hasattr(name_or_path, "networks"):
+    if isinstance(name_or_path, Model):
         return name_or_path.on(device)
     if not isinstance(name_or_path, str | os.PathLike):
         raise ModelError(f"A model is a name, a folder or a Model, not {type(name_or_path).__name__}.")
@@ -109,14 +124,14 @@ def load_model(name_or_path: Any = None, *, device: str | None = None, simulated
     return _from_folder(name_or_path).on(device)
 
 
-def model_behind(facts: Mapping[str, Any], name: Any, simulated: bool) -> Model:
+def model_behind(record: Mapping[str, Any], name: ModelLike | None, simulated: bool) -> Model:
     """The model that made scores with this provenance; ``name`` is the one that the user gave, if any.
 
     Calibrated copies share their weights, so the default serves only if its name agrees too.
     """
-    made_by, weights = facts["model"], facts["model_sha256"]
+    made_by, weights = record["model"], record["model_sha256"]
     if name is None and weights == UNKNOWN:
-        raise ModelError("These scores do not record their model. Name it with --model.")
+        raise ModelError("These scores do not record their model. Name it with `model=`.")
     registered = name is None and made_by in plugins.registered(plugins.MODELS)
     try:
         model = load_model(made_by if registered else name, simulated=simulated)
@@ -125,5 +140,5 @@ def model_behind(facts: Mapping[str, Any], name: Any, simulated: bool) -> Model:
             raise
         model = None
     if model is None or weights not in (model.sha256, UNKNOWN) or (name is None and model.name != made_by):
-        raise ModelError(f"The scores come from the model {made_by} ({weights[:8]}). Name it with --model.")
+        raise ModelError(f"The scores come from the model {made_by} ({weights[:8]}). Name it with `model=`.")
     return model

@@ -2,44 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hetdex_cnn.aliases import Array
-from hetdex_cnn.cutouts.batch import HEIGHT, TOP_FIBERS, Cutouts, Request
-from hetdex_cnn.errors import InputError
-from hetdex_cnn.model.inputs import CROP, fiber_facts, standardise
-
-
-class Inputs(NamedTuple):
-    #: (n, 1, 9, 40): the standardised sum of the fibres.
-    pixels: Array
-    #: (n, facts): numbers that go straight to the classifier.
-    facts: Array
-
-
-@dataclass(frozen=True)
-class Shape:
-    """A network's settings. The defaults are Table 4 of Mukae et al."""
-
-    channels: int = 16
-    kernel1: int = 3
-    kernel2: int = 7
-    hidden: int = 32
-    slope: float = 0.1
-    dropout: float = 0.2
-
-    def __post_init__(self) -> None:
-        if not (1 <= self.channels <= 128 and 1 <= self.hidden <= 1024):
-            raise InputError("A network has 1 to 128 channels and 1 to 1024 hidden units.")
-        if not {self.kernel1, self.kernel2} <= {1, 3, 5, 7, 9}:
-            raise InputError("kernel1 and kernel2 must be 1, 3, 5, 7 or 9.")
-        if not (0 <= self.slope < 1 and 0 <= self.dropout < 1):
-            raise InputError("slope and dropout must be at least 0 and less than 1.")
+from hetdex_cnn.cutouts.batch import HEIGHT, TOP_FIBERS
+from hetdex_cnn.model.architectures import Inputs, Shape  # noqa: F401
+from hetdex_cnn.model.inputs import CROP
 
 
 def _block(planes: int, kernel: int, shape: Shape) -> nn.Sequential:
@@ -54,7 +24,7 @@ def _block(planes: int, kernel: int, shape: Shape) -> nn.Sequential:
 class Network(nn.Module):
     """The network of Mukae et al. 2026, with the parameter names of the collaboration's checkpoints."""
 
-    request: ClassVar[Request] = Request()
+    arch: ClassVar[str] = "paper"
     pools, facts = 1, 0
     #: (pools, 9, 40): the weights with which positions are averaged.
     pooling: Tensor
@@ -74,10 +44,6 @@ class Network(nn.Module):
     def _make_pooling(self) -> None:
         self.register_buffer("pooling", torch.full((1, HEIGHT, CROP), 1 / (HEIGHT * CROP)), persistent=False)
 
-    @staticmethod
-    def prepare(cutouts: Cutouts) -> Inputs:
-        return Inputs(standardise(cutouts.images)[0][:, None], np.empty((len(cutouts), 0), np.float32))
-
     def head(self, features: Tensor, facts: Tensor) -> Tensor:
         """Logits (n,) from the second block's activations."""
         pooled = torch.einsum("nchw,phw->npc", features, self.pooling).flatten(1)
@@ -94,7 +60,7 @@ class FiberNetwork(Network):
     and how each of the four brightest fibres departs from its weight's share of the sum.
     """
 
-    request = Request(fiber_width=CROP, needs_fibers=True)
+    arch = "fibers"
     pools, facts = 4, 4 * TOP_FIBERS + 1
 
     def _make_pooling(self) -> None:
@@ -108,14 +74,6 @@ class FiberNetwork(Network):
     @property
     def pooling(self) -> Tensor:  # type: ignore[override]
         return self.get_buffer("_start") * self.log_gain.exp()
-
-    @staticmethod
-    def prepare(cutouts: Cutouts) -> Inputs:
-        assert cutouts.fibers is not None and cutouts.weights is not None
-        crops, sigma = standardise(cutouts.images)
-        noise = np.log(sigma / 2)  # about zero in a typical shot
-        facts = np.column_stack([fiber_facts(cutouts.fibers, cutouts.weights), noise])
-        return Inputs(crops[:, None], facts.astype(np.float32))
 
 
 ARCHITECTURES: dict[str, type[Network]] = {"paper": Network, "fibers": FiberNetwork}

@@ -7,9 +7,9 @@ import numpy as np
 from hetdex_cnn.aliases import Array
 from hetdex_cnn.cutouts.batch import Cutouts
 from hetdex_cnn.model.ensemble import Model
-from hetdex_cnn.model.inference import in_threads
 from hetdex_cnn.model.inputs import CROP, off_line, window
 from hetdex_cnn.util.arrays import blocks, groups
+from hetdex_cnn.util.threads import in_threads
 
 REALISATIONS = 1000
 #: Figure C.1's bins of S/N, and the most sources that it takes from each.

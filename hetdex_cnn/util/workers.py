@@ -2,35 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import signal
 import threading
 import time
 from typing import Any
 
-from hetdex_cnn.errors import InputError
+from hetdex_cnn.util.threads import allowed_cores  # noqa: F401
 
 _ONE_THREAD = dict.fromkeys(
     ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMEXPR_NUM_THREADS"], "1"
 )
-
-
-def allowed_cores(jobs: int | None = None) -> int:
-    """``jobs`` if given; else the least of the CPU affinity, the cgroup's quota and Slurm's allocation."""
-    if jobs is not None:
-        if jobs < 1:
-            raise InputError(f"jobs must be 1 or more, not {jobs}.")
-        return jobs
-    slurm = os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE", "")
-    return min(_visible_cores(), int(slurm)) if slurm.isdigit() and int(slurm) else _visible_cores()
-
-
-@functools.cache
-def _visible_cores() -> int:
-    import loky
-
-    return int(loky.cpu_count())
 
 
 def process_pool(workers: int) -> Any:
