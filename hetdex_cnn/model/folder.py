@@ -32,7 +32,7 @@ SCATTER = "seed_scatter.fits"
 RELIABILITY = "reliability.png"
 _EACH_SEED = f"{SEEDS}/seed{'[0-9]' * 4}"
 #: Everything that we put in a model folder.
-CONTENTS = (CARD, DERIVED, SPLIT, _EACH_SEED, SCATTER, RELIABILITY, "fold[0-9].pth")
+CONTENTS = (CARD, DERIVED, "calibration.npz", SPLIT, _EACH_SEED, SCATTER, RELIABILITY, "fold[0-9].pth")
 COLLABORATION_FILES = [f"best_model_14.0.1_d0.2_fold{k}.pth" for k in (1, 2, 3)]
 #: Ours are 60 kB.
 LARGEST_CHECKPOINT = 64 << 20
@@ -83,7 +83,7 @@ def read_model(folder: Path, name: str) -> Model:
         return _read_bare_checkpoints(folder, name)
     try:
         card = json.loads((folder / CARD).read_bytes())
-        require_known_format(card, folder)
+        require_known_format(card, folder, "model")
         model = Model(name, _described_folds(folder, card), card, folder)
         if model.sha256 != card["model_sha256"]:
             raise ModelError(f"The weights in {folder} are not those that its {CARD} describes.")
