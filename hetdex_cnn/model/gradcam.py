@@ -8,23 +8,22 @@ saturated score costs no precision.
 
 from __future__ import annotations
 
-import copy
+import functools
 from dataclasses import dataclass
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from hetdex_cnn.aliases import Array, Progress, no_progress
 from hetdex_cnn.cutouts.batch import HEIGHT, Cutouts
 from hetdex_cnn.model.ensemble import Model
+from hetdex_cnn.model.inference import BATCH
 from hetdex_cnn.model.inputs import CROP, standardise
-from hetdex_cnn.model.networks import Network
-from hetdex_cnn.model.on_torch import torch_threads
 from hetdex_cnn.status import usable
 from hetdex_cnn.util.arrays import blocks
+from hetdex_cnn.util.threads import in_threads
 
-_BATCH = 64
+#: Progress is reported after so many rows.
+_ROWS_AT_ONCE = 4096
 
 
 @dataclass
@@ -52,43 +51,43 @@ class Explanation:
     empty: Array
 
 
-def _scaled_map(activation: Tensor, gradient: Tensor) -> Tensor:
-    rising = gradient.clamp(min=0)
-    terms = rising / (2 + rising * activation.sum(dim=(2, 3), keepdim=True))
-    weights = terms.nan_to_num(0, 0, 0).sum(dim=(2, 3), keepdim=True)
-    heat = (weights * activation).sum(dim=1)
-    heat = heat - heat.amin(dim=(1, 2), keepdim=True)
-    return (heat / heat.amax(dim=(1, 2), keepdim=True)).nan_to_num(0, 0, 0)
+def _scaled_map(activation: Array, gradient: Array) -> Array:
+    """(positions, n), from 0 to 1, of two arrays of (positions, channels, n). A flat map is all zeros."""
+    with np.errstate(all="ignore"):
+        rising = np.maximum(gradient, 0)
+        denominator = rising * activation.sum(axis=0)
+        denominator += 2
+        denominator[denominator == 0] = np.inf  # equation 3 is undefined there, and the term is dropped
+        weights = np.divide(rising, denominator, out=rising).sum(axis=0)
+        heat = np.einsum("pcn,cn->pn", activation, weights)
+        heat -= heat.min(axis=0)
+        return np.nan_to_num(heat / heat.max(axis=0), nan=0, posinf=0, neginf=0)
 
 
-def _maps(network: Network, pixels: Tensor, facts: Tensor) -> Tensor:
-    first = network.block1(pixels).requires_grad_()
-    second = network.block2(first)
-    gradients = torch.autograd.grad(network.head(second, facts).sum(), [first, second])
-    return torch.stack(
-        [_scaled_map(a.detach(), g) for a, g in zip((first, second), gradients, strict=True)], dim=1
-    )
+def _maps(model: Model, cutouts: Cutouts) -> Array:
+    """(n, 2, 9, 40): each layer's scaled map, averaged over the folds."""
+    folds = model.derived.runnable.gradients(model.prepare(cutouts))
+    maps = np.mean([[_scaled_map(*layer) for layer in layers] for layers in folds], axis=0)
+    return maps.reshape(2, CROP, HEIGHT, -1).transpose(3, 0, 2, 1)  # positions run column by column
 
 
 def grad_cam(
     model: Model, cutouts: Cutouts, jobs: int | None = None, progress: Progress = no_progress
 ) -> Explanation:
+    """The scores and maps of a batch. The maps are computed on the CPU, whatever the model's device."""
     score, status = model.predict(cutouts, jobs)
-    rows, n = np.flatnonzero(usable(status)), len(cutouts)
-    maps, images = np.zeros((n, 2, HEIGHT, CROP), np.float32), np.zeros((n, HEIGHT, CROP), np.float32)
-    with torch_threads(jobs), torch.inference_mode(False), torch.enable_grad():
-        kind = torch.float32 if model.device == "cpu" else torch.float64
-        networks = [copy.deepcopy(net).to(model.device, kind).requires_grad_(False) for net in model.networks]
-        for part in blocks(len(rows), _BATCH):
-            batch = cutouts[rows[part]]
-            tensors = [
-                torch.tensor(values, dtype=kind, device=model.device) for values in model.prepare(batch)
-            ]
-            maps[rows[part]] = (
-                torch.stack([_maps(net, *tensors) for net in networks]).mean(dim=0).cpu().numpy()
-            )
-            images[rows[part]] = standardise(batch.images)[0]
-            progress(part.stop, len(rows))
-    sn = np.full(n, np.nan, np.float32) if cutouts.sn is None else cutouts.sn
+    maps = np.zeros((len(cutouts), 2, HEIGHT, CROP), np.float32)
+    images = np.zeros((len(cutouts), HEIGHT, CROP), np.float32)
+    scored = np.flatnonzero(usable(status))
+
+    def fill(rows: Array, part: slice) -> None:
+        batch = cutouts[rows[part]]
+        maps[rows[part]] = _maps(model, batch)
+        images[rows[part]] = standardise(batch.images)[0]
+
+    for block in blocks(len(scored), _ROWS_AT_ONCE):
+        in_threads(functools.partial(fill, scored[block]), len(scored[block]), BATCH, jobs)
+        progress(block.stop, len(scored))
+    sn = np.full(len(cutouts), np.nan, np.float32) if cutouts.sn is None else cutouts.sn
     empty = maps.max(axis=(2, 3)) == 0
     return Explanation(cutouts.detectid, score, status, sn, images, maps[:, 0], maps[:, 1], empty)

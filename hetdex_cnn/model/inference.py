@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -44,14 +44,34 @@ class _FastFold:
     def _activate(self, x: Array) -> Array:
         return np.maximum(x, self._slope * x, out=x)
 
-    def logits(self, taps: Array, extras: Array) -> Array:
+    def _steepness(self, activated: Array) -> Array:
+        """The derivative of the leaky ReLU, from its result."""
+        return np.maximum(activated > 0, self._slope, dtype=np.float32)
+
+    def _forward(self, taps: Array, extras: Array) -> tuple[Array, Array, Array]:
+        """The activations of the two blocks, and of the classifier's hidden layer."""
         weights = self._weights
-        spectrum = self._mixing @ self._basis.analyse(self._activate(weights.first @ taps))
+        first = self._activate(weights.first @ taps)
+        spectrum = self._mixing @ self._basis.analyse(first)
         spectrum[0, : len(weights.second)] += weights.second_bias[:, None]  # a constant is the zero frequency
-        x = self._activate(self._basis.synthesise(spectrum))
-        pooled = (weights.pooling @ x.reshape(POSITIONS, -1)).reshape(-1, len(extras))
-        x = self._activate(weights.hidden @ np.concatenate([pooled, extras.T]) + weights.hidden_bias[:, None])
-        return (weights.last @ x + weights.last_bias)[0]
+        second = self._activate(self._basis.synthesise(spectrum))
+        pooled = (weights.pooling @ second.reshape(POSITIONS, -1)).reshape(-1, len(extras))
+        hidden = weights.hidden @ np.concatenate([pooled, extras.T]) + weights.hidden_bias[:, None]
+        return first, second, self._activate(hidden)
+
+    def logits(self, taps: Array, extras: Array) -> Array:
+        return (self._weights.last @ self._forward(taps, extras)[2] + self._weights.last_bias)[0]
+
+    def gradients(self, taps: Array, extras: Array) -> list[tuple[Array, Array]]:
+        """For each of the two blocks, its activations and the logit's gradient with respect to them."""
+        weights = self._weights
+        first, second, hidden = self._forward(taps, extras)
+        pools, channels = len(weights.pooling), len(weights.second)
+        at_pooled = weights.hidden[:, : pools * channels].T @ (weights.last.T * self._steepness(hidden))
+        at_second = (weights.pooling.T @ at_pooled.reshape(pools, -1)).reshape(second.shape)
+        spectrum = self._basis.analyse(at_second * self._steepness(second))
+        at_first = self._basis.synthesise(self._mixing.transpose(0, 2, 1) @ spectrum)
+        return [(first, at_first), (second, at_second)]
 
 
 class FastFolds:
@@ -73,11 +93,11 @@ class FastFolds:
                     row[part] = fold.logits(taps, extras[part])
         return logits
 
+    def gradients(self, inputs: Inputs) -> Iterator[list[tuple[Array, Array]]]:
+        """Fold after fold: for each block, its activations and the logit's gradient with respect to them.
 
-def __getattr__(name: str) -> object:  # TRANSITIONAL
-    if name.startswith("_"):
-        raise AttributeError(name)
-    from hetdex_cnn.model import on_torch
-    from hetdex_cnn.util import threads
-
-    return getattr(threads if hasattr(threads, name) else on_torch, name)
+        Each array is (positions, channels, n). About `BATCH` cutouts at a time are quickest.
+        """
+        pixels, extras = inputs
+        taps = patches(pixels, self._kernel)
+        return (fold.gradients(taps, extras) for fold in self._folds)
