@@ -10,11 +10,13 @@ from torch.nn import functional
 
 from hetdex_cnn.aliases import Array
 from hetdex_cnn.model.fourier import POSITIONS, basis, patches
-from hetdex_cnn.model.inference import pooling_matrix
 from hetdex_cnn.model.networks import Network
+from hetdex_cnn.model.on_torch import pooling_matrix
 
 
 class _SmallConvolution(torch.autograd.Function):
+    """The first layer, as a product of its weights and the patches of the pixels."""
+
     @staticmethod
     def forward(context: Any, weight: Tensor, taps: Array) -> Tensor:
         context.taps = taps
@@ -26,16 +28,18 @@ class _SmallConvolution(torch.autograd.Function):
 
 
 class _FourierConvolution(torch.autograd.Function):
+    """The second layer, in the Fourier basis."""
+
     @staticmethod
     def forward(context: Any, weight: Tensor, x: Tensor) -> Tensor:
         waves = basis(weight.shape[-1])
         spectrum, mixing = waves.analyse(x.detach().numpy()), waves.mixing(weight.detach().numpy())
-        context.kept = waves, spectrum, mixing, weight.shape
+        context.for_backward = waves, spectrum, mixing, weight.shape
         return torch.from_numpy(waves.synthesise(mixing @ spectrum))
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        waves, spectrum, mixing, shape = context.kept
+        waves, spectrum, mixing, shape = context.for_backward
         pull = waves.analyse(gradient.contiguous().numpy())
         weight = waves.weight_gradient(pull @ spectrum.transpose(0, 2, 1)).reshape(shape)
         return torch.from_numpy(weight), torch.from_numpy(waves.synthesise(mixing.transpose(0, 2, 1) @ pull))
@@ -49,13 +53,15 @@ def _normalise_and_activate(x: Tensor, block: nn.Sequential, slope: float) -> Te
     return functional.leaky_relu(x, slope)
 
 
-def training_logits(network: Network, pixels: Array, facts: Array) -> Tensor:
-    """What ``network(pixels, facts)`` gives in training mode, with the same gradients."""
-    shape, n = network.shape, len(pixels)
+def training_logits(network: Network, pixels: Array, extras: Array) -> Tensor:
+    """What ``network(pixels, extras)`` gives in training mode, with the same gradients."""
+    shape = network.shape
+    n = len(pixels)
     first, second = (block.get_parameter("0.weight") for block in (network.block1, network.block2))
-    kept = functional.dropout(torch.ones(2, shape.channels, n), shape.dropout)
+    # Dropout takes whole channels, so the second block's can wait until after the pooling.
+    dropout_gain = functional.dropout(torch.ones(2, shape.channels, n), shape.dropout)
     x = _SmallConvolution.apply(first.flatten(1), patches(pixels, shape.kernel1)[:, :-1])
-    x = _normalise_and_activate(x, network.block1, shape.slope) * kept[0]
+    x = _normalise_and_activate(x, network.block1, shape.slope) * dropout_gain[0]
     x = _normalise_and_activate(_FourierConvolution.apply(second, x), network.block2, shape.slope)
-    pooled = (pooling_matrix(network) @ x.view(POSITIONS, -1)).view(-1, shape.channels, n) * kept[1]
-    return network.classifier(torch.cat([pooled.view(-1, n).T, torch.from_numpy(facts)], dim=1))[:, 0]
+    pooled = (pooling_matrix(network) @ x.view(POSITIONS, -1)).view(-1, shape.channels, n) * dropout_gain[1]
+    return network.classifier(torch.cat([pooled.view(-1, n).T, torch.from_numpy(extras)], dim=1))[:, 0]

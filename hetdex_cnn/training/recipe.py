@@ -1,4 +1,4 @@
-"""How a model is trained, and ``--set``."""
+"""How a model is trained: the recipes, and single settings laid over them."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hetdex_cnn.errors import InputError, require_within
-from hetdex_cnn.model.networks import Shape
+from hetdex_cnn.model.architectures import Shape
 
 AUGMENTATIONS = ("flips", "mirror", "none")
 
@@ -19,14 +19,25 @@ class Recipe:
 
     Attributes
     ----------
+    learning_rate, weight_decay, batch_size
+        Those of Adam.
+    max_epochs
+        The most epochs for a fold.
     plateau_epochs, plateau_factor
         The learning rate is multiplied by the factor after so many epochs without a better
         validation loss.
     patience
         Training stops after so many such epochs, and the best epoch's weights are kept.
+    folds, test_fraction
+        That share of the rows is set aside for the test, and the rest are split into so many folds.
     augment
         ``flips`` adds flipped copies to the smaller groups, as the paper does. ``mirror`` reverses
         the wavelength axis of half the cutouts, anew in each epoch. ``none`` does neither.
+
+    Examples
+    --------
+    >>> hetdex_cnn.Recipe(learning_rate=0.001, folds=5).patience
+    15
     """
 
     learning_rate: float = 1e-4
@@ -69,18 +80,27 @@ RECIPES: dict[str, dict[str, Any]] = {
 }
 
 
-def configure(name: str, settings: Mapping[str, Any], shape: Shape) -> tuple[Recipe, Shape]:
-    """A named recipe and a network's shape, with ``settings`` (values, or their text) laid over both."""
-    if name not in RECIPES:
-        raise InputError(f"There is no recipe {name!r}; there are {' and '.join(RECIPES)}.")
-    known = dataclasses.asdict(Recipe()) | dataclasses.asdict(shape) | RECIPES[name]
+def _settings_of(recipe: Recipe | str) -> dict[str, Any]:
+    if isinstance(recipe, Recipe):
+        return dataclasses.asdict(recipe)
+    if not isinstance(recipe, str) or recipe not in RECIPES:
+        raise InputError(f"There is no recipe {recipe!r}; there are {' and '.join(RECIPES)}.")
+    return dataclasses.asdict(Recipe()) | RECIPES[recipe]
+
+
+def configure(recipe: Recipe | str, settings: Mapping[str, Any], shape: Shape) -> tuple[Recipe, Shape]:
+    """A recipe, or a named one, and a network's shape, with ``settings`` (values or their text) over both."""
+    defaults = dataclasses.asdict(Recipe()) | dataclasses.asdict(Shape())
+    values = dataclasses.asdict(shape) | _settings_of(recipe)
     for given, value in settings.items():
         key = given.strip().replace("-", "_")
-        if key not in known:
-            raise InputError(f"There is no setting {given!r}. There are: {', '.join(known)}.")
+        if key not in defaults:
+            raise InputError(f"There is no setting {given!r}. There are: {', '.join(defaults)}.")
+        values[key] = value
+    for key, value in values.items():
         try:
-            known[key] = type(known[key])(str(value).strip())
+            values[key] = type(defaults[key])(str(value).strip())
         except ValueError as error:
-            raise InputError(f"{key} takes a value such as {known[key]}, not {value!r}.") from error
-    recipe = Recipe(**{field.name: known.pop(field.name) for field in dataclasses.fields(Recipe)})
-    return recipe, Shape(**known)
+            raise InputError(f"{key} takes a value such as {defaults[key]}, not {value!r}.") from error
+    of_recipe = {field.name: values.pop(field.name) for field in dataclasses.fields(Recipe)}
+    return Recipe(**of_recipe), Shape(**values)

@@ -13,8 +13,9 @@ from hetdex_cnn.training.recipe import Recipe
 
 log = logging.getLogger(__name__)
 
-#: In the order of the paper's Table 5.
+#: Label and S/N regime, in the order of the paper's Table 5.
 GROUPS = ("real_high", "real_low", "false_high", "false_low")
+#: The bits that say how a copy is flipped.
 VERTICAL, HORIZONTAL = 1, 2
 
 
@@ -24,16 +25,16 @@ def group_of(label: Array, sn: Array) -> Array:
 
 
 def count_groups(group: Array) -> dict[str, int]:
+    """How many rows each of `GROUPS` has."""
     return dict(zip(GROUPS, np.bincount(group, minlength=len(GROUPS)).tolist(), strict=True))
 
 
-def split(group: Array, recipe: Recipe, seed: int) -> Array:
-    """For each row, the fold (from 1) that validates on it, or 0 for the test set."""
-    from sklearn.model_selection import StratifiedKFold, train_test_split
-
+def _strata(group: Array, recipe: Recipe) -> Array:
+    """The groups that are split one by one. A class with too few rows in one regime counts as one."""
     share = recipe.test_fraction
     fewest = int(np.ceil(max((recipe.folds + 1) / (1 - share), 1 / share)))
-    strata, counts = group.copy(), np.bincount(group, minlength=len(GROUPS))
+    strata = group.copy()
+    counts = np.bincount(group, minlength=len(GROUPS))
     for high, name in ((0, "real"), (2, "false")):
         pair = counts[high : high + 2]
         if pair.sum() < fewest:
@@ -44,11 +45,21 @@ def split(group: Array, recipe: Recipe, seed: int) -> Array:
         if 0 < pair.min() < fewest:
             log.warning("one S/N regime has only %s %s rows, so that class is split as one", pair.min(), name)
             strata[strata == high + 1] = high
-    rest, _ = train_test_split(np.arange(len(group)), test_size=share, stratify=strata, random_state=seed)
+    return strata
+
+
+def split(group: Array, recipe: Recipe, seed: int) -> Array:
+    """For each row, the fold (from 1) that validates on it, or 0 for the test set.
+
+    The rows are lined up stratum by stratum, at random within each. The test set takes evenly spaced rows
+    of that line and the rest are dealt to the folds, so each part has its share of each stratum.
+    """
+    shuffled = np.random.default_rng(seed).permutation(len(group))
+    line = shuffled[np.argsort(_strata(group, recipe)[shuffled], kind="stable")]
+    tests_so_far = np.ceil(np.round(np.arange(len(line) + 1) * recipe.test_fraction, 6))
+    in_test = np.diff(tests_so_far) > 0
     fold = np.zeros(len(group), np.int8)
-    folds = StratifiedKFold(recipe.folds, shuffle=True, random_state=seed)
-    for number, (_, validation) in enumerate(folds.split(rest, strata[rest]), start=1):
-        fold[rest[validation]] = number
+    fold[line[~in_test]] = 1 + np.arange(np.count_nonzero(~in_test)) % recipe.folds
     return fold
 
 

@@ -1,0 +1,143 @@
+"""One training, from a labelled sample to its ensembles, their test and their folder."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hetdex_cnn.aliases import Array, Progress
+from hetdex_cnn.model import folder as model_folder
+from hetdex_cnn.model.ensemble import Model
+from hetdex_cnn.model.familiarity import fit_limits
+from hetdex_cnn.stats.metrics import intervals, table6
+from hetdex_cnn.tableio.write import write_table
+from hetdex_cnn.training.fitting import Epoch, Examples, Fold
+from hetdex_cnn.training.plan import Plan
+from hetdex_cnn.training.sample import Sample
+from hetdex_cnn.training.schedule import Fitted, fit_all
+from hetdex_cnn.training.splits import count_groups, group_of, split
+from hetdex_cnn.util.resume import FinishedWork, fingerprint
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Training:
+    """A finished training. The first seed's ensemble is the model."""
+
+    plan: Plan
+    sample: Sample
+    examples: Examples
+    #: For each row of the sample, the fold (from 1) that validated on it, or 0 for the test set.
+    fold_of_row: Array
+    folds: list[Fold]
+    fitted: list[Fitted]
+    jobs: int | None
+
+    @functools.cached_property
+    def ensembles(self) -> list[Model]:
+        networks = [fold.network for fold in self.fitted]
+        size = len(self.folds)
+        return [Model("trained", networks[first : first + size]) for first in range(0, len(networks), size)]
+
+    @functools.cached_property
+    def test(self) -> Sample:
+        return self.sample[self.fold_of_row == 0]
+
+    @functools.cached_property
+    def test_scores(self) -> Array:
+        """(seeds, test rows)"""
+        return np.array([model.predict(self.test.cutouts, self.jobs)[0] for model in self.ensembles])
+
+    def describe(self) -> dict[str, Any]:
+        """The training's part of ``model.json``."""
+        plan = self.plan
+        group = group_of(self.sample.label, self.sample.sn)
+        return {
+            "data": {
+                "rows": len(group),
+                "groups": count_groups(group),
+                "dropped": self.sample.dropped,
+                "sha256": fingerprint(self.sample.cutouts.detectid, self.examples),
+            },
+            "recipe": {
+                **dataclasses.asdict(plan.recipe),
+                "seed": int(plan.seed),
+                "seeds": int(plan.seeds),
+                "device": str(plan.device),
+            },
+            "started_from": plan.start and plan.start.facts,
+            "split": {
+                "test": count_groups(group[self.fold_of_row == 0]),
+                "folds": [_count_rows(fold, group) for fold in self.folds],
+            },
+            "curves": [_by_name(fold.curves) for fold in self.fitted[: len(self.folds)]],
+            "familiar": fit_limits(self.examples.pixels[:, 0]),
+            **self._metrics(),
+        }
+
+    def _metrics(self) -> dict[str, Any]:
+        """The paper's Table 6 on the test set and, for several seeds, its spread between them."""
+        tables = [table6(self.test.label == 1, score, self.test.sn) for score in self.test_scores]
+        thresholds = {regime: row["threshold"] for regime, row in tables[0].items()}
+        spread = {"intervals": intervals(tables)} if len(tables) > 1 else {}
+        return {"metrics": tables[0], "thresholds": thresholds, **spread}
+
+    def write(self, folder: Path, card: dict[str, Any]) -> None:
+        """The model with that card, its split, and any other seeds."""
+        model, *other_seeds = self.ensembles
+        model_folder.write_model(folder, dataclasses.replace(model, card=card))
+        model_folder.write_split(folder, self.sample.cutouts, self.fold_of_row, self.plan.start)
+        for number, other in enumerate(other_seeds, start=2):
+            model_folder.write_folds(folder / model_folder.SEEDS / f"seed{number:04d}", other.networks)
+        if other_seeds:
+            scatter = {
+                "detectid": self.test.cutouts.detectid,
+                "mean": self.test_scores.mean(axis=0),
+                "std": self.test_scores.std(axis=0, ddof=1),
+            }
+            write_table(scatter, folder / model_folder.SCATTER)
+
+
+def _count_rows(fold: Fold, group: Array) -> dict[str, dict[str, int]]:
+    parts = {
+        "train": fold.training[fold.flips == 0],
+        "augmented": fold.training,
+        "validation": fold.validation,
+    }
+    return {name: count_groups(group[rows]) for name, rows in parts.items()}
+
+
+def _by_name(curves: Array) -> dict[str, list[float]]:
+    columns = zip(Epoch._fields, curves.T, strict=True)
+    return {name: [float(f"{value:.5g}") for value in column] for name, column in columns}
+
+
+def _prepared(plan: Plan, sample: Sample) -> tuple[Sample, Examples]:
+    """The rows that the network can read, and what it reads of them."""
+    pixels, extras = plan.untrained.prepare(sample.cutouts)
+    finite = np.isfinite(pixels).all(axis=(1, 2, 3)) & np.isfinite(extras).all(axis=1)
+    if not finite.all():
+        log.warning("%s cutouts cannot be standardised, and are left out", f"{np.count_nonzero(~finite):,}")
+        sample = sample[finite]
+    return sample, Examples(pixels[finite], extras[finite], sample.label.astype(np.float32))
+
+
+def run_training(
+    plan: Plan, sample: Sample, checkpoints: FinishedWork, jobs: int | None, progress: Progress
+) -> Training:
+    """Split the sample, and fit every seed's folds."""
+    sample, examples = _prepared(plan, sample)
+    group = group_of(sample.label, sample.sn)
+    fold_of_row = split(group, plan.recipe, plan.seed)
+    if plan.start and (seen := model_folder.trained_on(plan.start, sample.cutouts)) is not None:
+        fold_of_row[seen & (fold_of_row == 0)] = 1  # rows that the starting weights know are no test
+    folds = plan.folds(fold_of_row, group)
+    fitted = fit_all(plan, examples, folds, checkpoints, jobs, progress)
+    return Training(plan, sample, examples, fold_of_row, folds, fitted, jobs)
