@@ -35,6 +35,7 @@ FITS_KEYWORDS = {
     "options": "OPTIONS",
     "created": "CREATED",
     "simulated": "SIMULATE",
+    "cnn_prob_fit": "PROBFIT",
 }
 #: A list of more numbers than this is data, not an option, and is only described.
 _MOST_NUMBERS = 100

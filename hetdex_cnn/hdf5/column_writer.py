@@ -1,68 +1,69 @@
-"""The one writer of columns in ``/Detections``.
+"""The one writer of columns in a table of a large, irreplaceable HDF5 file.
 
-A change to the set of columns writes a new table at the end of the file and swaps it in, all or
-nothing. Columns that exist are updated where they lie, row by row, and the file does not grow.
+A change to the set of columns writes a new table at the end of the file, checks it against the old one, and
+swaps it in, all or nothing. Columns that exist are updated where they lie, and the file does not grow.
 """
 
 from __future__ import annotations
 
 import json
 import logging
-import mmap
 import os
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import h5py
 import numpy as np
 
 from hetdex_cnn.aliases import Array, PathLike
-from hetdex_cnn.errors import FileInUseError, OutputError
-from hetdex_cnn.hdf5 import locks
-from hetdex_cnn.hdf5.files import BLOCK_BYTES, require_whole
-from hetdex_cnn.hdf5.journal import Patch, Transaction, recover
-from hetdex_cnn.hdf5.offsets import RowOffsets
-from hetdex_cnn.hdf5.rewrite import copy_table, require_copyable
-from hetdex_cnn.hdf5.staging import staged_change
+from hetdex_cnn.errors import FileInUseError, HetdexCnnError, InputError, OutputError
+from hetdex_cnn.hdf5 import in_place, journal, locks
+from hetdex_cnn.hdf5.checked_file import CheckedFile, check_failed
+from hetdex_cnn.hdf5.checks import LIBRARY_ERRORS, require_same, why_not_copyable
+from hetdex_cnn.hdf5.files import require_whole
+from hetdex_cnn.hdf5.journal import Transaction
+from hetdex_cnn.hdf5.lease import Lease, NoRoomForLeaseError
+from hetdex_cnn.hdf5.miniature import seen_by_pytables
+from hetdex_cnn.hdf5.raw import RawTable
+from hetdex_cnn.hdf5.rewrite import Change, NewColumn, copy_table
+from hetdex_cnn.hdf5.staging import StagedFile
 from hetdex_cnn.hdf5.superblock import find_superblock
-from hetdex_cnn.provenance import FORMAT_VERSION, RECORD
-from hetdex_cnn.util.arrays import blocks
-from hetdex_cnn.util.files import require_file
+from hetdex_cnn.provenance import FORMAT_VERSIONS, RECORD
+from hetdex_cnn.util.files import WholeReader, require_file, user_path
+
+__all__ = ["ColumnWriter", "NewColumn"]
 
 log = logging.getLogger(__name__)
 
 #: The record has a fixed size, so that rewriting it takes no new space.
 RECORD_BYTES = 32_000
-#: How long finished scores wait for a reader that opened the file while they were computed.
+#: How many seconds finished columns wait for a reader, or for another run's lease.
 PATIENCE = 5.0
-_TABLE, _SPARE_NAME = "Detections", "_hetdex_cnn_new_table"
+_SPARE_NAME = "_hetdex_cnn_new_table"
 
+#: The provenance of each of our columns.
 Record = Mapping[str, Mapping[str, Any]]
 
 
-@dataclass
-class NewColumn:
-    """A whole column, and the value that stands for "none" in it."""
-
-    values: Array
-    fill: np.generic
-    #: Empty the stored column first, so that it never holds old and new values together.
-    clear: bool = False
-
-
 class ColumnWriter:
-    """Holds a detection file from before the slow work until its columns are written.
+    """Holds a file from before the slow work until the columns of its ``table`` are written.
 
-    Entering refuses a file that is in use and repairs one that a killed run left. From then on
-    other programs may read the file but not write to it; `write` shuts the readers out as well.
+    Entering refuses a file that is in use and repairs one that a killed run left. From then on other
+    programs on this node may read the file but not write to it; `write` shuts the readers out as well, and
+    holds a `Lease` against other nodes. ``recover`` lets it break the lease of a dead run on another host.
+    Without ``lock`` it takes no ``flock``, and goes on where no lease can be made.
     """
 
-    def __init__(self, path: PathLike, *, lock: bool = True) -> None:
-        self.path, self._locking = Path(path), lock
+    def __init__(
+        self, path: PathLike, *, lock: bool = True, recover: bool = False, table: str = "Detections"
+    ) -> None:
+        self.path = user_path(path)
+        #: Whether entering cleared what an interrupted run had left.
         self.recovered = False
+        self._locking = lock
+        self._may_break_lease = recover
+        self._name = table
 
     def __enter__(self) -> ColumnWriter:
         require_file(self.path)
@@ -71,13 +72,13 @@ class ColumnWriter:
             raise OutputError(f"{self.path} is read-only. `hetdex-cnn score` writes the scores to a table.")
         self._fd = os.open(self.path, os.O_RDWR)
         try:
-            self._lock(exclusive=True)
-            self.recovered = recover(self._fd)
-            if self.recovered:
-                log.warning("%s: cleared what an interrupted run left behind", self.path)
-            require_whole(self._fd, self.path)
+            with self._changing(patience=0) as file:
+                if journal.recover(file):
+                    self.recovered = True
+                    log.warning("%s: cleared what an interrupted run left behind", self.path)
+                require_whole(self._fd, self.path)
+                self._state = self._stamp()
             self._lock(exclusive=False)
-            self._state = self._stamp()
         except BaseException:
             os.close(self._fd)
             raise
@@ -86,26 +87,19 @@ class ColumnWriter:
     def __exit__(self, *exception: object) -> None:
         os.close(self._fd)
 
-    def _lock(self, *, exclusive: bool, patience: float = 0) -> None:
-        locks.require_only_handle(self._fd, self.path)
-        if self._locking:
-            locks.lock(self._fd, self.path, exclusive=exclusive, patience=patience)
-
-    def _stamp(self) -> tuple[int, ...]:
-        now = self.path.stat() if self.path.exists() else None
-        return (now.st_ino, now.st_size, now.st_mtime_ns) if now else ()
-
-    @contextmanager
-    def _table(self) -> Iterator[h5py.Dataset]:
-        with open(self._fd, "rb", buffering=0, closefd=False) as file, h5py.File(file, "r") as h5:
-            yield h5[_TABLE]
-
     def check(self) -> None:
         """Refuse now what `write` would have to refuse after the slow work."""
-        with self._table() as table:
-            require_copyable(table)
-            if not isinstance(table.file.get(_TABLE, getlink=True), h5py.HardLink):
-                raise OutputError(f"{self.path}: /Detections is a link. Annotate the table's own file.")
+        try:
+            with self._stored() as h5:
+                obstacle = self._obstacle(h5)
+        except HetdexCnnError:
+            raise
+        except LIBRARY_ERRORS as error:
+            raise InputError(f"{self.path} is damaged, or cannot be read: {error}") from error
+        if obstacle:
+            raise OutputError(
+                f"{self.path}: /{self._name} {obstacle}, so columns cannot be added to it. Use `score`."
+            )
         superblock = find_superblock(self._fd)
         if superblock and os.fstat(self._fd).st_size > superblock.end + (1 << 20):
             raise OutputError(
@@ -113,108 +107,161 @@ class ColumnWriter:
                 "first; `h5clear --increment` makes it part of the file."
             )
 
+    def _obstacle(self, h5: h5py.File) -> str | None:
+        link = h5.get(self._name, getlink=True)
+        if link is not None and not isinstance(link, h5py.HardLink):
+            raise OutputError(f"{self.path}: /{self._name} is a link. Annotate the table's own file.")
+        node = None if link is None else h5[self._name]
+        is_list = isinstance(node, h5py.Dataset) and node.ndim == 1
+        if not (is_list and node.id.get_type().get_class() == h5py.h5t.COMPOUND):
+            raise InputError(f"{self.path} has no /{self._name} table.")
+        return why_not_copyable(RawTable(node))
+
     def write(self, columns: Mapping[str, NewColumn], record: Record, remove: Collection[str] = ()) -> None:
         """Store ``columns``, take out those in ``remove``, and store ``record`` as their provenance."""
-        self._lock(exclusive=True, patience=PATIENCE)
-        if self._stamp() != self._state:
-            raise FileInUseError(f"{self.path} was changed or replaced by another program. Run again.")
-        with self._table() as table:
-            stored, offsets = table.dtype, RowOffsets.of(table)
-            rows = offsets(np.arange(0, len(table), table.chunks[0])) if offsets else None
-            layout = None if rows is None else _Layout(stored, len(table), table.chunks[0], rows)
-        fitting = {n for n, c in columns.items() if n in stored.names and stored[n] == c.values.dtype}
-        try:
-            if layout and fitting == set(columns) and not remove:
-                self._update(layout, columns, record)
+        with self._changing(PATIENCE) as file:
+            if self._stamp() != self._state:
+                raise FileInUseError(f"{self.path} was changed or replaced by another program. Run again.")
+            with self._stored() as h5:
+                table = RawTable(h5[self._name])
+                misfits = [name for name, new in columns.items() if not table.holds(name, new.values.dtype)]
+                change = Change(columns, drop={*remove, *misfits})
+                offsets = None if change.drop else in_place.chunk_offsets(table)
+            if offsets is None:
+                self._rewrite(file, change, record)
             else:
-                self._rewrite(columns, record, {*remove, *(set(columns) - fitting)})
-        except OSError as error:
+                self._update(file, offsets, change, record)
+            self._state = self._stamp()
+
+    @contextmanager
+    def _changing(self, patience: float) -> Iterator[CheckedFile]:
+        """The file, under the exclusive lock and the lease. A failure in the block is an `OutputError`."""
+        self._lock(exclusive=True, patience=patience)
+        try:
+            with ExitStack() as stack:
+                try:
+                    lease = Lease(self.path, recover=self._may_break_lease, patience=patience)
+                    file = CheckedFile(self._fd, stack.enter_context(lease).require_held)
+                    self.recovered |= lease.took_over
+                except NoRoomForLeaseError:
+                    if self._locking:
+                        raise
+                    file = CheckedFile(self._fd, lambda: None)
+                yield file
+        except HetdexCnnError:
+            raise
+        except LIBRARY_ERRORS as error:
+            cause = getattr(error, "strerror", None) or error
             raise OutputError(
-                f"{self.path} could not be written: {error.strerror or error}. Its survey data are "
-                "unchanged; put that right and run again."
+                f"{self.path} could not be written: {cause}. Its survey data are unchanged; put that right "
+                "and run again."
             ) from error
-        self._state = self._stamp()
 
-    def _rewrite(self, columns: Mapping[str, NewColumn], record: Record, drop: Collection[str]) -> None:
-        values = {name: column.values for name, column in columns.items()}
-        fills = {name: column.fill for name, column in columns.items()}
-        with staged_change(self._fd) as (h5, staged):
-            new = copy_table(h5[_TABLE], _SPARE_NAME, drop, values, fills, staged.check)
-            _store_record(new, record)
-            _retire_indexes(h5, stale=columns, gone=drop)
-            # Until the new table is wholly placed, the old one's space must not be offered for reuse.
-            h5.flush()
-            del h5[_TABLE]
-            h5.move(_SPARE_NAME, _TABLE)
+    def _lock(self, *, exclusive: bool, patience: float = 0) -> None:
+        locks.require_only_handle(self._fd, self.path)
+        if self._locking:
+            locks.lock(self._fd, self.path, exclusive=exclusive, patience=patience)
 
-    def _update(self, layout: _Layout, columns: Mapping[str, NewColumn], record: Record) -> None:
-        cleared = {n: np.broadcast_to(c.fill, layout.nrows) for n, c in columns.items() if c.clear}
+    def _stamp(self) -> tuple[Any, ...]:
+        """What changes when the file does. Times can be coarse or cached, so our record is part of it."""
+        try:
+            status = self.path.stat()
+        except FileNotFoundError:
+            return ()
+        try:
+            with self._stored() as h5:
+                record = h5[self._name].attrs.get(RECORD)
+        except LIBRARY_ERRORS as error:
+            if getattr(error, "errno", None):
+                raise
+            record = None  # `check` says what is wrong with the file
+        return status.st_ino, status.st_size, status.st_mtime_ns, repr(record)
+
+    @contextmanager
+    def _stored(self) -> Iterator[h5py.File]:
+        """The file as it is on disk, for reading."""
+        with WholeReader(self._fd, closefd=False) as file, h5py.File(file, "r", rdcc_nbytes=0) as h5:
+            yield h5
+
+    def _rewrite(self, file: CheckedFile, change: Change, record: Record) -> None:
+        with Transaction(file) as transaction:
+            staged = StagedFile(transaction)
+            with staged.open("r+") as h5:
+                old = RawTable(h5[self._name])
+                leaves = seen_by_pytables(old)
+                new = copy_table(old, leaves, _SPARE_NAME, change, staged.raise_failure)
+                _store_record(new.dataset, record)
+                self._retire_indexes(h5, change)
+                # Until the new table is wholly placed, the old one's space must not be offered for reuse.
+                h5.flush()
+                del h5[self._name]
+                h5.move(_SPARE_NAME, self._name)
+            with self._reading_back(staged, record) as (old, new):
+                require_same(old, leaves, new, change)
+            staged.commit()
+
+    def _update(self, file: CheckedFile, offsets: Array, change: Change, record: Record) -> None:
+        """Change the values in place, in an order by which the record is always true of them."""
+        columns = change.columns
+        cleared = {name: np.broadcast_to(c.fill, len(c.values)) for name, c in columns.items() if c.clear}
         if cleared:
-            with staged_change(self._fd) as (h5, _):
-                _retire_indexes(h5, stale=columns)
-            _fill(self._fd, layout, cleared)
-        with staged_change(self._fd) as (h5, _):
-            _store_record(h5[_TABLE], record)
-            _retire_indexes(h5, stale=columns)
-        _fill(self._fd, layout, {name: column.values for name, column in columns.items()})
+            self._relabel(file, change, None)
+            self._overwrite(file, offsets, cleared)
+        self._relabel(file, change, record)
+        self._overwrite(file, offsets, {name: column.values for name, column in columns.items()})
+
+    def _overwrite(self, file: CheckedFile, offsets: Array, values: Mapping[str, Array]) -> None:
+        with Transaction(file) as transaction, self._stored() as h5:
+            in_place.overwrite_columns(transaction, RawTable(h5[self._name]), offsets, values)
+
+    def _relabel(self, file: CheckedFile, change: Change, record: Record | None) -> None:
+        """Retire the indexes that the change outdates, and store ``record`` if there is one."""
+        with Transaction(file) as transaction:
+            staged = StagedFile(transaction)
+            with staged.open("r+") as h5:
+                if record is not None:
+                    _store_record(h5[self._name], record)
+                self._retire_indexes(h5, change)
+            if record is None:  # find out that the disk is full now, and not once the old values are gone
+                transaction.append(file.size, bytes(4 * RECORD_BYTES))
+            with self._reading_back(staged, record) as (_, new):
+                seen_by_pytables(new)
+            staged.commit()
+
+    @contextmanager
+    def _reading_back(self, staged: StagedFile, record: Record | None) -> Iterator[tuple[RawTable, RawTable]]:
+        """The table as it is and as it will be, both opened anew, once the file around it is checked."""
+        staged.sync()
+        with self._stored() as before, staged.open("r") as after:
+            if set(before) != set(after):
+                raise check_failed("the file would not keep its other tables")
+            if record is not None and _read_record(after[self._name]) != json.loads(json.dumps(record)):
+                raise check_failed("the columns' provenance was not stored")
+            yield RawTable(before[self._name]), RawTable(after[self._name])
+
+    def _retire_indexes(self, h5: h5py.File, change: Change) -> None:
+        """Keep PyTables from answering queries from an index that a user built on one of our columns."""
+        indexes = h5.get(f"_i_{self._name}", {})
+        for name in list(indexes):
+            if name in change.drop:
+                del indexes[name]
+            elif name in change.columns:
+                indexes[name].attrs.modify("DIRTY", np.int32(1))
 
 
-@dataclass
-class _Layout:
-    dtype: np.dtype
-    nrows: int
-    chunk_rows: int
-    chunk_offsets: Array
-
-
-def _fill(fd: int, layout: _Layout, values: Mapping[str, Array]) -> None:
-    """Write columns where they lie.
-
-    A kill can stop a write at any page boundary. The few rows whose new values span a boundary are
-    journalled, so every row ends up wholly old or wholly new.
-    """
-    assert layout.dtype.fields is not None
-    size = layout.dtype.itemsize
-    low = min(layout.dtype.fields[name][1] for name in values)
-    high = max(layout.dtype.fields[name][1] + layout.dtype[name].itemsize for name in values)
-    chunks = list(zip(blocks(layout.nrows, layout.chunk_rows), layout.chunk_offsets.tolist(), strict=True))
-    with Transaction(fd) as transaction:
-        for group in blocks(len(chunks), max(1, BLOCK_BYTES // (layout.chunk_rows * size))):
-            patches: list[Patch] = []
-            guarded: list[Patch] = []
-            for rows, offset in chunks[group]:
-                old = os.pread(fd, (rows.stop - rows.start) * size, offset)
-                new = bytearray(old)
-                for name, column in values.items():
-                    np.frombuffer(new, layout.dtype)[name] = column[rows]
-                if new != old:
-                    starts = np.arange(low, len(old), size)
-                    split = (offset + starts) % mmap.PAGESIZE + high - low > mmap.PAGESIZE
-                    guarded += [(offset + at, old[at : at + high - low]) for at in starts[split].tolist()]
-                    patches.append((offset, bytes(new)))
-            if patches:
-                transaction.overwrite(patches, guarded)
-        os.fsync(fd)
+def _read_record(table: h5py.Dataset) -> Record:
+    return json.loads(table.attrs[RECORD])["columns"] if RECORD in table.attrs else {}
 
 
 def _store_record(table: h5py.Dataset, record: Record) -> None:
     if not record:
         table.attrs.pop(RECORD, None)
         return
-    text = json.dumps({"format_version": FORMAT_VERSION, "columns": record}).encode()
+    text = json.dumps({"format_version": FORMAT_VERSIONS["annotation"], "columns": record})
     if len(text) >= RECORD_BYTES:
-        raise OutputError(f"the columns' provenance is limited to {RECORD_BYTES:,} bytes")
-    kind = np.dtype(f"S{RECORD_BYTES}")
-    if RECORD in table.attrs and table.attrs.get_id(RECORD).dtype != kind:
+        table.attrs[RECORD] = text  # of variable length, which has no limit
+        return
+    fixed = np.dtype(f"S{RECORD_BYTES}")
+    if RECORD in table.attrs and table.attrs.get_id(RECORD).dtype != fixed:
         del table.attrs[RECORD]  # a copy by PyTables has shrunk it, and a longer text would be cut off
-    table.attrs.modify(RECORD, np.array(text, kind))
-
-
-def _retire_indexes(h5: h5py.File, stale: Collection[str], gone: Collection[str] = ()) -> None:
-    """Keep PyTables from answering queries from an index that a user built on one of our columns."""
-    indexes = h5.get(f"_i_{_TABLE}", {})
-    for name in [name for name in indexes if name in stale or name in gone]:
-        if name in gone:
-            del indexes[name]
-        else:
-            indexes[name].attrs.modify("DIRTY", np.int32(1))
+    table.attrs.modify(RECORD, np.array(text, fixed))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import shlex
 from collections.abc import Iterable, Iterator
@@ -11,11 +12,12 @@ from typing import Any
 import numpy as np
 
 from hetdex_cnn.aliases import Array, PathLike
-from hetdex_cnn.errors import FileInUseError, InputError
+from hetdex_cnn.errors import FileInUseError, HetdexCnnError, InputError
 from hetdex_cnn.hdf5.journal import needs_recovery
 from hetdex_cnn.hdf5.superblock import find_superblock
 from hetdex_cnn.provenance import SIMULATED_MARK
 from hetdex_cnn.util.arrays import blocks
+from hetdex_cnn.util.failed_writes import hdf5_errno
 from hetdex_cnn.util.files import is_path, require_file, user_path
 
 HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5")
@@ -55,18 +57,29 @@ def require_whole(fd: int, path: PathLike) -> None:
 
 @contextmanager
 def reading(path: PathLike) -> Iterator[None]:
-    """Turn the HDF5 library's complaints about ``path`` into our errors."""
+    """Turn PyTables' complaints about ``path`` into our errors."""
     import tables
 
     try:
         yield
     except tables.HDF5ExtError as error:
-        if "lock" in str(error).replace("block", ""):
-            raise FileInUseError(
-                f"{path} cannot be locked for reading: another program is writing to it, or the file "
-                "system has no locks (then set HDF5_USE_FILE_LOCKING=FALSE)."
-            ) from error
-        raise InputError(f"{path} is damaged: {str(error).strip().splitlines()[-1]}") from error
+        raise _explain(error, path) from error
+
+
+def _explain(error: Any, path: PathLike) -> HetdexCnnError:
+    """Tell a refused lock, a failing disk and a damaged file apart, by HDF5's innermost complaint."""
+    complaint = error.h5backtrace[-1][-1] if error.h5backtrace else str(error).strip().splitlines()[-1]
+    number = hdf5_errno(error)
+    if not complaint.startswith("unable to lock file"):
+        if number:
+            return InputError(f"{path} cannot be read: {os.strerror(number)}.")
+        return InputError(f"{path} is damaged: {complaint}.")
+    if number == errno.EWOULDBLOCK:
+        return FileInUseError(f"{path} is locked: another program is writing to it. Run again when it ends.")
+    return InputError(
+        f"{path} lies on a file system without locks ({os.strerror(number)}). Start with "
+        "HDF5_USE_FILE_LOCKING=FALSE in the environment."
+    )
 
 
 @contextmanager
@@ -85,7 +98,9 @@ def open_hdf5(source: Any) -> Iterator[Any]:
     with reading(source):
         try:
             h5 = tables.open_file(os.fspath(source), "r")
-        except ValueError as error:
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            if "is already opened" not in str(error):
+                raise InputError(f"{source} is damaged: {error}") from error
             raise FileInUseError(
                 f"{source} is open for writing here. Close it, or pass the handle."
             ) from error
@@ -94,6 +109,7 @@ def open_hdf5(source: Any) -> Iterator[Any]:
 
 
 def is_simulated(h5: Any) -> bool:
+    """Whether a PyTables file has the simulator's mark."""
     return bool(getattr(h5.root._v_attrs, SIMULATED_MARK, False))
 
 
@@ -105,6 +121,8 @@ def require_table(h5: Any, where: str, columns: Iterable[str] = ()) -> Any:
         node = h5.get_node(where) if where in h5 else None
         if isinstance(node, tables.link.SoftLink):
             node = None if node.is_dangling() else node.dereference()
+    if isinstance(node, tables.UnImplemented):
+        raise InputError(f"{h5.filename}: {where} is damaged, or has a type that PyTables cannot read.")
     if not isinstance(node, tables.Table):
         raise InputError(f"{h5.filename} has no {where} table.")
     require_columns(node.colnames, columns, f"{h5.filename}: {where}")
@@ -112,13 +130,14 @@ def require_table(h5: Any, where: str, columns: Iterable[str] = ()) -> Any:
 
 
 def require_columns(present: Iterable[str], wanted: Iterable[str], origin: str) -> None:
+    """Refuse a table, which the message calls ``origin``, that lacks some of the ``wanted`` columns."""
     missing = [name for name in wanted if name not in present]
     if missing:
         raise InputError(f"{origin} has no column {', '.join(missing)}.")
 
 
 def scan(table: Any) -> Iterator[tuple[slice, Array]]:
-    """A whole table, block by block."""
+    """A whole PyTables table, block by block: the place of each block, and its rows."""
     for block in blocks(int(table.nrows), max(1, BLOCK_BYTES // int(table.rowsize))):
         with reading(table._v_file.filename):
             yield block, table.read(block.start, block.stop)
@@ -127,11 +146,13 @@ def scan(table: Any) -> Iterator[tuple[slice, Array]]:
 def read_rows(table: Any, rows: Array, columns: Iterable[str] | None = None) -> Array:
     """Some columns of some rows, in the order of ``rows``, in bounded memory."""
     names = list(table.colnames if columns is None else columns)
-    out = np.empty(len(rows), [(name, table.dtype[name]) for name in names])
+    values = np.empty(len(rows), [(name, table.dtype[name]) for name in names])
     if len(rows) == 0:
-        return out
+        return values
     order = np.argsort(rows, kind="stable")
-    ranked, size = rows[order], int(table.rowsize)
+    ranked = rows[order]
+    size = int(table.rowsize)
+    # A new read begins after a wide gap, and at each block's boundary.
     apart = (np.diff(ranked) > 1 + _GAP_BYTES // size) | (np.diff(ranked // max(1, BLOCK_BYTES // size)) > 0)
     edges = [0, *(np.flatnonzero(apart) + 1).tolist(), len(rows)]
     with reading(table._v_file.filename):
@@ -139,5 +160,5 @@ def read_rows(table: Any, rows: Array, columns: Iterable[str] | None = None) -> 
             first = int(ranked[low])
             block = table.read(first, int(ranked[high - 1]) + 1)
             for name in names:
-                out[name][order[low:high]] = block[name][ranked[low:high] - first]
-    return out
+                values[name][order[low:high]] = block[name][ranked[low:high] - first]
+    return values

@@ -12,18 +12,18 @@ from __future__ import annotations
 import os
 import struct
 import zlib
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from hetdex_cnn.errors import InputError
-from hetdex_cnn.hdf5.superblock import BROKEN_SIGNATURE, SIGNATURE, find_superblock
+from hetdex_cnn.hdf5.checked_file import CheckedFile, Patch, check_failed
+from hetdex_cnn.hdf5.superblock import BROKEN_SIGNATURE, SIGNATURE, Superblock, find_superblock
+from hetdex_cnn.util.files import read_at
 
 _MAGIC = b"hetdex_cnn undo1"
 # Aligned to its own size, the trailer never spans two pages, so a kill cannot tear it.
 _TRAILER = struct.Struct("<16sQQQQII8x")
 _ENTRY = struct.Struct("<QQ")
-
-Patch = tuple[int, bytes]
 
 
 class _Trailer(NamedTuple):
@@ -37,20 +37,20 @@ class _Trailer(NamedTuple):
     guards_rows: int = 0
 
 
-def write_at(fd: int, data: bytes | memoryview, offset: int) -> None:
-    """`os.pwrite`, repeated until all is written or the system says why it cannot be."""
-    view = memoryview(data)
-    while len(view):
-        written = os.pwrite(fd, view, offset)
-        view, offset = view[written:], offset + written
-
-
 def _read_trailer(fd: int) -> _Trailer | None:
     position = os.fstat(fd).st_size - _TRAILER.size
     if position < 0:
         return None
-    trailer = _Trailer(*_TRAILER.unpack(os.pread(fd, _TRAILER.size, position)))
+    trailer = _Trailer(*_TRAILER.unpack(read_at(fd, _TRAILER.size, position)))
     return trailer if (trailer.magic, trailer.position) == (_MAGIC, position) else None
+
+
+def _read_state(fd: int) -> tuple[Superblock | None, _Trailer | None]:
+    """Both ends of the file. They decide what is undone and cut off, so two readings must agree."""
+    state = find_superblock(fd), _read_trailer(fd)
+    if state != (find_superblock(fd), _read_trailer(fd)):
+        raise check_failed("two reads of the file's ends differ")
+    return state
 
 
 def needs_recovery(fd: int) -> bool:
@@ -59,31 +59,28 @@ def needs_recovery(fd: int) -> bool:
     return bool(superblock and superblock.broken) or bool(trailer and trailer.guards_rows)
 
 
-def recover(fd: int) -> bool:
-    """Undo an unfinished change and cut off its leavings. Safe to kill and to repeat.
-
-    Returns whether there was anything to do. The caller holds the exclusive lock.
-    """
-    trailer, superblock = _read_trailer(fd), find_superblock(fd)
+def recover(file: CheckedFile) -> bool:
+    """Undo what a killed run left unfinished, and say whether there was any. Safe to kill and to repeat."""
+    superblock, trailer = _read_state(file.fd)
     if superblock is None or not (trailer or superblock.broken):
         return False
     if trailer is None:
         raise InputError("The file's undo journal was cut off after an interrupted write. Restore a backup.")
-    end = superblock.end
     if superblock.broken or trailer.guards_rows:
-        _apply(fd, _read_journal(fd, trailer))
-        _sign(fd, superblock.offset, SIGNATURE)
-        end = 0
-    os.ftruncate(fd, max(end, trailer.original_size))
-    os.fsync(fd)
+        file.store(_read_journal(file, trailer))
+        file.store([(superblock.offset, SIGNATURE)])
+        file.truncate(trailer.original_size)
+    else:  # the change was either not begun, or wholly committed
+        file.truncate(max(superblock.end, trailer.original_size))
     return True
 
 
-def _read_journal(fd: int, trailer: _Trailer) -> list[Patch]:
-    journal = os.pread(fd, trailer.journal_length, trailer.journal_start)
+def _read_journal(file: CheckedFile, trailer: _Trailer) -> list[Patch]:
+    journal = file.read(trailer.journal_length, trailer.journal_start)
     if zlib.crc32(journal) != trailer.checksum:
         raise InputError("The file's undo journal is damaged, so nothing was undone. Restore a backup.")
-    patches, at = [], 0
+    patches: list[Patch] = []
+    at = 0
     while at < len(journal):
         offset, length = _ENTRY.unpack_from(journal, at)
         at += _ENTRY.size + length
@@ -91,69 +88,100 @@ def _read_journal(fd: int, trailer: _Trailer) -> list[Patch]:
     return patches
 
 
-def _apply(fd: int, patches: Iterable[Patch]) -> None:
+def _without_overlaps(file: CheckedFile, patches: Sequence[Patch], first: int) -> list[tuple[Patch, Patch]]:
+    """The old and new bytes of each stretch that ``patches`` change, from ``first`` on. Later ones win."""
+    stretches: list[list[int]] = []
+    for start, stop in sorted((max(at, first), at + len(data)) for at, data in patches):
+        if stretches and start <= stretches[-1][1]:
+            stretches[-1][1] = max(stop, stretches[-1][1])
+        elif start < stop:
+            stretches.append([start, stop])
+    changes: list[tuple[Patch, Patch]] = []
+    for start, stop in stretches:
+        old = file.read(stop - start, start)
+        new = bytearray(old)
+        overlay(memoryview(new), start, patches)
+        if new != old:
+            changes.append(((start, old), (start, new)))
+    return changes
+
+
+def overlay(view: memoryview, start: int, patches: Sequence[Patch]) -> None:
+    """Lay ``patches`` over ``view``, which holds the file's bytes from ``start`` on."""
     for offset, data in patches:
-        write_at(fd, data, offset)
-    os.fsync(fd)
-
-
-def _sign(fd: int, offset: int, signature: bytes) -> None:
-    _apply(fd, [(offset, signature)])
+        low, high = max(offset, start), min(offset + len(data), start + len(view))
+        if low < high:
+            view[low - start : high - start] = data[low - offset : high - offset]
 
 
 class Transaction:
-    """One change to an exclusively locked file. Leaving the ``with`` block undoes what is unfinished."""
+    """One change to a file. Leaving the ``with`` block undoes what is unfinished, and cuts off the journal.
 
-    def __init__(self, fd: int) -> None:
-        self.fd = fd
-        self.original_size = self._end = os.fstat(fd).st_size
+    It undoes from memory, since a disk that has just failed a check is not to be asked.
+    """
+
+    def __init__(self, file: CheckedFile) -> None:
+        self.file = file
+        self.original_size = self._final_size = self._end = file.size
         self._trailer = _Trailer(_MAGIC, -1, self.original_size)
+        #: The steps that would put back what an unfinished `commit` or `overwrite` has changed.
+        self._undo: list[Sequence[Patch]] = []
 
     def __enter__(self) -> Transaction:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        # Before any journal the old bytes are untouched, even if the trailer itself was cut short.
-        if not recover(self.fd) and os.fstat(self.fd).st_size != self.original_size:
-            os.ftruncate(self.fd, self.original_size)
+        for step in self._undo:
+            self.file.store(step)
+        if self._trailer.position >= 0:
+            self.file.truncate(self._final_size)
 
     def append(self, offset: int, data: bytes | memoryview) -> None:
         """Write past the original end of the file."""
         self._end = max(self._end, offset + len(data))
         self._make_room(self._end)
-        write_at(self.fd, data, offset)
+        self.file.write(data, offset)
 
-    def commit(self, patches: list[Patch], end: int) -> None:
+    def commit(self, patches: Sequence[Patch], end: int) -> None:
         """Apply ``patches`` to the original bytes, all or none; the file then ends at ``end``."""
-        superblock = find_superblock(self.fd)
-        assert superblock is not None
-        first = superblock.offset + len(SIGNATURE)
-        patches = [(max(at, first), data[max(0, first - at) :]) for at, data in patches]
+        superblock, _ = _read_state(self.file.fd)
+        if superblock is None:
+            raise check_failed("the HDF5 signature is gone")
+        changes = _without_overlaps(self.file, patches, superblock.offset + len(SIGNATURE))
+        old = [before for before, _ in changes]
+        broken, whole = [(superblock.offset, BROKEN_SIGNATURE)], [(superblock.offset, SIGNATURE)]
         self._end = max(self._end, end)
-        self._record([(at, os.pread(self.fd, len(data), at)) for at, data in patches], guards_rows=False)
-        os.fsync(self.fd)
-        _sign(self.fd, superblock.offset, BROKEN_SIGNATURE)
-        _apply(self.fd, patches)
-        _sign(self.fd, superblock.offset, SIGNATURE)
+        self._record(old, guards_rows=False)
+        self._undo = [broken, old, whole]
+        for step in (broken, [after for _, after in changes], whole):
+            self.file.store(step)
+        # One statement, so that no signal comes between the two.
+        self._undo, self._final_size = [], max(end, self.original_size)
 
-    def overwrite(self, patches: list[Patch], guarded: list[Patch]) -> None:
-        """Write ``patches`` with the signature whole; after a kill, recovery puts ``guarded`` back."""
+    def overwrite(self, old: Sequence[Patch], new: Sequence[Patch], guarded: Sequence[Patch]) -> None:
+        """Replace ``old`` by ``new`` with the signature whole. After a kill, ``guarded`` is put back."""
         self._record(guarded, guards_rows=True)
-        for offset, data in patches:
-            write_at(self.fd, data, offset)
-        self._set_trailer(_Trailer(_MAGIC, self._trailer.position, self.original_size))
+        self._undo = [old]
+        self.file.store(new)
+        self._undo = []
+        self._trailer = _Trailer(_MAGIC, self._trailer.position, self.original_size)
+        self.file.store([(self._trailer.position, _TRAILER.pack(*self._trailer))])
 
-    def _record(self, old: list[Patch], *, guards_rows: bool) -> None:
+    def _record(self, old: Sequence[Patch], *, guards_rows: bool) -> None:
+        """Store the journal, and only then the trailer that points to it."""
         journal = b"".join(_ENTRY.pack(offset, len(data)) + data for offset, data in old)
         self._make_room(self._end + len(journal))
-        write_at(self.fd, journal, self._end)
-        place = (self._trailer.position, self.original_size, self._end, len(journal))
-        self._set_trailer(_Trailer(_MAGIC, *place, zlib.crc32(journal), guards_rows))
+        self.file.store([(self._end, journal)])
+        self._trailer = self._trailer._replace(
+            journal_start=self._end,
+            journal_length=len(journal),
+            checksum=zlib.crc32(journal),
+            guards_rows=guards_rows,
+        )
+        self.file.store([(self._trailer.position, _TRAILER.pack(*self._trailer))])
 
     def _make_room(self, end: int) -> None:
+        """Move the trailer out to ``end``, before anything is written in front of it."""
         if end > self._trailer.position:
-            self._set_trailer(self._trailer._replace(position=end + -end % _TRAILER.size))
-
-    def _set_trailer(self, trailer: _Trailer) -> None:
-        write_at(self.fd, _TRAILER.pack(*trailer), trailer.position)
-        self._trailer = trailer
+            self._trailer = self._trailer._replace(position=end + -end % _TRAILER.size)
+            self.file.write(_TRAILER.pack(*self._trailer), self._trailer.position)

@@ -26,7 +26,8 @@ def lock(fd: int, path: PathLike, *, exclusive: bool, patience: float = 0) -> No
         except OSError as error:
             raise OutputError(
                 f"{path} lies on a file system without locks ({error.strerror}), so other users of it "
-                "cannot be kept out. Use `score`; or, if no other program has it open, --no-lock."
+                "cannot be kept out. If no other program has it open, pass `lock=False` and start with "
+                "HDF5_USE_FILE_LOCKING=FALSE in the environment."
             ) from error
 
 

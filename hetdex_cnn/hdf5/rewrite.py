@@ -1,121 +1,140 @@
-"""Copy a PyTables table to one with other columns, byte for byte.
-
-h5py's ordinary read and write convert types, and drop the last character of a full string on the
-way. So rows and attributes are moved as raw bytes, in the file's own types.
-"""
+"""Copy a table to one with other columns, byte for byte, in a form that PyTables reads as its own."""
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 
 import h5py
 import numpy as np
+from h5py import h5d, h5p, h5t
 
 from hetdex_cnn.aliases import Array
-from hetdex_cnn.errors import OutputError
-from hetdex_cnn.hdf5.files import BLOCK_BYTES
-from hetdex_cnn.util.arrays import blocks
+from hetdex_cnn.hdf5 import raw
+from hetdex_cnn.hdf5.miniature import Leaf
+from hetdex_cnn.hdf5.raw import Attribute, RawTable
 
-_FIELD_ATTRIBUTE = re.compile(r"FIELD_(\d+)_(\w+)")
+#: The attributes in which PyTables describes the columns, by number.
+FIELD_ATTRIBUTE = re.compile(r"FIELD_\d+_(NAME|FILL)")
 
 
-def require_copyable(table: h5py.Dataset) -> None:
-    """Refuse a table that `copy_table` could not carry over whole."""
-    settings = table.id.get_create_plist()
-    filters = [settings.get_filter(i) for i in range(settings.get_nfilters())]
-    lacking = [name.decode() for code, _, _, name in filters if not h5py.h5z.filter_avail(code)]
-    if lacking or table.dtype.hasobject or table.chunks is None:
-        cause = (
-            f"is compressed with {lacking[0]}" if lacking else "is not laid out as PyTables lays out tables"
-        )
-        raise OutputError(f"{table.name} {cause}, so columns cannot be added to it. Use `score`.")
+@dataclass
+class NewColumn:
+    """A whole column, and the value that stands for "none" in it."""
+
+    values: Array
+    fill: np.generic
+    #: Empty the stored column first, so that it never holds old and new values together.
+    clear: bool = False
+
+
+@dataclass
+class Change:
+    """Columns to set or add, and stored columns to take out. A name in both changes its type."""
+
+    columns: Mapping[str, NewColumn]
+    drop: Collection[str] = ()
+
+    def touches(self, name: str) -> bool:
+        return name in self.columns or name in self.drop
+
+    def carried_over(self, old: RawTable) -> list[str]:
+        """The columns of ``old`` that must come through unchanged."""
+        return [name for name in old.members if not self.touches(name)]
 
 
 def copy_table(
-    old: h5py.Dataset,
+    old: RawTable,
+    leaves: Mapping[str, Leaf],
     name: str,
-    drop: Collection[str],
-    values: Mapping[str, Array],
-    fills: Mapping[str, np.generic],
-    after_block: Callable[[], None],
-) -> h5py.Dataset:
-    """A sibling of ``old`` without the columns in ``drop``, and with ``values`` set or appended."""
-    old_type = old.id.get_type()
-    old_names = [old_type.get_member_name(i).decode() for i in range(old_type.get_nmembers())]
-    kept = [i for i, column in enumerate(old_names) if column not in drop]
-    members = {old_names[i]: old_type.get_member_type(i) for i in kept}
-    added = [column for column in values if column not in members]
-    members |= {column: h5py.h5t.py_create(values[column].dtype) for column in added}
-    sizes = [member.get_size() for member in members.values()]
-    offsets = dict(zip(members, np.cumsum([0, *sizes[:-1]]).tolist(), strict=True))
-    new_type = h5py.h5t.create(h5py.h5t.COMPOUND, sum(sizes))
-    for column, member in members.items():
-        new_type.insert(column.encode(), offsets[column], member)
-    new = h5py.Dataset(
-        h5py.h5d.create(old.parent.id, name.encode(), new_type, old.id.get_space(), _like(old))
+    change: Change,
+    after_block: Callable[[], None] = lambda: None,
+) -> RawTable:
+    """A sibling of ``old`` called ``name``, with the ``change`` made. ``leaves`` are those of ``old``."""
+    types = {column: member.type for column, member in old.members.items() if column not in change.drop}
+    types |= {column: h5t.py_create(new.values.dtype) for column, new in change.columns.items()}
+    settings = _settings_like(old)
+    settings.set_fill_value(_fill_row(old, types, change))
+    space = old.dataset.id.get_space()
+    new = RawTable(
+        h5py.Dataset(h5d.create(old.dataset.parent.id, name.encode(), _packed(types), space, settings))
     )
 
-    moves = _merged(
-        [(old_type.get_member_offset(i), offsets[old_names[i]], sizes[k]) for k, i in enumerate(kept)]
-    )
-    step = old.chunks[0] * max(1, BLOCK_BYTES // 4 // (old.chunks[0] * old_type.get_size()))
-    source = np.empty((min(step, len(old)), old_type.get_size()), np.uint8)
-    target = np.empty((len(source), new_type.get_size()), np.uint8)
-    for block in blocks(len(old), step):
-        n = block.stop - block.start
-        memory, stored = h5py.h5s.create_simple((n,)), old.id.get_space()
-        stored.select_hyperslab((block.start,), (n,))
-        old.id.read(memory, stored, source, old_type)
-        for start, to, size in moves:
-            target[:n, to : to + size] = source[:n, start : start + size]
-        for column, full in values.items():
-            kind = members[column].dtype
-            np.ndarray(n, kind, target.data, offsets[column], target.strides[:1])[:] = full[block]
-        new.id.write(memory, stored, target, new_type)
+    moves = raw.shared_bytes(old, new, change.carried_over(old))
+    for block in old.blocks(raw.BLOCK_BYTES):
+        source = old.read(block)
+        target = np.empty((len(source), new.row_bytes), np.uint8)
+        for source_bytes, target_bytes in moves:
+            target[:, target_bytes] = source[:, source_bytes]
+        for column_name, column in change.columns.items():
+            new.column(target, column_name)[:] = column.values[block]
+        new.write(block.start, target)
         after_block()
 
-    _copy_attributes(old, new, {i: k for k, i in enumerate(kept)})
-    for k, column in enumerate(added, start=len(kept)):
-        new.attrs[f"FIELD_{k}_NAME"] = np.bytes_(column.encode())
-        if "FIELD_0_FILL" in old.attrs:
-            new.attrs[f"FIELD_{k}_FILL"] = fills[column]
+    for attribute in old.dataset.attrs:
+        if not FIELD_ATTRIBUTE.fullmatch(attribute):
+            Attribute(old.dataset, attribute).store(new.dataset, attribute)
+    _describe_columns(old, leaves, new, change)
     return new
 
 
-def _like(old: h5py.Dataset) -> h5py.h5p.PropDCID:
-    """The old table's chunks and filters. Its fill value is of the old type, so it stays behind."""
-    before, settings = old.id.get_create_plist(), h5py.h5p.create(h5py.h5p.DATASET_CREATE)
-    settings.set_chunk(old.chunks)
-    for i in range(before.get_nfilters()):
-        settings.set_filter(*before.get_filter(i)[:3])
+def _packed(types: Mapping[str, h5t.TypeID]) -> h5t.TypeCompoundID:
+    row = h5t.create(h5t.COMPOUND, sum(kind.get_size() for kind in types.values()))
+    offset = 0
+    for name, kind in types.items():
+        row.insert(name.encode(), offset, kind)
+        offset += kind.get_size()
+    return row
+
+
+def _settings_like(old: RawTable) -> h5p.PropDCID:
+    """The old table's chunks and filters."""
+    before = old.dataset.id.get_create_plist()
+    settings = h5p.create(h5p.DATASET_CREATE)
+    settings.set_chunk(old.dataset.chunks)
+    for index in range(before.get_nfilters()):
+        settings.set_filter(*before.get_filter(index)[:3])
     return settings
 
 
-def _merged(moves: list[tuple[int, int, int]]) -> list[tuple[int, int, int]]:
-    """Join moves (from, to, size) that follow each other on both sides."""
-    out = moves[:1]
-    for start, to, size in moves[1:]:
-        last_start, last_to, last_size = out[-1]
-        if (start, to) == (last_start + last_size, last_to + last_size):
-            out[-1] = (last_start, last_to, last_size + size)
-        else:
-            out.append((start, to, size))
-    return out
+def _fill_row(old: RawTable, types: Mapping[str, h5t.TypeID], change: Change) -> Array:
+    """The row that HDF5 gives a table that is made longer: the old one, with "none" in the new columns."""
+    fields = {}
+    for name, kind in types.items():
+        with contextlib.suppress(TypeError, ValueError):  # numpy lacks the type, and HDF5 fills in zeros
+            fields[name] = kind.dtype
+    row = np.zeros(1, list(fields.items()))
+    before = old.dataset.id.get_create_plist()
+    carried = [name for name in change.carried_over(old) if name in fields]
+    if carried and before.fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED:
+        old_row = np.zeros(1, [(name, fields[name]) for name in carried])
+        before.get_fill_value(old_row)
+        row[carried] = old_row
+    for name, column in change.columns.items():
+        row[name] = column.fill
+    return row
 
 
-def _copy_attributes(old: h5py.Dataset, new: h5py.Dataset, renumbered: Mapping[int, int]) -> None:
-    for name in old.attrs:
-        new_name, field = name, _FIELD_ATTRIBUTE.fullmatch(name)
-        if field:
-            if int(field[1]) not in renumbered:
-                continue
-            new_name = f"FIELD_{renumbered[int(field[1])]}_{field[2]}"
-        source = h5py.h5a.open(old.id, name.encode())
-        kind, space = source.get_type(), source.get_space()
-        target = h5py.h5a.create(new.id, new_name.encode(), kind, space)
-        if source.shape is not None:
-            by_pointer = source.dtype.hasobject
-            buffer = np.empty(source.shape, source.dtype if by_pointer else f"V{kind.get_size()}")
-            source.read(buffer, mtype=None if by_pointer else kind)
-            target.write(buffer, mtype=None if by_pointer else kind)
+def _describe_columns(old: RawTable, leaves: Mapping[str, Leaf], new: RawTable, change: Change) -> None:
+    """Write the names, and the defaults that PyTables gives a row that it appends.
+
+    PyTables numbers the names by top-level column, but the defaults by leaf: level by level, so that
+    all plain columns come before any nested one.
+    """
+    attributes = new.dataset.attrs
+    for number, name in enumerate(new.members):
+        attributes[f"FIELD_{number}_NAME"] = np.bytes_(name.encode())
+    old_numbers = {path: number for number, path in enumerate(leaves)}
+    plain = [name for name in new.members if name in change.columns or name in leaves]
+    nested = [path for path in leaves if "/" in path and not change.touches(path.split("/")[0])]
+    for number, path in enumerate(plain + nested):
+        attribute = f"FIELD_{number}_FILL"
+        if path in change.columns:
+            attributes[attribute] = change.columns[path].fill
+        elif (stored := f"FIELD_{old_numbers[path]}_FILL") in old.dataset.attrs:
+            Attribute(old.dataset, stored).store(new.dataset, attribute)
+        else:  # another program wrote the table, and PyTables takes either all defaults or none
+            default = leaves[path].default
+            attributes[attribute] = default.astype("i1") if default.dtype == bool else default

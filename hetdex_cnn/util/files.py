@@ -55,6 +55,8 @@ def read_into(fd: int, buffer: Any, offset: int) -> int:
     while done < size:
         count = os.preadv(fd, [view.cast("B")[done:]], offset + done)
         if count == 0:
+            if offset + done < os.fstat(fd).st_size:
+                raise OSError(errno.EIO, f"a read gave nothing at byte {offset + done:,}")
             break
         done += count
     return done

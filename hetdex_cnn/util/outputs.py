@@ -63,7 +63,7 @@ def new_folder(path: Path, replaces: Iterable[str] = ()) -> Iterator[Path]:
 def _workspace(path: Path, home: Path) -> Iterator[Path]:
     """A folder under ``home`` for this run alone to build ``path`` in. It is removed afterwards."""
     runs = home / f"{PARTIAL_PREFIX}{path.name}"[:100]
-    workspace = runs / f"{os.urandom(4).hex()}-{Process.this().label}"
+    workspace = runs / Process.this().unique_name()
     try:
         _make_workspace(workspace)
         _clear_dead_runs(workspace)
@@ -94,7 +94,7 @@ def _make_workspace(workspace: Path) -> None:
 def _clear_dead_runs(workspace: Path) -> None:
     """Remove the siblings of ``workspace`` whose runs are surely over."""
     for other in workspace.parent.iterdir():
-        owner = Process.from_label(other.name.partition("-")[2])
+        owner = Process.from_name(other.name)
         if other != workspace and owner and (owner.is_dead() or time.time() > owner.seen + _ABANDONED_AFTER):
             shutil.rmtree(other, ignore_errors=True)
 

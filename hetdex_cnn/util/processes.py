@@ -31,18 +31,17 @@ class Process:
         return cls(socket.gethostname(), os.getpid(), int(time.time()), namespace)
 
     @classmethod
-    def from_label(cls, label: str) -> Process | None:
-        """The inverse of `label`; None for any other text."""
+    def from_name(cls, name: str) -> Process | None:
+        """The process that a `unique_name` stands for; None for any other text."""
         try:
-            host, pid, seen, namespace = label.rsplit("+", 3)
+            host, pid, seen, namespace, _ = name.rsplit("+", 4)
             return cls(host, int(pid), int(seen), int(namespace))
         except ValueError:
             return None
 
-    @property
-    def label(self) -> str:
-        """The fields as one word, which can be part of a file's name."""
-        return f"{self.host}+{self.pid}+{self.seen}+{self.namespace}"
+    def unique_name(self) -> str:
+        """A file name that tells whose the file is, and differs at each call."""
+        return f"{self.host}+{self.pid}+{self.seen}+{self.namespace}+{os.urandom(4).hex()}"
 
     def is_here(self) -> bool:
         """Whether we can see for ourselves if it runs."""

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from hetdex_cnn.aliases import PathLike
-from hetdex_cnn.errors import HetdexCnnError, OutputError
-from hetdex_cnn.hdf5.files import is_hdf5, open_hdf5
+from hetdex_cnn.errors import OutputError
+from hetdex_cnn.hdf5.files import is_hdf5
 from hetdex_cnn.tableio.write import format_of
-from hetdex_cnn.util.files import is_path, user_path
+from hetdex_cnn.util.files import WholeReader, is_path, user_path
 from hetdex_cnn.util.outputs import PARTIAL_PREFIX
 
 
@@ -55,16 +55,20 @@ def _is_empty(folder: Path) -> bool:
 
 
 def _holds_survey_data(path: Path) -> bool:
+    """Whether it is a detection or shot file. One that cannot be read may be, unless it is tiny."""
     if not is_hdf5(path):
         return False
+    import h5py
+
     try:
-        with open_hdf5(path) as h5:
-            return "/Detections" in h5 or "/Data" in h5
-    except HetdexCnnError:
+        with WholeReader(path) as file, h5py.File(file, "r") as h5:  # needs no lock
+            return "Detections" in h5 or "Data" in h5
+    except (OSError, KeyError, RuntimeError):
         return path.stat().st_size > 1 << 20
 
 
 def check_table_output(path: PathLike, overwrite: bool, inputs: Iterable[Any] = ()) -> Path:
+    """`check_output`, for a file whose name must also give a table's format."""
     checked = check_output(path, overwrite, inputs=inputs)
     format_of(checked)
     return checked
