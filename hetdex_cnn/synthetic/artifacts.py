@@ -9,40 +9,64 @@ from __future__ import annotations
 import numpy as np
 
 from hetdex_cnn.aliases import Array
-from hetdex_cnn.synthetic import instrument as virus
-from hetdex_cnn.synthetic.scene import COLUMNS, ROW, SIGNIFICANCE, Scene, X
+from hetdex_cnn.synthetic import virus
+from hetdex_cnn.synthetic.scene import COLUMNS, ROW, STRENGTH, Scene, X
 
+#: The background of faults, in stamps and in whole frames alike. In a fibre, for each detector column:
+#: blocks that are masked, and cosmic rays that are too faint for that.
+BLOCKS_PER_COLUMN, SPOTS_PER_COLUMN = 1.4e-3, 6e-5
+#: The range of a masked block's half width, in columns.
+BLOCK_REACH = (1.5, 4.0)
+#: The share of the amplifiers with faint ripples, and the range of their height in electrons.
+RIPPLED_SHARE, RIPPLE_HEIGHTS = 0.03, (1.0, 3.0)
+#: Continuum sources, and the range of their brightness in the decimal log of electrons a column.
+STARS_PER_ARCSEC2, STAR_BRIGHTNESS = 1.7e-3, (1.3, 2.8)
+
+#: The distances, in arcsec, at which a stamp may have a continuum source.
+_NEIGHBOURS = (1.0, 3.5)
 _ROW = ROW[:, None]
 
 
-def _feature(scene: Scene, at: Array, pattern: Array) -> None:
-    """Something that adds to the line's significance, faint more often than bright."""
+
+def _feature(scene: Scene, at: Array, pattern: Array, weakest: float = 1.5, strongest: float = 15) -> None:
+    """Something that adds this range of S/N to a peak, and is faint far more often than bright.
+
+    A sharp feature can add little: were it stronger, the reduction would mask it or the catalog cut it.
+    """
     scene.pattern[at] = pattern
-    scene.prior[at] = np.where((SIGNIFICANCE > 2) & (SIGNIFICANCE < 15), SIGNIFICANCE**-2.5, 0)
+    scene.prior[at] = np.where((weakest < STRENGTH) & (strongest > STRENGTH), STRENGTH**-5, 0)
 
 
 def _block(scene: Scene, at: Array, where: Array, fibers: Array) -> None:
-    scene.rejected[at] |= ((np.abs(X - where) < scene.uniform(at, 1.5, 4)) & fibers)[:, :, 0]
+    scene.rejected[at] |= ((np.abs(X - where) < scene.uniform(at, *BLOCK_REACH)) & fibers)[:, :, 0]
 
 
-def _spot(scene: Scene, at: Array, column: Array) -> Array:
+def _spot(scene: Scene, at: Array, column: Array | float) -> Array:
     """A sharp spot or short track, anywhere across the rows."""
     angle, dx, dy = scene.uniform(at, 0, np.pi), X - column, _ROW - scene.uniform(at, 0, 6.5)
     along, across = dx * np.cos(angle) + dy * np.sin(angle), dy * np.cos(angle) - dx * np.sin(angle)
     return np.exp(-0.5 * np.minimum((along / scene.uniform(at, 0.5, 2)) ** 2 + (across / 0.5) ** 2, 60))
 
 
+def ripples(rows: Array, columns: Array, shape: tuple[int, ...], rng: np.random.Generator) -> Array:
+    """Near-vertical waves of unit height. Each element of ``shape`` has its own period and tilt."""
+    phase = 2 * np.pi * (columns + rng.uniform(-0.15, 0.15, shape) * rows) / rng.uniform(2.2, 5, shape)
+    return np.sin(phase.astype(np.float32))
+
+
 def _ripples(scene: Scene, at: Array) -> Array:
-    phase = scene.rng.uniform(0, 2 * np.pi, (len(at), scene.sites.fiber.shape[1], 1, 1))
-    waves = 2 * np.pi * (X + scene.uniform(at, -0.15, 0.15) * _ROW) / scene.uniform(at, 2.2, 5)
-    return np.sin(waves + phase.astype(np.float32)) * scene.same_amplifier(at)
+    rows, columns = scene.sites[at].pixels()
+    # Each exposure meets the wave at another phase.
+    rows = rows + virus.DETECTOR * scene.sites.dither[at, :, None, None]
+    return ripples(rows, columns, (len(at), 1, 1, 1), scene.rng) * scene.same_amplifier(at)
 
 
 def _neighbour(scene: Scene, at: Array) -> Array:
     """The light of a continuum source a few arcsec away."""
-    shift = scene.rng.uniform(1, 3.5, len(at)) * np.exp(2j * np.pi * scene.rng.random(len(at)))
+    distance = np.sqrt(scene.rng.uniform(*np.square(_NEIGHBOURS), len(at)))
+    shift = distance * np.exp(2j * np.pi * scene.rng.random(len(at)))
     source = scene.source(at, np.stack([shift.real, shift.imag], axis=-1)[:, None])
-    scene.light[at] += source * 10 ** scene.uniform(at, 1.3, 2.8)
+    scene.light[at] += source * 10 ** scene.uniform(at, *STAR_BRIGHTNESS)
     return source
 
 
@@ -53,16 +77,17 @@ def noise(scene: Scene, at: Array) -> None:
 def cosmic_masked(scene: Scene, at: Array) -> None:
     """A cosmic ray whose core was masked, and whose fringe was not."""
     fiber, side = scene.one_fiber(at), np.sign(scene.uniform(at, -1, 1))
-    _block(scene, at, side * 4.5, fiber)
-    _feature(scene, at, _spot(scene, at, side * 0.5) * fiber)
+    _block(scene, at, side * 7, fiber)
+    _feature(scene, at, _spot(scene, at, side * 0.5) * fiber, 1, 2.5)
 
 
 def cosmic(scene: Scene, at: Array) -> None:
-    _feature(scene, at, _spot(scene, at, scene.uniform(at, -1, 1)) * scene.one_fiber(at))
+    _feature(scene, at, _spot(scene, at, scene.uniform(at, -1, 1)) * scene.one_fiber(at), 1, 2.5)
 
 
 def hot_pixel(scene: Scene, at: Array) -> None:
-    _feature(scene, at, (X == 0) * (np.rint(scene.uniform(at, 0.5, 5.5)) == _ROW) * scene.same_trace(at))
+    pixel = (X == 0) * (np.rint(scene.uniform(at, 0.5, 5.5)) == _ROW)
+    _feature(scene, at, pixel * scene.same_trace(at), 0.5, 0.9)
 
 
 def hot_column(scene: Scene, at: Array) -> None:
@@ -90,7 +115,6 @@ def flat_defect(scene: Scene, at: Array) -> None:
 
 def sky_residual(scene: Scene, at: Array) -> None:
     """A sky line left over in every fibre, whole or as a positive and a negative half."""
-    scene.width[at] = virus.LINE_SPREAD
     lobe = scene.line(at, virus.LINE_SPREAD, scene.rng.choice([-4.5, 4.5], len(at)))
     shape = scene.line(at, virus.LINE_SPREAD) - lobe * scene.uniform(at, -0.8, 1).clip(0, None)
     _feature(scene, at, (scene.own[at] + scene.above[at])[..., None] * shape)
@@ -104,22 +128,19 @@ def interference(scene: Scene, at: Array) -> None:
 def bad_amplifier(scene: Scene, at: Array) -> None:
     amplifier = scene.same_amplifier(at)
     scene.boost[at] *= np.where(amplifier, scene.uniform(at, 1.15, 1.5), 1)
-    for _ in range(4):
+    for _ in range(2):
         where = scene.rng.uniform(X[0], X[-1], amplifier.shape)
         _block(scene, at, where, amplifier)
 
 
 def continuum(scene: Scene, at: Array) -> None:
     """A bump in a neighbour's spectrum."""
-    scene.width[at] = scene.rng.uniform(3, 9, len(at))
-    _feature(scene, at, _neighbour(scene, at) * scene.line(at, scene.width[at]))
-    scene.prior[at] *= SIGNIFICANCE < 5
+    _feature(scene, at, _neighbour(scene, at) * scene.line(at, scene.rng.uniform(3, 9, len(at))), strongest=4)
 
 
 def meteor(scene: Scene, at: Array) -> None:
     """A true line shape across many fibres of one dither; one in three is a satellite's continuum."""
-    scene.width[at] = virus.LINE_SPREAD
-    trail = scene.source(at, seeing=5.0) * scene.same_dither(at)
+    trail = scene.source(at, fwhm=5.0) * scene.same_dither(at)
     _feature(scene, at, trail * scene.line(at, virus.LINE_SPREAD))
     scene.light[at] += trail * scene.uniform(at, -1200, 600).clip(0, None)
 
@@ -136,16 +157,17 @@ def background_faults(scene: Scene) -> None:
     def struck(share: float) -> Array:
         return np.flatnonzero(scene.rng.random(n) < share)
 
-    everyone = np.arange(n)
-    _block(
-        scene,
-        everyone,
-        scene.rng.uniform(-COLUMNS, COLUMNS, (n, k, 1, 1)),
-        scene.rng.random((n, k, 1, 1)) < 0.3,
-    )
-    at = struck(0.15)
-    spot = _spot(scene, at, scene.uniform(at, X[0], X[-1])) * scene.one_fiber(at, among=8)
-    scene.light[at] += spot * scene.uniform(at, 15, 60)
-    at = struck(0.03)
-    scene.light[at] += _ripples(scene, at) * scene.uniform(at, 1, 3)
-    _neighbour(scene, struck(0.06))
+    # A block is drawn over twice the stamp's width, so that some reach in from outside it.
+    blocked = scene.rng.random((n, k, 1, 1)) < BLOCKS_PER_COLUMN * 2 * COLUMNS
+    _block(scene, np.arange(n), scene.rng.uniform(-COLUMNS, COLUMNS, blocked.shape), blocked)
+    nearest = 8  # a spot in a farther fibre does not show in the sum
+    at = struck(SPOTS_PER_COLUMN * COLUMNS * nearest)
+    scene.light[at] += faint_spots(scene, at, scene.uniform(at, X[0], X[-1]), nearest)
+    at = struck(RIPPLED_SHARE)
+    scene.light[at] += _ripples(scene, at) * scene.uniform(at, *RIPPLE_HEIGHTS)
+    _neighbour(scene, struck(STARS_PER_ARCSEC2 * np.pi * (_NEIGHBOURS[1] ** 2 - _NEIGHBOURS[0] ** 2)))
+
+
+def faint_spots(scene: Scene, at: Array, column: Array | float, among: int) -> Array:
+    """Cosmic rays too faint to be masked, each in one of the ``among`` nearest fibres, in electrons."""
+    return _spot(scene, at, column) * scene.one_fiber(at, among) * scene.uniform(at, 10, 35)

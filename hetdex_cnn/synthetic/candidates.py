@@ -1,157 +1,130 @@
-"""Candidates: what passes the survey's fit and cuts, real and false alike.
-
-A noise peak of S/N 4.8 turns up once in ten million tries, so the noise is drawn conditionally. Its
-component along the fit's template is drawn from the tail, jointly with the amplitude of whatever is
-really there; the rest of it is ordinary. The fit then decides, and a site that fails is drawn again.
-"""
+"""Candidates as rows: what the pipeline measured of each, however it was found, and their cutouts."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import numpy as np
-from scipy.special import ndtr, ndtri
 
 from hetdex_cnn.aliases import Array
 from hetdex_cnn.cutouts.batch import TOP_FIBERS, WIDTH, Cutouts
+from hetdex_cnn.instrument.extraction import Patches, Spectra, bins_about, extract, fill_masks
+from hetdex_cnn.instrument.fit import FIT_REACH, in_catalog
+from hetdex_cnn.instrument.search import Measurement, measure_at
 from hetdex_cnn.status import Status, flag
-from hetdex_cnn.survey.constants import SN_LIMIT
-from hetdex_cnn.synthetic import instrument as virus
-from hetdex_cnn.synthetic.artifacts import background_faults
-from hetdex_cnn.synthetic.families import FAMILIES, NAMES
-from hetdex_cnn.synthetic.fit import fit_lines
-from hetdex_cnn.synthetic.scene import CENTRE, OWN_ROWS, ROW, SIGNIFICANCE, Scene
-from hetdex_cnn.synthetic.shot import Shot, Sites
-from hetdex_cnn.synthetic.sources import DETECTION_LIMIT, lae_counts
-from hetdex_cnn.util.arrays import blocks
+from hetdex_cnn.survey.constants import SPECTRUM_WAVE
+from hetdex_cnn.synthetic import virus
+from hetdex_cnn.synthetic.frames import Observation, stamp_pixels
+from hetdex_cnn.synthetic.ifu import MOST_FIBERS, Ifu
+from hetdex_cnn.synthetic.scene import CENTRE
 
-#: The tail begins below the limit, because the fit's free position, centre and width add to a peak.
-_TAIL = DETECTION_LIMIT - 0.8
-_TRIES, _SITES_AT_ONCE = 16, 48
-
-Found = dict[str, Array]
-
-
-def _extraction(scene: Scene) -> Array:
-    """Each row's weight in its fibre's spectrum."""
-    profile = scene.own * (ROW < OWN_ROWS)
-    return profile / (profile**2).sum(axis=-1, keepdims=True)
-
-
-def _rows_sum(weights: Array, frames: Array) -> Array:
-    return (weights[:, :, None] @ frames)[:, :, 0]
-
-
-def _amplitude(scene: Scene, response: Array, scatter: Array) -> tuple[Array, Array]:
-    """Draw the pattern's significance, and the noise's in its own deviations, with their sum in the tail."""
-    prior = scene.prior * (response[:, None] > 0)
-    laes = scene.is_lae & (response > 0)
-    prior[laes] = lae_counts(scene.sites.wave[laes, None], SIGNIFICANCE / response[laes, None])
-    odds = np.cumsum(prior * ndtr((SIGNIFICANCE - _TAIL) / scatter[:, None]), axis=1)
-    chosen = (odds < scene.rng.random((len(odds), 1)) * odds[:, -1:]).sum(axis=1)
-    significance = np.where(odds[:, -1] > 0, SIGNIFICANCE[chosen], 0)
-    return significance, -ndtri((1 - scene.rng.random(len(odds))) * ndtr((significance - _TAIL) / scatter))
-
-
-def _observe(scene: Scene, rows: Array, spectrum_variance: Array) -> tuple[Array, Array]:
-    """Noisy frames with a peak at each site, and the amplitude of each pattern."""
-    everyone = np.arange(len(scene.sites))
-    fractions = virus.fiber_fraction(np.linalg.norm(scene.sites.offset, axis=-1), scene.shot.seeing)
-    template = fractions[..., None].astype(np.float32) * scene.line(everyone, scene.width)[:, :, 0]
-    template *= ~scene.rejected / spectrum_variance
-    template /= np.sqrt((template**2 * spectrum_variance).sum(axis=(1, 2), keepdims=True)) + 1e-30
-
-    def along(frames: Array, power: int = 1) -> Array:
-        return (_rows_sum(rows**power, frames) * template**power).sum(axis=(1, 2))
-
-    def each(values: Array) -> Array:
-        return values.astype(np.float32)[:, None, None, None]
-
-    variance = scene.variance * scene.boost**2 + np.maximum(scene.light, 0)
-    response = along(scene.pattern)
-    # A pattern that the mask has all but hidden cannot be what was detected.
-    response *= response > 1e-4 * np.abs(scene.pattern).max(axis=(1, 2, 3))
-    significance, deviations = _amplitude(scene, response, np.sqrt(along(variance, 2)) + 1e-9)
-    amplitude = significance / np.maximum(response, 1e-30)
-    signal = scene.pattern * each(amplitude)
-    variance += np.maximum(signal, 0)
-    noise = scene.rng.standard_normal(variance.shape, np.float32) * np.sqrt(variance)
-    scatter = np.sqrt(along(variance, 2)) + 1e-9
-    push = each((deviations * scatter - along(noise)) / scatter**2) * rows[..., None]
-    return scene.light + signal + noise + push * template[:, :, None] * variance, amplitude
-
-
-def _try(shot: Shot, sites: Sites, family: Array, rng: np.random.Generator) -> tuple[Found, Array]:
-    scene = Scene(shot, sites, rng)
-    background_faults(scene)
-    for number in np.unique(family):
-        FAMILIES[NAMES[number]].draw(scene, np.flatnonzero(family == number))
-    rows = _extraction(scene)
-    variance = _rows_sum(rows**2, scene.variance)
-    frames, amplitude = _observe(scene, rows, variance)
-
-    # The reduction rejects a column that does not look like the fibre's profile, and its neighbours.
-    spectra = _rows_sum(rows, frames)
-    own = slice(OWN_ROWS)
-    misfit = (frames[:, :, own] - scene.own[:, :, own, None] * spectra[:, :, None]) ** 2 / scene.variance[
-        :, :, own
+_FITTED = ("wave", "wave_err", "flux", "flux_err", "linewidth", "linewidth_err", "continuum", "sn", "chi2")
+#: The columns of ``/Detections`` that come from the fit and the spectrum.
+MEASURED = (*_FITTED, "continuum_err", "flux_noise_1sigma", "apcor", "chi2fib")
+#: A candidate's row. ``shares`` are the weights of the ``exposed`` fibres at the fitted ``position``.
+CANDIDATE = np.dtype(
+    [
+        ("position", "f8", 2),
+        ("wavein", "f4"),
+        ("exposed", "i4", MOST_FIBERS),
+        ("shares", "f4", MOST_FIBERS),
+        *((name, "f4") for name in MEASURED),
+        ("family", "i4"),
+        ("true_flux", "f4"),
     ]
-    profile_chi2 = misfit.sum(axis=2) / (OWN_ROWS - 1)
-    bad = profile_chi2 > 10
-    rejected = scene.rejected | bad | np.roll(bad, 1, axis=-1) | np.roll(bad, -1, axis=-1)
-    frames *= ~rejected[:, :, None]
-    frames[:, :, OWN_ROWS][scene.shared_row] = 0
-
-    found = fit_lines(scene, spectra, ~rejected / variance)
-    core = (profile_chi2 * ~rejected)[np.arange(len(sites)), found["fractions"].argmax(axis=1)]
-    found |= {
-        "frames": frames,
-        "true_flux": amplitude,
-        "chi2fib": core[:, CENTRE - 1 : CENTRE + 2].max(axis=1),
-    }
-    width = found["linewidth"]
-    return found, (found["sn"] >= SN_LIMIT) & (found["chi2"] < 2.5) & (found["chi2fib"] < 4.5) & (
-        width >= 1.6
-    ) & (width <= 14)
+)
+#: The catalog drops a line whose brightest fibre fits its profile worse than this.
+WORST_CHI2FIB = 4.5
 
 
-def realise(shot: Shot, sites: Sites, family: Array, rng: np.random.Generator) -> Iterator[Found]:
-    """Candidates at the sites, in batches. ``site`` says at which; a few sites never yield one."""
-    waiting = np.arange(len(sites))
-    for _ in range(_TRIES):
-        failed = [waiting[:0]]
-        for part in blocks(len(waiting), _SITES_AT_ONCE):
-            at = waiting[part]
-            found, passed = _try(shot, sites[at], family[at], rng)
-            failed.append(at[~passed])
-            yield {name: values[passed] for name, values in {**found, "site": at}.items()}
-        waiting = np.concatenate(failed)
+def candidate_rows(site: Array, exposed: Array, measured: Measurement) -> Array:
+    """A row for each measurement that was made from a ``site`` (n, 2), without its ``chi2fib``."""
+    rows, each = np.zeros(len(site), CANDIDATE), np.arange(len(site))
+    rows["position"] = site + measured.position
+    rows["wavein"] = measured.wavein
+    rows["exposed"] = exposed
+    rows["shares"] = measured.shares
+    with np.errstate(over="ignore"):  # a fit that failed may be of any size
+        for name in _FITTED:
+            rows[name] = getattr(measured.fit, name)
+
+    spectra = measured.spectra
+    from_line = np.abs(spectra.wave - measured.wavein[:, None])
+    variance = np.where((from_line < FIT_REACH) & (spectra.error > 0), spectra.error**2, np.inf)
+    rows["continuum_err"] = np.maximum((1 / variance).sum(axis=1), 1e-12) ** -0.5
+    rows["flux_noise_1sigma"] = spectra.noise(measured.wavein)
+    rows["apcor"] = spectra.apcor[each, from_line.argmin(axis=1)]
+    return rows
 
 
-def joined(batches: list[Found]) -> Found:
-    return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
+def fiber_chi2(ifu: Ifu, rows: Array, chi2: Array, first: Array | int) -> Array:
+    """``chi2fib``: how badly the profile fits each candidate's brightest fibre at the line.
+
+    ``chi2`` (n, k, columns) is that of the candidates' fibres, from the detector column ``first``.
+    """
+    each, top = np.arange(len(rows)), rows["shares"].argmax(axis=1)
+    column = np.rint(ifu.column(rows["exposed"], rows["wavein"][:, None]) - first).astype(int)[each, top]
+    core = (column[:, None] + [-1, 0, 1]).clip(0, chi2.shape[-1] - 1)
+    return chi2[each[:, None], top[:, None], core].max(axis=1)
 
 
-def cut_out(shot: Shot, sites: Sites, found: Found) -> Cutouts:
-    """What get_spec2D would cut at the fitted positions and wavelengths. ``sites`` matches ``found``."""
-    column = np.rint(shot.column(sites.fiber, found["wave"][:, None]))
-    first = (column - np.rint(sites.column)).astype(int) + CENTRE - WIDTH // 2
-    windows = np.lib.stride_tricks.sliding_window_view(found["frames"], WIDTH, axis=-1)
+class Extractor:
+    """The pipeline's extraction and fit, anywhere in an observation."""
+
+    def __init__(self, observation: Observation) -> None:
+        self.observation = observation
+        self.ifu = observation.ifu
+        self.flux, self.error = fill_masks(observation.calfib, observation.calfibe)
+
+    def _patches(self, position: Array, exposed: Array, bins: Array) -> Patches:
+        offset = (self.ifu.position[exposed] - position[:, None]).astype(np.float32)
+        at = (exposed[..., None], bins[:, None])
+        return Patches(offset, self.flux[at], self.error[at], SPECTRUM_WAVE[bins])
+
+    def measure(self, position: Array, wavein: Array) -> tuple[Array, Array]:
+        """A row for a fit at each position, and which of them pass the catalog's cuts.
+
+        The positions and wavelengths are first rounded as a detection file rounds them.
+        """
+        position, wavein = self.ifu.shot.as_stored(position), wavein.astype(np.float32)
+        exposed = self.ifu.nearest(position)
+        patches = self._patches(position, exposed, bins_about(wavein))
+        measured = measure_at(self.ifu.shot.pipeline_psf, patches, wavein)
+        rows = candidate_rows(position, exposed, measured)
+        rows["chi2fib"] = fiber_chi2(self.ifu, rows, self.observation.chi2[exposed], 0)
+        return rows, in_catalog(measured.fit) & (rows["chi2fib"] < WORST_CHI2FIB)
+
+    def spectra(self, rows: Array) -> Spectra:
+        """The candidates' whole spectra."""
+        offset = (self.ifu.position[rows["exposed"]] - rows["position"][:, None]).astype(np.float32)
+        wave = np.broadcast_to(SPECTRUM_WAVE, (len(rows), len(SPECTRUM_WAVE)))
+        patches = Patches(offset, self.flux[rows["exposed"]], self.error[rows["exposed"]], wave)
+        return extract(self.ifu.shot.pipeline_psf, patches)
+
+    def cutouts(self, rows: Array) -> Cutouts:
+        sites = self.ifu.sites(rows["position"], rows["wavein"], rows["exposed"])
+        index, on_detector = stamp_pixels(sites, rows["exposed"])
+        return cut_out(self.ifu, rows, self.observation.clean.take(index) * on_detector, rows["wavein"])
+
+
+def cut_out(ifu: Ifu, rows: Array, stamps: Array, stamp_wave: Array) -> Cutouts:
+    """What get_spec2D would cut for the candidates, from ``stamps`` that are centred on ``stamp_wave``."""
+    exposed = rows["exposed"]
+    column = np.rint(ifu.column(exposed, rows["wavein"][:, None]))
+    first = (column - np.rint(ifu.column(exposed, stamp_wave[:, None]))).astype(int) + CENTRE - WIDTH // 2
     each, fiber = np.indices(first.shape, sparse=True)
-    pixels = windows[each, fiber, :, first]
-    shares = (found["fractions"] / found["fractions"].sum(axis=1, keepdims=True)).astype(np.float32)
+    pixels = np.lib.stride_tricks.sliding_window_view(stamps, WIDTH, axis=-1)[each, fiber, :, first]
+    shares = rows["shares"] / rows["shares"].sum(axis=1, keepdims=True)
     top = np.argsort(-shares, axis=1)[:, :TOP_FIBERS]
     columns = column[each, top[:, :1]] + np.arange(WIDTH) - WIDTH // 2
-    on = (columns >= 0) & (columns < virus.DETECTOR)
-    status = np.zeros(len(sites), np.int32)
-    flag(status, ~on.all(axis=1), Status.EDGE)
+    on_detector = (columns >= 0) & (columns < virus.DETECTOR)
+    status = np.zeros(len(rows), np.int32)
+    flag(status, ~on_detector.all(axis=1), Status.EDGE)
     return Cutouts(
-        np.zeros(len(sites), np.int64),
-        np.einsum("nk,nkhw->nhw", shares, pixels),
-        status,
-        found["sn"],
-        (shot.wavelength(sites.fiber[each, top[:, :1]], columns) * on).astype(np.float32),
-        pixels[each, top] * (shares[each, top] > 0)[..., None, None],
-        shares[each, top],
+        detectid=np.zeros(len(rows), np.int64),
+        images=np.einsum("nk,nkhw->nhw", shares, pixels),
+        status=status,
+        sn=rows["sn"].copy(),
+        wave=(ifu.wavelength(exposed[each, top[:, :1]], columns) * on_detector).astype(np.float32),
+        fibers=pixels[each, top] * (shares[each, top] > 0)[..., None, None],
+        weights=shares[each, top],
         simulated=True,
     )

@@ -52,6 +52,7 @@ SHOT = _row(
     exptime:f4*3 humidity:f4 mjd:f4*3 nstars_fit:i4*3 nstars_fit_fwhm obsind:i4 pressure structaz:f4 time:S7
     trajcdec trajcpa trajcra:f4 xditherpos xoffset xrms yditherpos yoffset yrms:f4*3"""
 )
+THROUGHPUT = _row("wavelength throughput:f4")
 
 
 def rows_of(dtype: np.dtype, n: int, values: dict) -> np.ndarray:

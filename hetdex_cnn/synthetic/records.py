@@ -1,4 +1,4 @@
-"""A shot's candidates as rows of the survey's tables."""
+"""An IFU's fibres and candidates as columns of the survey's tables."""
 
 from __future__ import annotations
 
@@ -7,104 +7,149 @@ from typing import Any
 import numpy as np
 
 from hetdex_cnn.aliases import Array
-from hetdex_cnn.survey.constants import FIBERS_PER_AMPLIFIER, SPECTRUM_WAVE
-from hetdex_cnn.synthetic import instrument as virus
-from hetdex_cnn.synthetic.candidates import Found
+from hetdex_cnn.instrument.sky import distance
+from hetdex_cnn.survey.constants import SPECTRUM_WAVE, redshift
+from hetdex_cnn.survey.paths import shot_name
+from hetdex_cnn.synthetic import virus
+from hetdex_cnn.synthetic.candidates import MEASURED
 from hetdex_cnn.synthetic.families import IS_REAL, NAMES
-from hetdex_cnn.synthetic.shot import Shot, Sites
+from hetdex_cnn.synthetic.ifu import Ifu
+from hetdex_cnn.synthetic.plan import Observed
+from hetdex_cnn.synthetic.shot import Shot
+from hetdex_cnn.synthetic.sources import luminosity
 
+#: The slot of a shot's first IFU.
 IFU_SLOT = 21
+_FAMILY = np.array(NAMES, "S")
 
 
-def fiber_columns(shot: Shot, fiber: Array, dither: Array, slot: int = IFU_SLOT) -> dict[str, Any]:
-    """The columns that name a fibre and place it, in every table that has them."""
-    amp, fibidx = np.array(virus.AMPLIFIERS)[fiber // FIBERS_PER_AMPLIFIER], fiber % FIBERS_PER_AMPLIFIER
-    multiframe = [f"multi_315_{slot:03d}_073_{name}" for name in amp]
-    ids = [
-        f"{shot.shotid}_{d + 1}_{m}_{i + 1:03d}" for d, m, i in zip(dither, multiframe, fibidx, strict=True)
-    ]
-    centre = virus.FIBERS[fiber] + virus.DITHERS[dither]
-    ra, dec = shot.sky_position(centre)
+def _slot(ifu: Ifu) -> str:
+    return f"{IFU_SLOT + ifu.number:03d}"
+
+
+def shot_columns(shot: Shot, n_ifu: int) -> dict[str, Any]:
+    """The row of ``/Shot``."""
     return {
         "shotid": shot.shotid,
         "date": shot.shotid // 1000,
         "obsid": shot.shotid % 1000,
-        "specid": "315",
-        "ifuslot": f"{slot:03d}",
-        "ifuid": "073",
-        "amp": amp,
+        "field": "simulated",
+        "datevobs": shot_name(shot.shotid).removesuffix(".h5"),
+        "ra": shot.ra,
+        "dec": shot.dec,
+        "pa": shot.pa,
+        "structaz": shot.structaz,
+        "n_ifu": n_ifu,
+        "fwhm_virus": shot.seeing,
+        "response_4540": shot.throughput,
+        "expnum": [1, 2, 3],
+        "exptime": 360,
+        "relflux_virus": shot.relflux,
+        "xditherpos": virus.DITHERS[:, 0],
+        "yditherpos": virus.DITHERS[:, 1],
+    }
+
+
+def fiber_columns(ifu: Ifu, exposed: Array) -> dict[str, Array]:
+    """The columns that name exposed fibres and place them, in every table that has them."""
+    shotid, slot = ifu.shot.shotid, _slot(ifu)
+    amp = np.array(virus.AMPLIFIERS)[ifu.amplifier[exposed]]
+    expnum, fibnum = ifu.dither[exposed] + 1, ifu.fibidx[exposed] + 1
+    multiframe = [f"multi_315_{slot}_073_{name}" for name in amp]
+    fiber_id = [f"{shotid}_{e}_{m}_{f:03d}" for e, m, f in zip(expnum, multiframe, fibnum, strict=True)]
+    ra, dec = ifu.shot.coordinates(ifu.position[exposed])
+    x, y = virus.FIBERS[ifu.fiber[exposed]].T
+    shared = {"shotid": shotid, "date": shotid // 1000, "obsid": shotid % 1000}
+    shared |= {"specid": b"315", "ifuslot": slot.encode(), "ifuid": b"073"}
+    return {
+        **{name: np.full(len(exposed), value) for name, value in shared.items()},
+        "amp": amp.astype("S2"),
         "multiframe": np.array(multiframe, "S20"),
-        "fiber_id": np.array(ids, "S38"),
-        "expnum": dither + 1,
-        "fibidx": fibidx,
-        "fibnum": fibidx + 1,
+        "fiber_id": np.array(fiber_id, "S38"),
+        "expnum": expnum,
+        "fibidx": fibnum - 1,
+        "fibnum": fibnum,
         "ra": ra,
         "dec": dec,
-        **dict.fromkeys(["ifux", "x_ifu", "fpx"], centre[:, 0]),
-        **dict.fromkeys(["ifuy", "y_ifu", "fpy"], centre[:, 1]),
+        **dict.fromkeys(["ifux", "x_ifu"], x),
+        **dict.fromkeys(["ifuy", "y_ifu"], y),
+        "fpx": x + ifu.centre[0],
+        "fpy": y + ifu.centre[1],
     }
 
 
-def _placed(shot: Shot, sites: Sites, found: Found, which: tuple[Array, Array]) -> dict[str, Any]:
+def _used_fibers(observed: Observed, candidate: Array, place: Array) -> dict[str, Array]:
+    """`fiber_columns` of the fibre at each ``place`` of a ``candidate``'s row, and its part in the fit."""
+    ifu, rows = observed.ifu, observed.rows
+    exposed, wavein = rows["exposed"][candidate, place], rows["wavein"][candidate]
+    column = np.rint(ifu.column(exposed, wavein))
     return {
-        **fiber_columns(shot, sites.fiber[which], sites.dither[which]),
-        "detectid": found["detectid"][which[0]],
-        "wavein": found["wave"][which[0]],
-        "weight": found["fractions"][which],
-        "distance": found["distance"][which],
-        "x_raw": np.rint(sites.column[which]) + 1,
-        "y_raw": np.rint(sites.trace[which]),
-        "flag": 1,
+        **fiber_columns(ifu, exposed),
+        "detectid": observed.detectid[candidate],
+        "wavein": wavein,
+        "weight": rows["shares"][candidate, place],
+        "distance": distance(ifu.position[exposed] - rows["position"][candidate]),
+        "x_raw": column + 1,
+        "y_raw": np.rint(ifu.trace(exposed, column)),
+        "flag": np.ones(len(exposed), int),
     }
 
 
-def fiber_records(shot: Shot, sites: Sites, found: Found) -> dict[str, Any]:
-    """Each detection's fibres, in the pipeline's order: by exposure and number, not by weight."""
-    site, k = np.nonzero(found["fractions"])
-    order = np.lexsort((sites.fiber[site, k], sites.dither[site, k], site))
-    return _placed(shot, sites, found, (site[order], k[order]))
+def fiber_records(observed: Observed) -> dict[str, Array]:
+    """The columns of ``/Fibers``, in the pipeline's order: by exposure and number, not by weight."""
+    candidate, place = np.nonzero(observed.rows["shares"])
+    exposed = observed.rows["exposed"][candidate, place]
+    order = np.lexsort((observed.ifu.fiber[exposed], observed.ifu.dither[exposed], candidate))
+    return _used_fibers(observed, candidate[order], place[order])
 
 
-def detection_records(shot: Shot, sites: Sites, found: Found, family: Array) -> dict[str, Any]:
+def detection_records(observed: Observed) -> dict[str, Array]:
     """The columns of ``/Detections``, and the truth."""
-    n = len(sites)
-    top = _placed(shot, sites, found, (np.arange(n), found["fractions"].argmax(axis=1)))
-    position = found["position"] - np.stack([virus.refraction(found["wave"]), np.zeros(n)], axis=1)
-    ra, dec = shot.sky_position(position)
-    fitted = ("wave", "sn", "flux", "flux_noise_1sigma", "linewidth", "continuum", "chi2", "chi2fib")
+    rows, shot = observed.rows, observed.ifu.shot
+    ra, dec = shot.coordinates(rows["position"])
     return {
-        **top,
-        **{name: found[name].astype(np.float32) for name in fitted},
-        "shotid": np.full(n, shot.shotid),
+        **_used_fibers(observed, np.arange(len(rows)), rows["shares"].argmax(axis=1)),
+        **{name: rows[name].copy() for name in (*MEASURED, "true_flux")},
         "ra": ra,
         "dec": dec,
-        "apcor": found["fractions"].sum(axis=1),
-        "flux_err": found["flux"] / found["significance"],
-        **dict.fromkeys(
-            ["wave_err", "linewidth_err"], found["linewidth"] * np.sqrt(2) / found["significance"]
-        ),
-        "continuum_err": np.median(found["spectrum_err"], axis=1) / 7,
-        "inputid": [f"{shot.shotid}_{i}" for i in range(n)],
-        "family": np.array(NAMES, "S")[family],
-        "label": IS_REAL[family].astype(np.int16),
-        "true_flux": np.where(IS_REAL[family], found["true_flux"], 0).astype(np.float32),
-        "seeing": np.full(n, shot.seeing, np.float32),
+        "inputid": np.array([f"{shot.shotid}_{_slot(observed.ifu)}_{i}" for i in range(len(rows))], "S40"),
+        "family": _FAMILY[rows["family"]],
+        "label": IS_REAL[rows["family"]].astype(np.int16),
+        "seeing": np.full(len(rows), shot.seeing, np.float32),
     }
 
 
-def spectra(shot: Shot, found: Found, rng: np.random.Generator) -> tuple[Array, Array]:
-    """Whole 1D spectra and their errors, per Å: the fitted stretch, and fresh noise on either side of it."""
+def spectra_records(observed: Observed) -> dict[str, Array]:
+    """The columns of ``/Spectra``, for each 2 Å bin."""
+    spectra = observed.spectra
+    return {
+        "detectid": observed.detectid,
+        "wave1d": SPECTRUM_WAVE,
+        "apcor": spectra.apcor,
+        **dict.fromkeys(["spec1d", "spec1d_ffsky"], spectra.flux),
+        "spec1d_err": spectra.error,
+        "spec1d_nc": spectra.flux * spectra.apcor,
+        "spec1d_nc_err": spectra.error * spectra.apcor,
+    }
 
-    def relative_error(wave: Array) -> Array:
-        noise = np.sqrt(6.2 * shot.read_noise**2 + shot.sky_level * virus.sky(wave))
-        return noise / virus.electrons_per_flux(wave, shot.throughput)
 
-    level = np.median(found["spectrum_err"], axis=1) / relative_error(found["wave"])
-    errors = (level[:, None] * relative_error(SPECTRUM_WAVE)).astype(np.float32)
-    flux = rng.standard_normal(errors.shape, np.float32) * errors * virus.noise_excess(SPECTRUM_WAVE)
-    flux += found["continuum"][:, None]
-    for row, wave, values in zip(flux, found["spectrum_wave"], found["spectrum"], strict=True):
-        inside = slice(*np.searchsorted(SPECTRUM_WAVE, wave[[0, -1]]))
-        row[inside] = np.interp(SPECTRUM_WAVE[inside], wave, values)
-    flux[:, virus.wavelength(np.zeros(1)) > SPECTRUM_WAVE] = 0
-    return flux.astype(np.float32), errors
+def planted_records(observed: Observed) -> dict[str, Array]:
+    """The columns of ``planted.fits``: all that was planted in a sparse IFU, detected or not."""
+    planted, shot = observed.planted, observed.ifu.shot
+    assert planted is not None
+    ra, dec = shot.coordinates(planted["position"])
+    detected = (planted["candidate"] >= 0) & (planted["candidate"] < len(observed.rows))
+    is_lae = planted["family"] == NAMES.index("lae")
+    return {
+        "shotid": np.full(len(planted), shot.shotid),
+        "ifuslot": np.full(len(planted), _slot(observed.ifu).encode()),
+        "family": _FAMILY[planted["family"]],
+        "label": IS_REAL[planted["family"]].astype(np.int16),
+        "ra": ra,
+        "dec": dec,
+        **{name: planted[name] for name in ("wave", "flux", "linewidth")},
+        "z": np.where(is_lae, redshift(planted["wave"]), np.nan),
+        "luminosity": np.where(is_lae, luminosity(planted["wave"], planted["flux"]), np.nan),
+        "detected": detected.astype(np.int16),
+        "detectid": np.where(detected, observed.first_id + planted["candidate"], -999),
+    }

@@ -1,20 +1,17 @@
-"""One simulated observation: its weather, its traces, and the fibres around a point on the sky."""
+"""The simulator's free parameters, and the weather and pointing of one observation."""
 
 from __future__ import annotations
 
-import dataclasses
+import functools
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from hetdex_cnn.aliases import Array
 from hetdex_cnn.errors import require_within
-from hetdex_cnn.survey.constants import FIBERS_PER_AMPLIFIER
-from hetdex_cnn.synthetic import instrument as virus
-
-#: No point has more fibres than this within the aperture.
-MOST_FIBERS = 24
+from hetdex_cnn.instrument import sky
+from hetdex_cnn.instrument.psf import BETA, PipelinePSF
+from hetdex_cnn.synthetic import virus
 
 
 @dataclass(frozen=True)
@@ -24,15 +21,32 @@ class Conditions:
     Attributes
     ----------
     real_fraction
-        The share of the candidates that are real lines.
+        The share of the candidates that are real lines, over the whole survey. Deep shots have more.
+        A sparse survey ignores it: there the share follows from ``density`` and ``noise_excess``.
     artifact_fraction
-        The share of the false candidates that are artifacts; the others are noise peaks.
+        The share of the false candidates that are artifacts; the others are noise peaks. In a sparse
+        survey, the number of artifacts that are planted is in proportion to it.
     artifact_tilt
         Scatter (in natural logs) by which each family's share departs from the default mix.
     seeing
         The median FWHM, arcsec.
     sky
         The median sky level, as a multiple of the typical one.
+    noise_excess
+        The true noise over the noise that the pipeline assumes. Noise peaks multiply quickly with it.
+    density
+        Lines and artifacts in a sparse survey, as a multiple of the sky's own number.
+    source_size
+        The FWHM of a Lyman-alpha emitter over that of a star.
+    psf_beta
+        The power of the true Moffat profile. The pipeline assumes 3.9.
+    red_wing
+        The share of a line's flux in a red wing: a Gaussian twice as wide, two sigmas to the red.
+
+    Examples
+    --------
+    >>> hetdex_cnn.Conditions(seeing=2.3, sky=1.6).real_fraction
+    0.5
     """
 
     real_fraction: float = 0.5
@@ -40,86 +54,74 @@ class Conditions:
     artifact_tilt: float = 0.0
     seeing: float = 1.8
     sky: float = 1.0
+    noise_excess: float = 1.04
+    density: float = 1.0
+    source_size: float = 1.0
+    psf_beta: float = BETA
+    red_wing: float = 0.0
 
     def __post_init__(self) -> None:
-        limits = {"real_fraction": (0, 1), "artifact_fraction": (0, 1), "artifact_tilt": (0, 3)}
-        require_within(self, {**limits, "seeing": (1.0, 3.2), "sky": (0.2, 5)})
+        require_within(self, _LIMITS)
 
 
-@dataclass
-class Sites:
-    """``n`` points of a shot's data cube, each with its nearest ``k`` fibres, the nearest first."""
-
-    position: Array  #: (n, 2) arcsec in the IFU
-    wave: Array  #: (n,) Å
-    fiber: Array  #: (n, k) 0 to 447
-    dither: Array  #: (n, k) 0 to 2
-    offset: Array  #: (n, k, 2) fibre minus site, arcsec
-    present: Array  #: (n, k) within the aperture
-    column: Array  #: (n, k) detector column of ``wave``, fractional
-    trace: Array  #: (n, k) stored trace at that column
-    next_trace: Array  #: (n, k) that of the next fibre up the detector
-
-    def __len__(self) -> int:
-        return len(self.wave)
-
-    def __getitem__(self, rows: Any) -> Sites:
-        return dataclasses.replace(self, **{name: values[rows] for name, values in vars(self).items()})
+_LIMITS = {
+    "real_fraction": (0, 1),
+    "artifact_fraction": (0, 1),
+    "artifact_tilt": (0, 3),
+    "seeing": (1.0, 3.2),
+    "sky": (0.2, 5),
+    "noise_excess": (1, 1.4),
+    "density": (0, 300),
+    "source_size": (1, 2),
+    "psf_beta": (2, 10),
+    "red_wing": (0, 0.5),
+}
 
 
 class Shot:
-    """Three dithers of one IFU, of which the amplifiers with the given numbers (0 to 3) work."""
+    """What all the IFUs of one observation share.
 
-    def __init__(
-        self, shotid: int, conditions: Conditions, rng: np.random.Generator, amplifiers: range
-    ) -> None:
-        self.shotid, self.amplifiers = shotid, amplifiers
-        self.seeing = float(np.clip(conditions.seeing * rng.lognormal(0, 0.24), 1.2, 3.2))
-        self.throughput = float(np.clip(rng.normal(0.135, 0.025), 0.08, 0.19))
+    Positions within a shot are arcsec east and north of its centre, along a last axis of two.
+    """
+
+    def __init__(self, shotid: int, conditions: Conditions, rng: np.random.Generator) -> None:
+        self.shotid = shotid
+        self.conditions = conditions
+        self.seeing = float(np.float32(np.clip(conditions.seeing * rng.lognormal(0, 0.24), 1.2, 3.2)))
+        #: At 4540 Å.
+        self.throughput = float(np.float32(np.clip(rng.normal(0.135, 0.025), 0.08, 0.19)))
         self.sky_level = conditions.sky * float(np.clip(rng.lognormal(0.05, 0.25), 0.7, 2))
-        self.read_noise = virus.READ_NOISE * rng.uniform(0.96, 1.07)
-        self.excess = rng.lognormal(0, 0.015)
+        self.noise_excess = conditions.noise_excess * rng.lognormal(0, 0.015)
         self.trace_offset = virus.TRACE_OFFSET + float(np.clip(rng.normal(0, 0.15), -0.4, 0.4))
-        self.ra, self.dec = rng.uniform(149.5, 150.7), rng.uniform(1.6, 2.8)
+        transparency = rng.lognormal(0, 0.06, len(virus.DITHERS))
+        #: Each dither's share of the source's light, over their mean.
+        self.relflux = (transparency / transparency.mean()).astype(np.float32)
+        self.ra = rng.uniform(149.5, 150.7)
+        self.dec = rng.uniform(1.6, 2.8)
+        # The telescope's altitude is fixed, so it meets the equator once in the east and once in the west.
+        side = rng.choice([-1, 1])
+        self.structaz = float(np.float32(180 + side * rng.uniform(36, 44)))
+        #: The position angle of the IFUs' x axis, which points away from the zenith.
+        self.pa = self.structaz - side * 6
 
-        steps = rng.normal(virus.FIBER_PITCH, 0.12, (4, FIBERS_PER_AMPLIFIER))
-        steps[:, [38, 75]] *= 2
-        self._rows = (np.cumsum(steps, axis=1) + rng.uniform(6, 12, (4, 1))).ravel()
-        height = self._rows / virus.DETECTOR * 2 - 1
-        self._bow = 4 * height
-        self._wave_shift = 6 * height**2 - 2 + np.repeat(rng.normal(0, 2, 4), FIBERS_PER_AMPLIFIER)
-        self.fibers = np.arange(
-            amplifiers.start * FIBERS_PER_AMPLIFIER, amplifiers.stop * FIBERS_PER_AMPLIFIER
-        )
-        self._centres = (virus.FIBERS[self.fibers, None] + virus.DITHERS).reshape(-1, 2)
+    @functools.cached_property
+    def pipeline_psf(self) -> PipelinePSF:
+        return PipelinePSF(self.seeing, self.structaz)
 
-    def trace(self, fiber: Array, column: Array) -> Array:
-        return (self._rows[fiber] + self._bow[fiber] * (column / 516 - 1) ** 2).astype(np.float32)
+    def excess(self, wave: Array) -> Array:
+        """The true noise over the assumed."""
+        return (self.noise_excess * virus.blue_excess(wave)).astype(np.float32)
 
-    def wavelength(self, fiber: Array, column: Array) -> Array:
-        return virus.wavelength(column) + self._wave_shift[fiber]
+    def on_sky(self, x: Array | float, y: Array | float) -> Array:
+        """Offsets along the IFUs' axes as offsets east and north."""
+        sin, cos = np.sin(np.radians(self.pa)), np.cos(np.radians(self.pa))
+        return np.stack([x * sin - y * cos, x * cos + y * sin], axis=-1)
 
-    def column(self, fiber: Array, wave: Array) -> Array:
-        return virus.column_of(wave - self._wave_shift[fiber])
+    def coordinates(self, position: Array) -> tuple[Array, Array]:
+        """Right ascension and declination in degrees."""
+        return sky.moved(self.ra, self.dec, position)
 
-    def random_positions(self, n: int, rng: np.random.Generator) -> Array:
-        return self._centres[rng.integers(len(self._centres), size=n)] + rng.uniform(-0.75, 0.75, (n, 2))
-
-    def sites(self, position: Array, wave: Array) -> Sites:
-        from scipy.spatial import cKDTree
-
-        distance, nearest = cKDTree(self._centres).query(position, MOST_FIBERS)
-        fiber = self.fibers[nearest // 3]
-        column = self.column(fiber, wave[:, None])
-        trace, last = self.trace(fiber, np.rint(column)), (fiber + 1) % FIBERS_PER_AMPLIFIER == 0
-        above = np.where(last, trace + 100, self.trace(fiber + ~last, np.rint(column)))
-        offset = self._centres[nearest] - position[:, None]
-        return Sites(
-            position, wave, fiber, nearest % 3, offset, distance < virus.APERTURE, column, trace, above
-        )
-
-    def sky_position(self, position: Array) -> tuple[Array, Array]:
-        """Right ascension and declination, degrees, of IFU positions."""
-        return self.ra + position[..., 0] / 3600 / np.cos(np.radians(self.dec)), self.dec + position[
-            ..., 1
-        ] / 3600
+    def as_stored(self, position: Array) -> Array:
+        """Positions after their coordinates are rounded to float32, which moves them by up to 0.03″."""
+        ra, dec = (values.astype(np.float32) for values in self.coordinates(position))
+        return sky.offsets(ra, dec, self.ra, self.dec)

@@ -3,69 +3,99 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
-from scipy.special import ndtr
 
 from hetdex_cnn.aliases import Array
-from hetdex_cnn.survey.constants import redshift
-from hetdex_cnn.synthetic import instrument as virus
-from hetdex_cnn.synthetic.scene import SIGNIFICANCE, Scene
+from hetdex_cnn.instrument.fit import unit_line
+from hetdex_cnn.survey.constants import LYMAN_ALPHA, redshift
+from hetdex_cnn.synthetic import virus
 from hetdex_cnn.synthetic.shot import Shot
 
 OII = 3727.8  # Å
-#: S/N 4.8 as the survey defines it, in standard deviations of a matched filter.
-DETECTION_LIMIT = 5.37
+#: No line is fainter or brighter, 1e-17 erg/s/cm². The faintest have an S/N near 1.5 in a typical shot.
+FAINTEST, BRIGHTEST = 3.0, 500.0
 
 
 @functools.cache
 def _cosmology() -> tuple[Array, Array, Array]:
+    """Redshifts, with their luminosity distances (cm) and Mpc³ for each arcsec² and unit of redshift."""
     from astropy.cosmology import Planck18
 
-    z = np.linspace(1.7, 3.8, 22)
-    return z, Planck18.luminosity_distance(z).to_value("cm"), Planck18.differential_comoving_volume(z).value
+    z = np.linspace(1.7, 3.8, 43)
+    volume = Planck18.differential_comoving_volume(z).to_value("Mpc3 / arcsec2")
+    return z, Planck18.luminosity_distance(z).to_value("cm"), volume
 
 
-def lae_counts(wave: Array, flux: Array) -> Array:
-    """LAEs for each Å and each factor in flux (1e-17 erg/s/cm²), up to a constant: a Schechter function."""
-    z, (grid, distance, volume) = redshift(wave), _cosmology()
-    star, density = (
-        np.interp(z, [2.06, 3.10], [4.1e42, 5.9e42]),
-        np.interp(z, [2.06, 3.10], [8.3e-4, 1.05e-3]),
-    )
-    x = 4 * np.pi * np.interp(z, grid, distance) ** 2 * 1e-17 * flux / star
-    # The brightest are boosted by AGN and blends, so the exponential is given a power-law tail.
-    return np.interp(z, grid, volume) * density * x ** (1 - 1.65) * (np.exp(-x) + 0.01 / (1 + x))
+def luminosity(wave: Array, flux: Array) -> Array:
+    """The luminosity in erg/s of a Lyman-alpha line of ``flux`` 1e-17 erg/s/cm²."""
+    z, distance, _ = _cosmology()
+    return 4 * np.pi * np.interp(redshift(wave), z, distance) ** 2 * 1e-17 * flux
 
 
-def lae_wavelengths(shot: Shot, wave: Array) -> Array:
-    """How often an LAE is detected at each wavelength, for a typical line and position."""
-    fractions = virus.fiber_fraction(np.hypot(*(virus.FIBERS[:, None] + virus.DITHERS - 0.5).T), shot.seeing)
-    column_noise = np.sqrt(6.2 * shot.read_noise**2 + shot.sky_level * virus.sky(wave))
-    error = 2.45 * column_noise / np.linalg.norm(fractions) / virus.electrons_per_flux(wave, shot.throughput)
-    found = ndtr((SIGNIFICANCE - DETECTION_LIMIT) / virus.noise_excess(wave)[:, None])
-    return (lae_counts(wave[:, None], SIGNIFICANCE * error[:, None]) * found).sum(axis=1)
+def luminosity_function(erg_per_s: Array, z: Array) -> Array:
+    """Lyman-alpha emitters for each Mpc³ and unit of ln L, at `Conditions.density` 1.
+
+    It is a Schechter function, with a power-law tail for AGN and blends.
+    """
+    knee = np.interp(z, [2.06, 3.10], [4.1e42, 5.9e42]) * KNEE
+    density = np.interp(z, [2.06, 3.10], [8.3e-4, 1.05e-3]) * PHI
+    x = erg_per_s / knee
+    return density * x ** (1 - 1.65) * (np.exp(-x) + TAIL / (1 + x) ** 2)
+
+KNEE, PHI, TAIL = 0.6, 12, 0.1
+
+def _lae_counts(wave: Array, flux: Array) -> Array:
+    z, _, volume = _cosmology()
+    per_mpc3 = luminosity_function(luminosity(wave, flux), redshift(wave))
+    return per_mpc3 * np.interp(redshift(wave), z, volume) / LYMAN_ALPHA
 
 
-def _emission_line(scene: Scene, at: Array, intrinsic: float) -> Array:
-    """A line of 1e-17 erg/s/cm² from a source a little larger than a star. Returns its spatial part."""
-    scene.width[at] = np.hypot(virus.LINE_SPREAD, intrinsic * 10 ** scene.rng.normal(0, 0.25, len(at))).clip(
-        0, 13
-    )
-    electrons = virus.electrons_per_flux(scene.sites.wave[at], scene.shot.throughput)
-    source = scene.source(at, seeing=scene.shot.seeing * 1.1)
-    scene.pattern[at] = (
-        source * electrons.astype(np.float32)[:, None, None, None] * scene.line(at, scene.width[at])
-    )
-    return source
+def _oii_counts(wave: Array, flux: Array) -> Array:
+    """In proportion to the redshift, and falling with flux less steeply than the LAEs."""
+    return 5e-7 * (wave / OII - 1).clip(0, None) * (flux / 10) ** -2 / (1 + (5 / flux) ** 2)
 
 
-def lae(scene: Scene, at: Array) -> None:
-    _emission_line(scene, at, intrinsic=2.4)
-    scene.is_lae[at] = True
+class Population(NamedTuple):
+    """One kind of real line."""
+
+    #: Of wavelength and flux: lines for each arcsec², Å and unit of ln(flux).
+    counts: Callable[[Array, Array], Array]
+    #: The median Gaussian sigma before the instrument broadens it, Å.
+    intrinsic_width: float
+    #: The FWHM of its image over that of a star; None for `Conditions.source_size`.
+    size: float | None
+    #: The range of its continuum, in the decimal log of electrons a column; None if it has none.
+    continuum: tuple[float, float] | None
+
+    def planted_counts(self, wave: Array, flux: Array) -> Array:
+        """`counts`, and zero outside the range of fluxes that is simulated."""
+        return self.counts(wave, flux) * ((flux >= FAINTEST) & (flux <= BRIGHTEST))
+
+    def draw_widths(self, shape: int | tuple[int, ...], rng: np.random.Generator) -> Array:
+        """Gaussian sigmas as they reach the detector, Å."""
+        intrinsic = self.intrinsic_width * 10 ** rng.normal(0, 0.25, shape)
+        return np.hypot(virus.LINE_SPREAD, intrinsic).clip(0, 13)
+
+    def draw_continuum(self, n: int, rng: np.random.Generator) -> Array:
+        """Electrons in a column, over all fibres."""
+        return 10 ** rng.uniform(*self.continuum, n) if self.continuum else np.zeros(n)
+
+    def fwhm(self, shot: Shot) -> float:
+        return shot.seeing * (self.size or shot.conditions.source_size)
 
 
-def oii(scene: Scene, at: Array) -> None:
-    """A nearby galaxy: brighter on the whole, and on a continuum of up to several times the sky."""
-    scene.light[at] += _emission_line(scene, at, intrinsic=2.0) * 10 ** scene.uniform(at, 0.5, 2.7)
-    scene.prior[at] = 1 / SIGNIFICANCE
+POPULATIONS = {
+    "lae": Population(_lae_counts, 2.4, None, None),
+    "oii": Population(_oii_counts, 2.0, 1.3, (0.5, 2.7)),
+}
+
+
+def line_profile(from_centre: Array, sigma: Array, red_wing: float) -> Array:
+    """The flux for each 2 Å of a line of unit flux, at ``from_centre`` Å."""
+    core = unit_line(from_centre, sigma)
+    if not red_wing:
+        return core
+    return (1 - red_wing) * core + red_wing * unit_line(from_centre - 2 * sigma, 2 * sigma)

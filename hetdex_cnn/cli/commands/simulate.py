@@ -9,6 +9,19 @@ import click
 import hetdex_cnn
 from hetdex_cnn.cli import console, options
 
+_CONDITIONS = {
+    "--real-fraction": "The share of the candidates that are real; not with --sparse.  [default: 0.5]",
+    "--artifact-fraction": "The artifacts' share of the false ones.  [default: 0.35]",
+    "--artifact-tilt": "Scatter of the artifact mix, in logs.  [default: 0]",
+    "--seeing": "The median FWHM, arcsec.  [default: 1.8]",
+    "--sky": "The sky level, as a multiple of the typical.  [default: 1]",
+    "--noise-excess": "The true noise over the assumed. 1.2 gives 30 times the noise peaks.  [default: 1.04]",
+    "--density": "With --sparse: lines and artifacts, as a multiple of the sky's own.  [default: 1]",
+    "--source-size": "An emitter's FWHM over a star's.  [default: 1]",
+    "--psf-beta": "The power of the true Moffat PSF.  [default: 3.9]",
+    "--red-wing": "The share of a line's flux in a red wing.  [default: 0]",
+}
+
 
 @click.command("simulate")
 @click.argument("folder", metavar="DIR")
@@ -18,18 +31,16 @@ from hetdex_cnn.cli import console, options
 )
 @click.option("--cutouts", type=int, metavar="N", help="Write N stored cutouts, and no shot files.")
 @click.option(
-    "--real-fraction", type=float, help="The share of the candidates that are real.  [default: 0.5]"
+    "--sparse",
+    is_flag=True,
+    help="Search whole frames blind: 230 MB and about 4 candidates an IFU. With --cutouts, in memory.",
 )
-@click.option(
-    "--artifact-fraction", type=float, help="The artifacts' share of the false ones.  [default: 0.35]"
-)
-@click.option("--artifact-tilt", type=float, help="Scatter of the artifact mix, in logs.  [default: 0]")
-@click.option("--seeing", type=float, help="The median FWHM, arcsec.  [default: 1.8]")
-@click.option("--sky", type=float, help="The sky level, as a multiple of the typical.  [default: 1]")
+@click.option("--ifus", type=int, metavar="N", help="With --sparse: the IFUs in a shot.  [default: 1]")
+@options.together(*(click.option(flag, type=float, help=text) for flag, text in _CONDITIONS.items()))
 @options.together(options.jobs, options.common)
 def command(**given: Any) -> None:
     """Write a simulated survey, with truth, catalogs and votes."""
-    with console.progress_bar("shots") as progress:
+    with console.progress_bar("cutouts" if given["cutouts"] else "IFUs") as progress:
         made = hetdex_cnn.simulate(progress=progress, **{k: v for k, v in given.items() if v is not None})
     console.say(
         f"{made.root}: {made.candidates:,} candidates, {made.real:,} of them real; --n-ifu {made.n_ifu}"

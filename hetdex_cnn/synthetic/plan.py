@@ -1,0 +1,192 @@
+"""Which shots a simulated survey has, and each IFU of them, observed from its own random stream."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from hetdex_cnn.aliases import Array
+from hetdex_cnn.cutouts.batch import Cutouts
+from hetdex_cnn.instrument.detector import READ_NOISE
+from hetdex_cnn.instrument.extraction import Spectra
+from hetdex_cnn.survey.constants import SPECTRUM_WAVE
+from hetdex_cnn.synthetic import packing, rates, sparse, virus
+from hetdex_cnn.synthetic.candidates import cut_out
+from hetdex_cnn.synthetic.families import NAMES, artifact_mix
+from hetdex_cnn.synthetic.frames import Observation
+from hetdex_cnn.synthetic.ifu import Ifu
+from hetdex_cnn.synthetic.sampler import ORDER, Sample, joined, sample
+from hetdex_cnn.synthetic.shot import Conditions, Shot
+from hetdex_cnn.util.threads import one_blas_thread
+
+#: Each release's first id, and the year of its simulated shots.
+RELEASES = {"hdr3": (3_000_000_000, 2020), "hdr4": (4_013_843_051, 2022), "hdr5": (5_000_000_001, 2024)}
+#: The candidates in a shot of sampled cutouts.
+CUTOUTS_PER_SHOT = 200
+#: The lines that are offered to a packed shot, of which most find room.
+_OFFERED = 330
+#: In one shot of this many, an amplifier has a bad night.
+_BAD_NIGHTS = 25
+
+
+@dataclass
+class Observed:
+    """One IFU's candidates, with their pixels either as cutouts or as whole frames."""
+
+    release: str
+    ifu: Ifu
+    rows: Array  #: of `CANDIDATE`
+    spectra: Spectra  #: whole
+    cutouts: Cutouts | None = None
+    observation: Observation | None = None
+    planted: Array | None = None  #: of `PLANTED`, if the IFU was searched blind
+    #: The first candidate's id. The others follow it.
+    first_id: int = 0
+
+    @property
+    def detectid(self) -> Array:
+        return self.first_id + np.arange(len(self.rows))
+
+    def first(self, n: int) -> Observed:
+        """The same, with only the first ``n`` candidates."""
+        spectra = Spectra(**{name: values[:n] for name, values in vars(self.spectra).items()})
+        cutouts = None if self.cutouts is None else self.cutouts[:n]
+        return dataclasses.replace(self, rows=self.rows[:n], spectra=spectra, cutouts=cutouts)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A survey of ``shots`` shots with ``ifus`` IFUs in each.
+
+    With ``cutouts``, it ends at that many candidates and keeps no frames. If ``sparse``, its candidates
+    come from the blind search, and else from the quick sampler.
+    """
+
+    seed: int
+    conditions: Conditions
+    shots: int
+    ifus: int = 1
+    sparse: bool = False
+    cutouts: int | None = None
+
+    def stream(self, *purpose: int) -> np.random.Generator:
+        return np.random.Generator(np.random.SFC64([self.seed, *purpose]))  # the quickest of NumPy's
+
+    def release(self, number: int) -> str:
+        """A sparse survey is all in the last release: hdr3's catalog holds another S/N than the fit's."""
+        return list(RELEASES)[-1 if self.sparse else number * len(RELEASES) // self.shots]
+
+    def shot(self, number: int) -> Shot:
+        day, obsid = divmod(number, 100)
+        date = RELEASES[self.release(number)][1] * 10_000 + (1 + day // 28) * 100 + 1 + day % 28
+        return Shot(date * 1000 + 1 + obsid, self.conditions, self.stream(1, number))
+
+    @functools.cached_property
+    def mix(self) -> dict[str, float]:
+        return artifact_mix(self.conditions.artifact_tilt, self.stream(2))
+
+    @functools.cached_property
+    def shares(self) -> Array:
+        """(shots, families): what the quick sampler is to draw in each shot."""
+        shots = [self.shot(number) for number in range(self.shots)]
+        return rates.family_shares(shots, self.conditions, self.mix)
+
+    def expected_per_ifu(self) -> float:
+        """About how many lines and noise peaks the blind search will find in an IFU."""
+        *lines, noise = np.mean([rates.per_ifu(self.shot(n)) for n in range(min(self.shots, 100))], axis=0)
+        return float(sum(lines) * self.conditions.density + noise)
+
+    def observations(self, cores: int) -> Iterator[Observed]:
+        """Each IFU in turn, with ids for its candidates."""
+        next_id = {release: first for release, (first, _) in RELEASES.items()}
+        units = itertools.product(range(self.shots), range(self.ifus))
+        if not self.sparse:
+            _ = self.shares  # once, before the threads ask for it
+        with one_blas_thread(), ThreadPoolExecutor(cores) as pool:
+            # Frames are large, so only as many IFUs are begun as there are cores.
+            running = deque(pool.submit(self.observe, *unit) for unit in itertools.islice(units, cores))
+            while running:
+                observed = running.popleft().result()
+                running.extend(pool.submit(self.observe, *unit) for unit in itertools.islice(units, 1))
+                observed.first_id = next_id[observed.release]
+                next_id[observed.release] += len(observed.rows)
+                yield observed
+
+    def observe(self, number: int, ifu_number: int = 0) -> Observed:
+        """One IFU of the shot with this ``number``."""
+        rng = self.stream(3, number, ifu_number)
+        is_packed = not self.sparse and self.cutouts is None
+        ifu = Ifu(self.shot(number), rng, ifu_number, amplifiers=2 if is_packed else 4)
+        if self.sparse:
+            return self._searched(number, ifu, rng)
+        return self._packed(number, ifu, rng) if is_packed else self._sampled(number, ifu, rng)
+
+    def _searched(self, number: int, ifu: Ifu, rng: np.random.Generator) -> Observed:
+        searched = sparse.observe(ifu, self.mix, rng)
+        rows, extractor = searched.candidates, searched.extractor
+        observed = Observed(self.release(number), ifu, rows, extractor.spectra(rows), planted=searched.planted)
+        if self.cutouts is None:
+            observed.observation = extractor.observation
+        else:
+            observed.cutouts = extractor.cutouts(rows)
+        return observed
+
+    def _packed(self, number: int, ifu: Ifu, rng: np.random.Generator) -> Observed:
+        orders = draw_orders(ifu, self.shares[number], _OFFERED, rng)
+        orders["position"], has_room = packing.pack(ifu, orders["wave"], rng)
+        orders = self._with_bad_night(number, ifu, orders[has_room], rng)
+        extractor, rows = packing.observe(ifu, orders, sample(ifu, orders, rng), rng)
+        return Observed(self.release(number), ifu, rows, extractor.spectra(rows), observation=extractor.observation)
+
+    def _sampled(self, number: int, ifu: Ifu, rng: np.random.Generator) -> Observed:
+        assert self.cutouts is not None
+        missing = min(CUTOUTS_PER_SHOT, self.cutouts - number * CUTOUTS_PER_SHOT)
+        samples, centres = [], []
+        while missing:
+            orders = self._with_bad_night(number, ifu, draw_orders(ifu, self.shares[number], missing, rng), rng)
+            samples.append(sample(ifu, orders, rng))
+            centres.append(orders["wave"][samples[-1].order])
+            missing -= len(samples[-1].order)
+        sampled = joined(samples)
+        cutouts = cut_out(ifu, sampled.rows, sampled.stamps, np.concatenate(centres))
+        return Observed(self.release(number), ifu, sampled.rows, _whole_spectra(ifu.shot, sampled, rng), cutouts)
+
+    def _with_bad_night(self, number: int, ifu: Ifu, orders: Array, rng: np.random.Generator) -> Array:
+        """The orders; in a few shots, with most of those on the first amplifier made its artifacts."""
+        family = NAMES.index("bad_amplifier")
+        if number % _BAD_NIGHTS == 3 and self.shares[number, family] > 0:
+            on_first = ifu.amplifier[ifu.nearest(orders["position"])[:, 0]] == 0
+            orders["family"][on_first & (rng.random(len(orders)) < 0.7)] = family
+        return orders
+
+
+def draw_orders(ifu: Ifu, shares: Array, n: int, rng: np.random.Generator) -> Array:
+    """``n`` rows of `ORDER`, from families that are as common as their ``shares``."""
+    orders = np.zeros(n, ORDER)
+    orders["family"] = rng.choice(len(shares), n, p=shares)
+    orders["position"] = ifu.random_positions(n, rng)
+    orders["wave"], orders["width"] = rates.draw_lines(ifu.shot, orders["family"], rng)
+    return orders
+
+
+def _whole_spectra(shot: Shot, sampled: Sample, rng: np.random.Generator) -> Spectra:
+    """The stretch of each spectrum that was fitted, with fresh noise on either side of it."""
+    wave, flux, error = sampled.spectra.swapaxes(0, 1)
+    each, bins = np.arange(len(wave))[:, None], np.searchsorted(SPECTRUM_WAVE, wave)
+    noise = virus.column_noise(shot.sky_level * virus.sky(SPECTRUM_WAVE), READ_NOISE)
+    shape = noise / virus.electrons_per_flux(SPECTRUM_WAVE, shot.throughput)
+    errors = (np.median(error / shape[bins], axis=1, keepdims=True) * shape).astype(np.float32)
+    # Resampling on to the bins mixes each column with its neighbour.
+    white = rng.standard_normal((len(wave), len(SPECTRUM_WAVE) + 1), np.float32)
+    fluxes = (0.79 * white[:, 1:] + 0.21 * white[:, :-1]) * errors * shot.excess(SPECTRUM_WAVE)
+    fluxes += sampled.rows["continuum"][:, None]
+    fluxes[each, bins], errors[each, bins] = flux, error
+    apcor = np.broadcast_to(sampled.rows["apcor"][:, None], errors.shape)
+    return Spectra(np.broadcast_to(SPECTRUM_WAVE, errors.shape), fluxes, errors, apcor)

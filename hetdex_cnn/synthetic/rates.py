@@ -1,0 +1,116 @@
+"""How often a shot detects lines and noise peaks, by formula.
+
+The quick sampler takes from here which families, wavelengths and widths to draw. What a candidate then
+looks like is the pipeline's affair. The constants are those of the blind search in `sparse`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.special import ndtr
+
+from hetdex_cnn.aliases import Array
+from hetdex_cnn.instrument.detector import READ_NOISE
+from hetdex_cnn.instrument.fit import SEARCH_WIDTH
+from hetdex_cnn.instrument.psf import fwhm_at
+from hetdex_cnn.synthetic import virus
+from hetdex_cnn.synthetic.families import ARTIFACTS, IS_REAL, NAMES, NOISE, WAVE, choose, draw_wavelengths
+from hetdex_cnn.synthetic.shot import Conditions, Shot
+from hetdex_cnn.synthetic.sources import BRIGHTEST, FAINTEST, POPULATIONS, Population
+
+#: Half of the lines are detected if their S/N without noise is this. It is under the catalog's limit,
+#: since the fit's free position, centre and width find some noise to add.
+_LINE_LIMIT = 4.55
+#: The same for a peak of the noise, whose error the pipeline raises as it does a line's.
+_NOISE_LIMIT = 4.85
+#: The search's S/N for a peak of one standard deviation.
+_SN_PER_SIGMA = 0.946
+#: The search's independent trials, for each Å and each of the PSF's `_image_area`.
+_TRIALS = 0.02
+_LOG_FLUX, _LOG_STEP = np.linspace(np.log(FAINTEST), np.log(BRIGHTEST), 48, retstep=True)
+#: For sums over the spectrum, where its finer structure does not matter.
+_COARSE = WAVE[5::12]
+
+
+def _image_area(shot: Shot, wave: Array, size: float = 1.0) -> Array:
+    """The area, in arcsec², of the noise under a source's image as the fibres see it."""
+    return 1.9 + 3.2 * (size * fwhm_at(wave, shot.seeing)) ** 2
+
+
+def _weighting(wave: Array) -> Array:
+    """The pipeline's weights add up to over 1 in the blue, which lowers every S/N there by this factor."""
+    return np.interp(wave, [3500, 3750, 4000, 4500], [0.965, 0.983, 0.994, 1])
+
+
+def _scatter(shot: Shot, wave: Array) -> Array:
+    """The standard deviation of the search's S/N on blank sky."""
+    return _SN_PER_SIGMA * _weighting(wave) * shot.excess(wave)
+
+
+def noise_peaks(shot: Shot, wave: Array) -> Array:
+    """Noise peaks in the catalog, for each IFU and Å."""
+    height = _NOISE_LIMIT / _scatter(shot, wave)
+    return _TRIALS * virus.IFU_AREA / _image_area(shot, wave) * height**2 * np.exp(-(height**2) / 2)
+
+
+def lines(shot: Shot, population: Population, wave: Array, width: Array | float) -> Array:
+    """Lines in the catalog, for each IFU and Å, were all of the Gaussian sigma ``width``."""
+    fiber_area, cell = np.pi * 0.75**2, virus.IFU_AREA / len(virus.FIBERS) / len(virus.DITHERS)
+    shares = fiber_area / np.sqrt(cell * _image_area(shot, wave, population.fwhm(shot) / shot.seeing))
+    noise = virus.column_noise(shot.sky_level * virus.sky(wave), READ_NOISE)
+    # The search sums six bins of noise, with a template that a line of another width fits less well.
+    match = np.sqrt(2 / (1 + (width / SEARCH_WIDTH) ** 2))
+    electrons = virus.electrons_per_flux(wave, shot.throughput)
+    sn_per_flux = 0.95 * electrons * shares * match * _weighting(wave) / (noise * np.sqrt(6))
+    flux = np.exp(_LOG_FLUX)
+    detected = ndtr((sn_per_flux[..., None] * flux - _LINE_LIMIT) / _scatter(shot, wave)[..., None])
+    return virus.IFU_AREA * _LOG_STEP * (population.counts(wave[..., None], flux) * detected).sum(axis=-1)
+
+
+def _typical_lines(shot: Shot, population: Population, wave: Array) -> Array:
+    return lines(shot, population, wave, np.hypot(virus.LINE_SPREAD, population.intrinsic_width))
+
+
+def per_ifu(shot: Shot) -> Array:
+    """The expected number in an IFU's catalog of each population at density 1, and then of noise peaks."""
+    of_wave = [_typical_lines(shot, population, _COARSE) for population in POPULATIONS.values()]
+    return np.mean([*of_wave, noise_peaks(shot, _COARSE)], axis=1) * np.ptp(WAVE)
+
+
+def family_shares(shots: Sequence[Shot], conditions: Conditions, mix: dict[str, float]) -> Array:
+    """(shots, families): each shot's share of each family.
+
+    Over all the shots, the shares are those of the ``conditions`` and of the ``mix`` of artifacts. Among
+    them, lines and noise peaks follow each shot's depth and noise, and artifacts follow neither.
+    """
+    rates = np.ones((len(shots), len(NAMES)))
+    rates[:, : NOISE + 1] = [per_ifu(shot) for shot in shots]
+    real = rates[:, IS_REAL].sum(axis=0)
+    false = [1 - conditions.artifact_fraction, *(conditions.artifact_fraction * mix[name] for name in ARTIFACTS)]
+    wanted = np.r_[conditions.real_fraction * real / real.sum(), (1 - conditions.real_fraction) * np.array(false)]
+    # Iterative proportional fitting: scale the families and the shots in turn.
+    shares = rates
+    for _ in range(100):
+        shares = shares * wanted / np.maximum(shares.mean(axis=0), 1e-300)
+        shares /= shares.sum(axis=1, keepdims=True)
+    return shares
+
+
+def draw_lines(shot: Shot, family: Array, rng: np.random.Generator) -> tuple[Array, Array]:
+    """A wavelength for a candidate of each ``family``, and a true width for the real ones, both in Å."""
+    wave, width = np.empty(len(family)), np.zeros(len(family))
+    for number in np.unique(family):
+        name, at = NAMES[number], np.flatnonzero(family == number)
+        if name in POPULATIONS:
+            population = POPULATIONS[name]
+            wave[at] = draw_wavelengths(_typical_lines(shot, population, WAVE), len(at), rng)
+            # Narrow lines are the easier to detect.
+            widths = population.draw_widths((len(at), 32), rng)
+            chosen = choose(lines(shot, population, wave[at, None], widths), rng)
+            width[at] = np.take_along_axis(widths, chosen, axis=1)[:, 0]
+        else:
+            weights = noise_peaks(shot, WAVE) if number == NOISE else ARTIFACTS[name].wavelengths(WAVE)
+            wave[at] = draw_wavelengths(weights, len(at), rng)
+    return wave, width

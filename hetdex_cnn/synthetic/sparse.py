@@ -1,0 +1,199 @@
+"""Brute force: a sky with as few lines as the real one, whole frames of it, and the blind search."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from hetdex_cnn.aliases import Array
+from hetdex_cnn.instrument.search import SAME_LINE, search
+from hetdex_cnn.instrument.sky import distance
+from hetdex_cnn.synthetic import artifacts, families, virus
+from hetdex_cnn.synthetic.candidates import Extractor
+from hetdex_cnn.synthetic.families import ARTIFACTS, NAMES, NOISE, PLANTABLE, WAVE
+from hetdex_cnn.synthetic.frames import Frames, stamp_pixels
+from hetdex_cnn.synthetic.ifu import Ifu
+from hetdex_cnn.synthetic.scene import OWN_ROWS, Scene, Sites, true_psf
+from hetdex_cnn.synthetic.sources import BRIGHTEST, FAINTEST, POPULATIONS, Population, line_profile
+from hetdex_cnn.util.arrays import blocks
+
+#: Sources are planted evenly in a square of this side, in arcsec, which reaches 3″ past the fibres.
+FIELD_SIDE = 56.0
+#: Something that was planted. ``flux`` and ``linewidth`` are zero unless it is a real line, and
+#: ``candidate`` is the row that the search made of it, or -1.
+PLANTED = np.dtype(
+    [
+        ("family", "i4"),
+        ("position", "f8", 2),
+        ("wave", "f8"),
+        ("flux", "f8"),
+        ("linewidth", "f8"),
+        ("candidate", "i8"),
+    ]
+)
+#: Artifacts of S/N over `_WEAKEST_ARTIFACT` in an IFU, for each unit of `Conditions.artifact_fraction`.
+_ARTIFACTS_PER_IFU, _WEAKEST_ARTIFACT = 12.0, 2.5
+#: A source lights the fibres within this many arcsec.
+_LIT = 8.0
+_LOG_FLUX_EDGES = np.linspace(np.log(FAINTEST), np.log(BRIGHTEST), 201)
+
+
+@dataclass(frozen=True)
+class SearchedIfu:
+    """One IFU in memory: its pixels and spectra, what was planted, and what the search found."""
+
+    extractor: Extractor
+    planted: Array  #: rows of `PLANTED`
+    candidates: Array  #: rows of `CANDIDATE`
+
+
+def observe(ifu: Ifu, mix: dict[str, float], rng: np.random.Generator) -> SearchedIfu:
+    """Plant a sky with the ``mix`` of artifacts, expose and reduce its frames, and search them."""
+    frames = Frames(ifu)
+    planted = np.concatenate(
+        [
+            *(_plant_lines(frames, name, population, rng) for name, population in POPULATIONS.items()),
+            _plant_artifacts(frames, mix, rng),
+            _plant_background(frames, rng),
+        ]
+    )
+    frames.expose(rng)
+    extractor = Extractor(frames.reduce())
+    peaks = search(ifu.shot.pipeline_psf, ifu.position, extractor.flux, extractor.error)
+    rows, passed = extractor.measure(peaks.position, peaks.wave)
+    # The catalog stops short of the spectrum's ends.
+    candidates = rows[passed & (rows["wave"] > WAVE[0] - 1) & (rows["wave"] < WAVE[-1] + 1)]
+    _identify(candidates, planted)
+    # The search gives them by falling S/N, which an id should not tell.
+    order = rng.permutation(len(candidates))
+    detected = planted["candidate"] >= 0
+    planted["candidate"][detected] = np.argsort(order)[planted["candidate"][detected]]
+    return SearchedIfu(extractor, planted, candidates[order])
+
+
+def _identify(candidates: Array, planted: Array) -> None:
+    """Give each candidate the family of what was planted within 3″ and 4 Å (or its width), else noise.
+
+    The candidates must be in order of falling S/N: a source that is found twice keeps the first.
+    """
+    radius, reach = SAME_LINE
+    candidates["family"] = NOISE
+    planted["candidate"] = -1
+    for number in reversed(range(len(candidates))):
+        candidate = candidates[number]
+        across = distance(planted["position"] - candidate["position"]) / radius
+        along = np.abs(planted["wave"] - candidate["wave"]) / np.maximum(reach, 1.5 * planted["linewidth"])
+        near = np.flatnonzero((across < 1) & (along < 1))
+        if len(near):
+            source = near[np.hypot(across[near], along[near]).argmin()]
+            candidate["family"] = planted["family"][source]
+            candidate["true_flux"] = planted["flux"][source]
+            planted["candidate"][source] = number
+
+
+def _field_positions(ifu: Ifu, n: int, rng: np.random.Generator) -> Array:
+    x, y = (ifu.centre + virus.DITHERS.mean(axis=0) + FIELD_SIDE * rng.uniform(-0.5, 0.5, (n, 2))).T
+    return ifu.shot.on_sky(x, y)
+
+
+def _plant_lines(frames: Frames, name: str, population: Population, rng: np.random.Generator) -> Array:
+    shot = frames.ifu.shot
+    step = _LOG_FLUX_EDGES[1] - _LOG_FLUX_EDGES[0]
+    per_arcsec2 = population.counts(WAVE[:, None], np.exp(_LOG_FLUX_EDGES[:-1] + step / 2)) * 2 * step
+    n = rng.poisson(per_arcsec2.sum() * FIELD_SIDE**2 * shot.conditions.density)
+    cell = rng.choice(per_arcsec2.size, n, p=per_arcsec2.ravel() / per_arcsec2.sum())
+    wave_cell, flux_cell = np.unravel_index(cell, per_arcsec2.shape)
+
+    lines = np.zeros(n, PLANTED)
+    lines["family"] = NAMES.index(name)
+    lines["position"] = _field_positions(frames.ifu, n, rng)
+    lines["wave"] = WAVE[wave_cell] + rng.uniform(-1, 1, n)
+    lines["flux"] = np.exp(_LOG_FLUX_EDGES[flux_cell] + step * rng.random(n))
+    lines["linewidth"] = population.draw_widths(n, rng)
+    for line in lines:
+        _add_line(frames, line, population.fwhm(shot))
+    # A crowded sky would be covered in continuum, so only as many galaxies have one as in the real sky.
+    with_continuum = lines[rng.random(n) * shot.conditions.density < 1]
+    for line, electrons in zip(with_continuum, population.draw_continuum(len(with_continuum), rng), strict=True):
+        if electrons:
+            _add_continuum(frames, line["position"], electrons, population.fwhm(shot))
+    return lines
+
+
+def _shares(ifu: Ifu, position: Array, fwhm: float, wave: Array) -> tuple[Array, Array]:
+    """The exposed fibres (k, 1) that a source lights, and the share of its light in each at ``wave``."""
+    offset = ifu.position - position
+    exposed = np.flatnonzero(distance(offset) < _LIT)[:, None]
+    return exposed, true_psf(fwhm, ifu.shot.pa, ifu.shot.conditions.psf_beta).shares(offset[exposed], wave)
+
+
+def _add_line(frames: Frames, line: np.void, fwhm: float) -> None:
+    ifu = frames.ifu
+    exposed, shares = _shares(ifu, line["position"], fwhm, np.array([line["wave"]]))
+    columns = virus.COLUMNS[np.abs(virus.wavelength(virus.COLUMNS) - line["wave"]) < 15 + 9 * line["linewidth"]]
+    wave = ifu.wavelength(exposed, columns)
+    profile = line_profile(wave - line["wave"], line["linewidth"], ifu.shot.conditions.red_wing)
+    frames.light[exposed, columns] += line["flux"] * shares * profile * ifu.gain(exposed, wave)
+
+
+def _add_continuum(frames: Frames, position: Array, electrons: float, fwhm: float) -> None:
+    exposed, shares = _shares(frames.ifu, position, fwhm, virus.wavelength(virus.COLUMNS))
+    frames.light[exposed[:, 0]] += electrons * shares
+
+
+def _add_stamps(frames: Frames, sites: Sites, exposed: Array, electrons: Array) -> None:
+    index, on_detector = (values[:, :, : OWN_ROWS + 1] for values in stamp_pixels(sites, exposed))
+    np.add.at(frames.pixels.reshape(-1), index[on_detector], electrons[:, :, : OWN_ROWS + 1][on_detector])
+
+
+def _plant_artifacts(frames: Frames, mix: dict[str, float], rng: np.random.Generator) -> Array:
+    ifu, conditions = frames.ifu, frames.ifu.shot.conditions
+    expected = _ARTIFACTS_PER_IFU * conditions.artifact_fraction * conditions.density
+    counts = {name: rng.poisson(expected * mix[name]) for name in PLANTABLE}
+    planted = np.zeros(sum(counts.values()), PLANTED)
+    planted["family"] = np.repeat([NAMES.index(name) for name in counts], list(counts.values()))
+    planted["position"] = ifu.random_positions(len(planted), rng)
+    planted["wave"] = np.concatenate(
+        [families.draw_wavelengths(ARTIFACTS[name].wavelengths(WAVE), n, rng) for name, n in counts.items()]
+    )
+    for part in blocks(len(planted), 64):
+        some = planted[part]
+        exposed = ifu.nearest(some["position"])
+        sites = ifu.sites(some["position"], some["wave"], exposed)
+        noise = virus.column_noise(ifu.sky(exposed[:, 0], some["wave"]), ifu.read_noise[exposed[:, 0]])
+        electrons, rejected = families.plant_artifacts(
+            sites, np.array(NAMES)[some["family"]], ifu.shot.seeing, noise, rng, _WEAKEST_ARTIFACT
+        )
+        _add_stamps(frames, sites, exposed, electrons)
+        site, fiber, column = np.nonzero(rejected)
+        columns = sites.pixels()[1][site, fiber, 0, column].clip(0, virus.DETECTOR - 1)
+        frames.rejected[exposed[site, fiber], columns] = True
+    return planted
+
+
+def _plant_background(frames: Frames, rng: np.random.Generator) -> Array:
+    """What `artifacts.background_faults` puts in stamps, over whole frames. Returns the cosmic rays."""
+    ifu, size = frames.ifu, frames.rejected.size
+    for position in _field_positions(ifu, rng.poisson(artifacts.STARS_PER_ARCSEC2 * FIELD_SIDE**2), rng):
+        _add_continuum(frames, position, 10 ** rng.uniform(*artifacts.STAR_BRIGHTNESS), ifu.shot.seeing)
+
+    n = rng.poisson(artifacts.BLOCKS_PER_COLUMN * size)
+    from_centre = np.abs(virus.COLUMNS - rng.uniform(0, virus.DETECTOR, (n, 1)))
+    block, column = np.nonzero(from_centre < rng.uniform(*artifacts.BLOCK_REACH, (n, 1)))
+    frames.rejected[rng.integers(len(ifu), size=n)[block], column] = True
+
+    for amplifier in frames.pixels.reshape(-1, len(virus.DITHERS) * virus.DETECTOR, virus.DETECTOR):
+        if rng.random() < artifacts.RIPPLED_SHARE:
+            rows = np.arange(len(amplifier))[:, None]
+            amplifier += rng.uniform(*artifacts.RIPPLE_HEIGHTS) * artifacts.ripples(rows, virus.COLUMNS, (), rng)
+
+    spots = np.zeros(rng.poisson(artifacts.SPOTS_PER_COLUMN * size), PLANTED)
+    exposed = rng.integers(len(ifu), size=(len(spots), 1))
+    spots["family"] = NAMES.index("cosmic")
+    spots["position"] = ifu.position[exposed[:, 0]]
+    spots["wave"] = rng.uniform(WAVE[0], WAVE[-1], len(spots))
+    sites = ifu.sites(spots["position"], spots["wave"], exposed)
+    scene = Scene(sites, ifu.shot.seeing, rng)
+    _add_stamps(frames, sites, exposed, artifacts.faint_spots(scene, np.arange(len(spots)), 0.0, among=1))
+    return spots
