@@ -49,7 +49,9 @@ def _source_catalog(candidates: Table, rng: np.random.Generator) -> Table:
     oii = (family == b"oii") & (rng.random(n) < 0.97)
     agn = (family == b"lae") & (np.asarray(candidates["linewidth"]) > 6) & (rng.random(n) < 0.3)
     catalog["source_type"] = np.where(oii, b"oii", np.where(agn, b"agn", b"lae")).astype("S4")
-    catalog["z_hetdex"] = np.where(oii, candidates["wave"] / OII - 1, redshift(candidates["wave"])).astype("f4")
+    catalog["z_hetdex"] = np.where(oii, candidates["wave"] / OII - 1, redshift(candidates["wave"])).astype(
+        "f4"
+    )
     catalog["agn_flag"] = np.where(agn, 1, -1)
     catalog["selected_det"] = rng.random(n) < 0.98
     masked = (np.abs(catalog["wave"] - 3545) <= 11) | (catalog["wave"] < 3510) | (catalog["apcor"] < 0.45)

@@ -27,7 +27,6 @@ _NEIGHBOURS = (1.0, 3.5)
 _ROW = ROW[:, None]
 
 
-
 def _feature(scene: Scene, at: Array, pattern: Array, weakest: float = 1.5, strongest: float = 15) -> None:
     """Something that adds this range of S/N to a peak, and is faint far more often than bright.
 

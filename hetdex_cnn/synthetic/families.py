@@ -34,7 +34,9 @@ ARTIFACTS = {
     "hot_column": Artifact(artifacts.hot_column, 3),
     "charge_trap": Artifact(artifacts.charge_trap, 3),
     "flat_defect": Artifact(artifacts.flat_defect, 3, adds_light=False),
-    "sky_residual": Artifact(artifacts.sky_residual, 6, lambda wave: virus.bumps(wave, [*virus.SKY_PEAKS], 2)),
+    "sky_residual": Artifact(
+        artifacts.sky_residual, 6, lambda wave: virus.bumps(wave, [*virus.SKY_PEAKS], 2)
+    ),
     "interference": Artifact(artifacts.interference, 2, adds_light=False),
     "bad_amplifier": Artifact(artifacts.bad_amplifier, 2, adds_light=False),
     "continuum": Artifact(artifacts.continuum, 3),

@@ -43,8 +43,16 @@ def write_cutouts(folder: Path, survey: Iterable[Observed], n: int, record: Mapp
             assert cutouts is not None
             if len(cutouts):
                 cutouts.detectid = observed.detectid
-                writer.put(written + np.arange(len(cutouts)), cutouts, np.full(len(cutouts), observed.ifu.shot.shotid))
-                values = {"detectid": cutouts.detectid, "spec1D": observed.spectra.flux / BIN, "spec1D_err": observed.spectra.error / BIN}
+                writer.put(
+                    written + np.arange(len(cutouts)),
+                    cutouts,
+                    np.full(len(cutouts), observed.ifu.shot.shotid),
+                )
+                values = {
+                    "detectid": cutouts.detectid,
+                    "spec1D": observed.spectra.flux / BIN,
+                    "spec1D_err": observed.spectra.error / BIN,
+                }
                 spectra.append(rows_of(formats.SPEC1D, len(cutouts), values))
                 written += len(cutouts)
         writer.finish(written)
@@ -106,8 +114,12 @@ def _write_shot(h5: Any, observations: Iterable[Observation]) -> Array:
             names = records.fiber_columns(ifu, exposed)
             error = np.sqrt(sky + ifu.read_noise[exposed[0]] ** 2)
             frame = {"clean_image": clean, "error": error, "image": clean + sky}
-            images.append(rows_of(formats.IMAGES, 1, {name: column[0] for name, column in names.items()} | frame))
-            fibers.append(rows_of(formats.SHOT_FIBERS, len(exposed), names | _fiber_spectra(observation, exposed)))
+            images.append(
+                rows_of(formats.IMAGES, 1, {name: column[0] for name, column in names.items()} | frame)
+            )
+            fibers.append(
+                rows_of(formats.SHOT_FIBERS, len(exposed), names | _fiber_spectra(observation, exposed))
+            )
             index.append(rows_of(formats.FIBER_INDEX, len(exposed), names))
     images.cols.multiframe.create_csindex()
     for table in (fibers, index):

@@ -76,7 +76,9 @@ class Frames:
         """Draw the photons and the read noise, and take off the sky model."""
         excess = self.ifu.shot.excess(virus.wavelength(virus.COLUMNS))
         for pixels, traces, exposed in zip(self.pixels, self._traces, self.ifu.frames(), strict=True):
-            pixels += traces.spread(self.light[exposed] + self.ifu.sky_error[exposed, None] * traces.fiber_sky)
+            pixels += traces.spread(
+                self.light[exposed] + self.ifu.sky_error[exposed, None] * traces.fiber_sky
+            )
             expected = np.maximum(pixels + traces.sky, 0)
             noise = rng.poisson(expected).astype(np.float32) - expected
             noise += traces.read_noise * rng.standard_normal(_SHAPE, np.float32)
@@ -92,13 +94,15 @@ class Frames:
             )
             pixels.put(traces.pixel.swapaxes(1, 2)[rejected], 0)
             pixels.put(traces.shared, 0)
-            parts.append((counts, chi2, *reduction.calibrate(self.ifu, exposed[:, None], counts, 0, SPECTRUM_WAVE)))
+            parts.append(
+                (counts, chi2, *reduction.calibrate(self.ifu, exposed[:, None], counts, 0, SPECTRUM_WAVE))
+            )
         spectra = (np.concatenate(part) for part in zip(*parts, strict=True))
         return Observation(self.ifu, self.pixels, [traces.sky for traces in self._traces], *spectra)
 
 
 def stamp_pixels(sites: Sites, exposed: Array) -> tuple[Array, Array]:
-    """Indices (n, k, 9, 108) of the sites' stamps into the flattened frames, and which are on the detector."""
+    """Indices (n, k, 9, 108) of the sites' stamps into the flat frames, and which are on the detector."""
     rows, columns = sites.pixels()
     frame = (exposed // FIBERS_PER_AMPLIFIER)[..., None, None]
     starts = ((frame * virus.DETECTOR + rows) * virus.DETECTOR).astype(np.int32)

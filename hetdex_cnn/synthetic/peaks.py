@@ -94,7 +94,9 @@ class Drawn(NamedTuple):
         return Drawn(*(values[which] for values in self))
 
 
-def draw_peaks(lattice: Lattice, columns: Columns, prior: Array, family: Array, rng: np.random.Generator) -> Drawn:
+def draw_peaks(
+    lattice: Lattice, columns: Columns, prior: Array, family: Array, rng: np.random.Generator
+) -> Drawn:
     """Try each site a few times, and keep its first peak.
 
     ``prior`` (site, len(`STRENGTH`)) is how common each strength of the pattern is: all zero for noise.

@@ -131,7 +131,9 @@ class Plan:
     def _searched(self, number: int, ifu: Ifu, rng: np.random.Generator) -> Observed:
         searched = sparse.observe(ifu, self.mix, rng)
         rows, extractor = searched.candidates, searched.extractor
-        observed = Observed(self.release(number), ifu, rows, extractor.spectra(rows), planted=searched.planted)
+        observed = Observed(
+            self.release(number), ifu, rows, extractor.spectra(rows), planted=searched.planted
+        )
         if self.cutouts is None:
             observed.observation = extractor.observation
         else:
@@ -143,20 +145,26 @@ class Plan:
         orders["position"], has_room = packing.pack(ifu, orders["wave"], rng)
         orders = self._with_bad_night(number, ifu, orders[has_room], rng)
         extractor, rows = packing.observe(ifu, orders, sample(ifu, orders, rng), rng)
-        return Observed(self.release(number), ifu, rows, extractor.spectra(rows), observation=extractor.observation)
+        return Observed(
+            self.release(number), ifu, rows, extractor.spectra(rows), observation=extractor.observation
+        )
 
     def _sampled(self, number: int, ifu: Ifu, rng: np.random.Generator) -> Observed:
         assert self.cutouts is not None
         missing = min(CUTOUTS_PER_SHOT, self.cutouts - number * CUTOUTS_PER_SHOT)
         samples, centres = [], []
         while missing:
-            orders = self._with_bad_night(number, ifu, draw_orders(ifu, self.shares[number], missing, rng), rng)
+            orders = self._with_bad_night(
+                number, ifu, draw_orders(ifu, self.shares[number], missing, rng), rng
+            )
             samples.append(sample(ifu, orders, rng))
             centres.append(orders["wave"][samples[-1].order])
             missing -= len(samples[-1].order)
         sampled = joined(samples)
         cutouts = cut_out(ifu, sampled.rows, sampled.stamps, np.concatenate(centres))
-        return Observed(self.release(number), ifu, sampled.rows, _whole_spectra(ifu.shot, sampled, rng), cutouts)
+        return Observed(
+            self.release(number), ifu, sampled.rows, _whole_spectra(ifu.shot, sampled, rng), cutouts
+        )
 
     def _with_bad_night(self, number: int, ifu: Ifu, orders: Array, rng: np.random.Generator) -> Array:
         """The orders; in a few shots, with most of those on the first amplifier made its artifacts."""

@@ -88,8 +88,13 @@ def family_shares(shots: Sequence[Shot], conditions: Conditions, mix: dict[str, 
     rates = np.ones((len(shots), len(NAMES)))
     rates[:, : NOISE + 1] = [per_ifu(shot) for shot in shots]
     real = rates[:, IS_REAL].sum(axis=0)
-    false = [1 - conditions.artifact_fraction, *(conditions.artifact_fraction * mix[name] for name in ARTIFACTS)]
-    wanted = np.r_[conditions.real_fraction * real / real.sum(), (1 - conditions.real_fraction) * np.array(false)]
+    false = [
+        1 - conditions.artifact_fraction,
+        *(conditions.artifact_fraction * mix[name] for name in ARTIFACTS),
+    ]
+    wanted = np.r_[
+        conditions.real_fraction * real / real.sum(), (1 - conditions.real_fraction) * np.array(false)
+    ]
     # Iterative proportional fitting: scale the families and the shots in turn.
     shares = rates
     for _ in range(100):

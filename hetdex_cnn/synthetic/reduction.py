@@ -43,7 +43,9 @@ def extract(pixels: Array, profile: Array, variance: Array, rejected: Array) -> 
     return Extracted(counts * ~rejected, chi2 * ~rejected, rejected)
 
 
-def calibrate(ifu: Ifu, exposed: Array, counts: Array, first: Array | int, wave: Array, lit: int | None = None) -> tuple[Array, Array]:
+def calibrate(
+    ifu: Ifu, exposed: Array, counts: Array, first: Array | int, wave: Array, lit: int | None = None
+) -> tuple[Array, Array]:
     """``calfib`` and ``calfibe`` in the bins at ``wave``, 1e-17 erg/s/cm² per bin.
 
     ``counts`` (..., columns) belong to the ``exposed`` fibres (..., 1), and begin at the detector

@@ -99,7 +99,9 @@ class _Stamps:
         #: The variance of the pixels that the reduction assumes, and the true one without the pattern.
         self.assumed = sky_pixels + np.square(ifu.read_noise[exposed, None])
         self.excess_squared = np.square(shot.excess(scene.wave))[:, :, None]
-        self.variance = (self.assumed * np.square(scene.boost) + np.maximum(scene.light, 0)) * self.excess_squared
+        self.variance = (
+            self.assumed * np.square(scene.boost) + np.maximum(scene.light, 0)
+        ) * self.excess_squared
         scene.light += sky_pixels * ifu.sky_error[exposed, None]
         self.extraction = scene.extraction()
 
@@ -110,7 +112,9 @@ class _Stamps:
         width = self.orders["width"][at, None, None].astype(np.float32)
         profile = line_profile(scene.from_site[at], width, shot.conditions.red_wing).astype(np.float32)
         scene.pattern[at] = source * (profile * self.gain[at])[:, :, None]
-        scene.light[at] += source * population.draw_continuum(len(at), self.rng).astype("f4")[:, None, None, None]
+        scene.light[at] += (
+            source * population.draw_continuum(len(at), self.rng).astype("f4")[:, None, None, None]
+        )
 
     def observe(self) -> Sample:
         """Those that the pipeline detects. ``order`` counts within the batch."""
@@ -133,9 +137,13 @@ class _Stamps:
         counts = drawn.electrons * ~self.scene.rejected[drawn.site, :, WINDOW]
         first = np.rint(sites.column)[..., None] - CENTRE + WINDOW.start
         wave = SPECTRUM_WAVE[bins_about(sites.wave, _BINS)]
-        calibrated = reduction.calibrate(self.ifu, exposed[..., None], counts, first, wave[:, None], _LIT_FIBERS)
+        calibrated = reduction.calibrate(
+            self.ifu, exposed[..., None], counts, first, wave[:, None], _LIT_FIBERS
+        )
         patches = Patches(sites.offset.astype(np.float32), *fill_masks(*calibrated), wave)
-        measured = measure(self.ifu.shot.pipeline_psf, patches.seen_from(drawn.position), sites.wave + drawn.shift)
+        measured = measure(
+            self.ifu.shot.pipeline_psf, patches.seen_from(drawn.position), sites.wave + drawn.shift
+        )
 
         rows = candidate_rows(orders["position"] + drawn.position, exposed, measured)
         rows["family"] = orders["family"]

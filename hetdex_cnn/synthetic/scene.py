@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from hetdex_cnn.aliases import Array
-from hetdex_cnn.instrument.detector import fiber_profile
+from hetdex_cnn.instrument.detector import TRACE_OFFSET, fiber_profile
 from hetdex_cnn.instrument.fit import unit_line
 from hetdex_cnn.instrument.psf import BETA, TruePSF, refraction
 from hetdex_cnn.survey.constants import FIBERS_PER_AMPLIFIER
@@ -81,7 +81,7 @@ class Scene:
         sites: Sites,
         seeing: float,
         rng: np.random.Generator,
-        trace_offset: float = virus.TRACE_OFFSET,
+        trace_offset: float = TRACE_OFFSET,
         beta: float = BETA,
     ) -> None:
         self.sites = sites

@@ -10,6 +10,7 @@ import numpy as np
 from hetdex_cnn.aliases import Array
 from hetdex_cnn.errors import require_within
 from hetdex_cnn.instrument import sky
+from hetdex_cnn.instrument.detector import TRACE_OFFSET
 from hetdex_cnn.instrument.psf import BETA, PipelinePSF
 from hetdex_cnn.synthetic import virus
 
@@ -92,7 +93,7 @@ class Shot:
         self.throughput = float(np.float32(np.clip(rng.normal(0.135, 0.025), 0.08, 0.19)))
         self.sky_level = conditions.sky * float(np.clip(rng.lognormal(0.05, 0.25), 0.7, 2))
         self.noise_excess = conditions.noise_excess * rng.lognormal(0, 0.015)
-        self.trace_offset = virus.TRACE_OFFSET + float(np.clip(rng.normal(0, 0.15), -0.4, 0.4))
+        self.trace_offset = TRACE_OFFSET + float(np.clip(rng.normal(0, 0.15), -0.4, 0.4))
         transparency = rng.lognormal(0, 0.06, len(virus.DITHERS))
         #: Each dither's share of the source's light, over their mean.
         self.relflux = (transparency / transparency.mean()).astype(np.float32)

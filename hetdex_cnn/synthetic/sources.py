@@ -45,7 +45,9 @@ def luminosity_function(erg_per_s: Array, z: Array) -> Array:
     x = erg_per_s / knee
     return density * x ** (1 - 1.65) * (np.exp(-x) + TAIL / (1 + x) ** 2)
 
+
 KNEE, PHI, TAIL = 0.6, 12, 0.1
+
 
 def _lae_counts(wave: Array, flux: Array) -> Array:
     z, _, volume = _cosmology()

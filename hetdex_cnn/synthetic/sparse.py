@@ -115,7 +115,9 @@ def _plant_lines(frames: Frames, name: str, population: Population, rng: np.rand
         _add_line(frames, line, population.fwhm(shot))
     # A crowded sky would be covered in continuum, so only as many galaxies have one as in the real sky.
     with_continuum = lines[rng.random(n) * shot.conditions.density < 1]
-    for line, electrons in zip(with_continuum, population.draw_continuum(len(with_continuum), rng), strict=True):
+    for line, electrons in zip(
+        with_continuum, population.draw_continuum(len(with_continuum), rng), strict=True
+    ):
         if electrons:
             _add_continuum(frames, line["position"], electrons, population.fwhm(shot))
     return lines
@@ -131,7 +133,9 @@ def _shares(ifu: Ifu, position: Array, fwhm: float, wave: Array) -> tuple[Array,
 def _add_line(frames: Frames, line: np.void, fwhm: float) -> None:
     ifu = frames.ifu
     exposed, shares = _shares(ifu, line["position"], fwhm, np.array([line["wave"]]))
-    columns = virus.COLUMNS[np.abs(virus.wavelength(virus.COLUMNS) - line["wave"]) < 15 + 9 * line["linewidth"]]
+    columns = virus.COLUMNS[
+        np.abs(virus.wavelength(virus.COLUMNS) - line["wave"]) < 15 + 9 * line["linewidth"]
+    ]
     wave = ifu.wavelength(exposed, columns)
     profile = line_profile(wave - line["wave"], line["linewidth"], ifu.shot.conditions.red_wing)
     frames.light[exposed, columns] += line["flux"] * shares * profile * ifu.gain(exposed, wave)
@@ -186,7 +190,9 @@ def _plant_background(frames: Frames, rng: np.random.Generator) -> Array:
     for amplifier in frames.pixels.reshape(-1, len(virus.DITHERS) * virus.DETECTOR, virus.DETECTOR):
         if rng.random() < artifacts.RIPPLED_SHARE:
             rows = np.arange(len(amplifier))[:, None]
-            amplifier += rng.uniform(*artifacts.RIPPLE_HEIGHTS) * artifacts.ripples(rows, virus.COLUMNS, (), rng)
+            amplifier += rng.uniform(*artifacts.RIPPLE_HEIGHTS) * artifacts.ripples(
+                rows, virus.COLUMNS, (), rng
+            )
 
     spots = np.zeros(rng.poisson(artifacts.SPOTS_PER_COLUMN * size), PLANTED)
     exposed = rng.integers(len(ifu), size=(len(spots), 1))

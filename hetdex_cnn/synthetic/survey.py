@@ -35,7 +35,9 @@ class Counts(NamedTuple):
     n_ifu: int
 
 
-def checked_plan(seed: int, conditions: Conditions, shots: int, ifus: int, sparse: bool, cutouts: int | None) -> Plan:
+def checked_plan(
+    seed: int, conditions: Conditions, shots: int, ifus: int, sparse: bool, cutouts: int | None
+) -> Plan:
     """The plan of a survey, unless it is past the limits or is not expected to yield a candidate."""
     _require_whole("seed", seed, 0, 2**63 - 1)
     _require_whole("shots", shots, 1, MOST_WRITTEN)
@@ -45,7 +47,9 @@ def checked_plan(seed: int, conditions: Conditions, shots: int, ifus: int, spars
     if not sparse:
         if ifus != 1 or conditions.density != 1:
             raise InputError("`ifus=` and `density=` describe a sparse survey: also pass `sparse=True`.")
-        return Plan(seed, conditions, math.ceil(cutouts / CUTOUTS_PER_SHOT) if cutouts else shots, cutouts=cutouts)
+        return Plan(
+            seed, conditions, math.ceil(cutouts / CUTOUTS_PER_SHOT) if cutouts else shots, cutouts=cutouts
+        )
 
     plan = Plan(seed, conditions, MOST_SEARCHED // ifus if cutouts else shots, ifus, sparse, cutouts)
     if cutouts is None and shots * ifus > MOST_WRITTEN:
@@ -114,7 +118,9 @@ def _stacked(parts: list[dict[str, Array]]) -> Table:
     return Table({name: np.concatenate([part[name] for part in parts]) for name in parts[0]})
 
 
-def write_survey(folder: Path, plan: Plan, record: Mapping[str, Any], cores: int, progress: Progress) -> Counts:
+def write_survey(
+    folder: Path, plan: Plan, record: Mapping[str, Any], cores: int, progress: Progress
+) -> Counts:
     """Observe the ``plan`` into an empty folder. ``record`` is the provenance."""
     ledger = _Ledger(plan, progress)
     survey = ledger.noting(plan.observations(cores))

@@ -16,8 +16,6 @@ FIBER_SPACING, ROW_SPACING = 2.542, 2.203  # arcsec
 DITHERS = np.array([[0.0, 0.0], [1.27, -0.73], [1.27, 0.73]])
 AMPLIFIERS = ("LU", "LL", "RL", "RU")
 FIBER_PITCH = 8.76  # detector rows
-#: In published cutouts, a fibre's light lies this many rows below its stored trace.
-TRACE_OFFSET = 1.1
 
 #: Each sky line's wavelength, and its height over the continuum.
 SKY_PEAKS = {3544: 0.9, 3739: 0.4, 3831: 0.4, 3909: 0.3, 4047: 0.4, 4358: 1.2, 5461: 1.2}
@@ -53,7 +51,9 @@ _WAVE = np.arange(3300.0, 5700.0, 0.5)
 _SKY = np.interp(_WAVE, [3550, 3800, 4500, 5000, 5400], [75, 130, 160, 140, 120]) * (
     1 + bumps(_WAVE, list(SKY_PEAKS), 3.0, list(SKY_PEAKS.values())) - bumps(_WAVE, SKY_DIPS, 6.0, 0.35)
 )
-_EXCESS = np.interp(_WAVE, [3500, 4000, 4300, 4500], [1.035, 1.02, 1.015, 1]) + bumps(_WAVE, SKY_DIPS, 9.0, 0.01)
+_EXCESS = np.interp(_WAVE, [3500, 4000, 4300, 4500], [1.035, 1.02, 1.015, 1]) + bumps(
+    _WAVE, SKY_DIPS, 9.0, 0.01
+)
 
 
 def column_of(wave: Array) -> Array:
