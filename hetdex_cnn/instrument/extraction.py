@@ -108,6 +108,9 @@ class Spectra:
     error: Array
     apcor: Array
 
+    def __getitem__(self, rows: Array | slice) -> Spectra:
+        return Spectra(*(values[rows] for values in vars(self).values()))
+
     def noise(self, wave: Array) -> Array:
         """The error over the seven bins nearest to ``wave``: the sigma of hetdex_api's flux limits."""
         near = np.abs(self.wave - BIN * np.rint(wave / BIN)[:, None]) < 3.5 * BIN

@@ -37,7 +37,11 @@ class LineFit:
     wave_err: Array
     flux_err: Array
     linewidth_err: Array
+    continuum_err: Array
     accepted: Array  #: False where the pipeline would discard the fit
+
+    def __getitem__(self, rows: Array | slice) -> LineFit:
+        return LineFit(*(values[rows] for values in vars(self).values()))
 
 
 def unit_line(from_centre: Array, sigma: Array | float) -> Array:
@@ -80,12 +84,26 @@ def fit_line(spectra: Spectra, wavein: Array) -> LineFit:
         wave_err=errors[:, 2],
         flux_err=errors[:, 1],
         linewidth_err=errors[:, 3],
+        continuum_err=errors[:, 0],
         accepted=(flux > 0)
         & (sigma <= 50)
         & (chi_square <= WORST_CHI2 * n_used)
         & (abs(shift) <= 20)
         & covered,
     )
+
+
+def fit_fixed_line(spectra: Spectra, wave: Array) -> tuple[Array, Array, Array]:
+    """The flux, continuum and S/N, of either sign, of a line of the search's width at exactly ``wave``."""
+    x = spectra.wave - wave[:, None]
+    line = unit_line(x, SEARCH_WIDTH)
+    with np.errstate(all="ignore"):
+        weight = np.where((np.abs(x) < FIT_REACH) & (spectra.error > 0), spectra.error**-2.0, 0)
+        mean_line, mean_flux = ((weight * y).sum(axis=1) / weight.sum(axis=1) for y in (line, spectra.flux))
+        line -= mean_line[:, None]
+        flux = (weight * line * spectra.flux).sum(axis=1) / (weight * line**2).sum(axis=1)
+        noise = np.sqrt((spectra.error**2 * (np.abs(x) <= 2 * SEARCH_WIDTH)).sum(axis=1))
+        return flux, mean_flux - flux * mean_line, SIGNAL_SHARE * flux / noise
 
 
 def in_catalog(fit: LineFit, sn_limit: float = SN_LIMIT) -> Array:

@@ -74,6 +74,9 @@ class Measurement:
     spectra: Spectra
     fit: LineFit
 
+    def __getitem__(self, rows: Array | slice) -> Measurement:
+        return Measurement(*(values[rows] for values in vars(self).values()))
+
 
 @dataclass(frozen=True)
 class _BankFit:
@@ -165,15 +168,17 @@ def refine(psf: PipelinePSF, patches: Patches, wave: Array, radius: float = 0.0)
     """The position, from each site, and the wavelength at which the pipeline would record a line.
 
     The fine raster lies about the site. With a ``radius``, it lies about the best of the blind search's
-    positions within that many arcsec. The patches must hold the fibres to `REFINE_REACH` + ``radius``.
+    positions within that many arcsec, and ``sn`` is that position's, on which `PEAK_SN` decides.
+    The patches must hold the fibres to `REFINE_REACH` + ``radius``.
     """
     peaks = []
     for part in blocks(len(patches), _SITES_AT_ONCE):
         some = patches[part]
-        start = Peaks(np.zeros((len(some), 2), np.float32), wave[part], np.zeros(len(some)))
+        start = Peaks(np.zeros((len(some), 2), np.float32), wave[part], np.full(len(some), np.inf))
         if radius:
             start = _best_of(psf, some, start.wave, _coarse_nodes(some.offset, radius))
-        peaks.append(_best_of(psf, some, start.wave, start.position[:, None] + FINE))
+        best = _best_of(psf, some, start.wave, start.position[:, None] + FINE)
+        peaks.append(Peaks(best.position, best.wave, np.minimum(start.sn, best.sn)))
     return Peaks.concatenate(peaks)
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from hetdex_cnn.aliases import Array
-from hetdex_cnn.util.arrays import blocks
+from hetdex_cnn.util.arrays import blocks, expand
 
-_PAIRS_AT_ONCE = 1 << 20
+_PAIRS_AT_ONCE = 1 << 17
 
 
 def offsets(ra: Array, dec: Array, ra0: Array | float, dec0: Array | float) -> Array:
@@ -35,20 +37,57 @@ def distance(offset: Array) -> Array:
 
 
 def nearby(fibers: Array, sites: Array, radius: float) -> tuple[Array, Array]:
-    """The ``fibers`` (K, 2) within ``radius`` of each of ``sites`` (n, 2).
+    """The ``fibers`` (K, 2) within ``radius`` of each of ``sites`` (n, 2), the nearest first.
 
-    Returns their indices (n, k) and offsets (n, k, 2). Spare places have index 0 and offset NaN.
-    Every pair is tested, so give it an IFU's fibres and not a whole shot's.
+    Returns their indices (n, k) and offsets (n, k, 2). Spare places repeat the first index, with offset NaN.
     """
-    pairs = [np.empty((2, 0), np.intp)]
-    for part in blocks(len(sites), max(1, _PAIRS_AT_ONCE // max(1, len(fibers)))):
-        east, north = (fibers[:, axis] - sites[part, axis, None] for axis in (0, 1))
-        pairs.append(np.nonzero(east**2 + north**2 < radius**2) + np.array([[part.start], [0]]))
-    site, fiber = np.concatenate(pairs, axis=1)
-    counts = np.bincount(site, minlength=len(sites))
-    place = np.arange(len(site)) - (np.cumsum(counts) - counts)[site]
-    index = np.zeros((len(sites), counts.max(initial=1)), np.intp)
+    order = np.argsort(fibers[:, 1])
+
+    def between(fiber: Array, site: Array) -> Array:
+        return fibers[order[fiber]] - sites[site]
+
+    index, offset = _within(fibers[order, 1], sites[:, 1], radius, between)
+    return order[index], offset
+
+
+class Neighbourhood:
+    """Things on the sky, such as a shot's fibres, sorted so that those near a place are found fast."""
+
+    def __init__(self, ra: Array, dec: Array) -> None:
+        self._order = np.argsort(dec)
+        self._ra, self._dec = (np.asarray(angle, np.float64)[self._order] for angle in (ra, dec))
+
+    def around(self, ra: Array, dec: Array, radius: float) -> tuple[Array, Array]:
+        """`nearby`, for places in degrees. ``radius`` and the offsets are in arcsec."""
+
+        def between(thing: Array, place: Array) -> Array:
+            return offsets(self._ra[thing], self._dec[thing], ra[place], dec[place])
+
+        index, offset = _within(3600 * self._dec, 3600 * np.asarray(dec, np.float64), radius, between)
+        return self._order[index] if len(self._order) else index, offset
+
+
+def _within(
+    north: Array, site_north: Array, radius: float, between: Callable[[Array, Array], Array]
+) -> tuple[Array, Array]:
+    """`nearby`, for things sorted by ``north``. ``between`` gives the offsets of pairs of thing and site."""
+    first, last = (np.searchsorted(north, site_north + reach) for reach in (-radius, radius))
+    in_band = last - first
+    pairs = [(np.empty(0, np.intp), np.empty(0, np.intp), np.empty((0, 2)))]
+    for part in blocks(len(site_north), max(1, _PAIRS_AT_ONCE // in_band.max(initial=1))):
+        thing = expand(first[part], in_band[part])
+        site = np.repeat(np.arange(part.start, part.stop), in_band[part])
+        apart = between(thing, site)
+        near = np.flatnonzero(distance(apart) < radius)
+        near = near[np.lexsort((distance(apart[near]), site[near]))]
+        pairs.append((thing[near], site[near], apart[near]))
+    thing, site, apart = (np.concatenate(column) for column in zip(*pairs, strict=True))
+
+    counts = np.bincount(site, minlength=len(site_north))
+    place = expand(np.zeros_like(counts), counts)
+    index = np.zeros((len(site_north), counts.max(initial=1)), np.intp)
     offset = np.full((*index.shape, 2), np.nan, np.float32)
-    index[site, place] = fiber
-    offset[site, place] = fibers[fiber] - sites[site]
+    index[site[place == 0]] = thing[place == 0, None]
+    index[site, place] = thing
+    offset[site, place] = apart
     return index, offset
