@@ -2,60 +2,163 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 from dataclasses import dataclass
-from typing import Any
+from typing import Literal
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
+from hetdex_cnn.aliases import Array, TableLike
 from hetdex_cnn.errors import InputError
-from hetdex_cnn.labels.votes import read_dee_prob
-from hetdex_cnn.tableio.read import UserTable, read_table
-from hetdex_cnn.util.arrays import first_few
+from hetdex_cnn.labels.team import (
+    PICKED_BY,
+    PICKS,
+    RANDOM,
+    UNKNOWN_PICK,
+    Classes,
+    is_team_file,
+    meaning_of,
+    read_picks,
+    read_team,
+)
+from hetdex_cnn.labels.votes import DEE_PROB_NAMES, read_dee_prob
+from hetdex_cnn.survey.catalog import open_catalog
+from hetdex_cnn.tableio.table import UserTable
+from hetdex_cnn.util.arrays import first_few, match
 
 log = logging.getLogger(__name__)
 
-
-#: The column with which `label` marks its tables. Unlike a header keyword, it survives CSV.
+#: The column that is 1 where `label` chose a row because it was clear. Unlike a keyword, it survives CSV.
 BY_EYE = "chosen_by_eye"
+
+Kind = Literal["truth", "votes", "team", "rules"]
+_MEANINGS: dict[Kind, str] = {
+    "truth": "the given labels",
+    "votes": "volunteers' votes",
+    "team": "the team's verdicts",
+    "rules": "labels from votes and counterparts",
+}
+#: Why rows are no fair sample of the catalog, by how they were picked.
+_UNFAIR = {
+    "doubtful": "picked as doubtful",
+    "range": "picked from a range of scores",
+    "list": "picked from a list",
+    BY_EYE: "chosen by eye",
+}
 
 
 @dataclass
 class Labels:
-    """Distinct, rising ids, each with its label and its row of the table."""
+    """Distinct, rising ids, each with its label and its row of ``table``."""
 
     table: UserTable
     detectid: Array
     label: Array
     row: Array
+    kind: Kind
+    #: For each id, one of `PICKS`, or `BY_EYE`.
+    picked_by: Array
+
+    @property
+    def meaning(self) -> str:
+        """What the labels are, as a phrase for reports."""
+        return _MEANINGS[self.kind]
+
+    @property
+    def may_calibrate(self) -> Array:
+        """The mask of the rows that were not picked for their score or their looks."""
+        return np.isin(self.picked_by, (RANDOM, UNKNOWN_PICK))
+
+    @property
+    def why_not_calibrate(self) -> str | None:
+        """How many rows may not calibrate, and why; None if all may."""
+        counts = {why: np.count_nonzero(self.picked_by == pick) for pick, why in _UNFAIR.items()}
+        return "; ".join(f"{n:,} were {why}" for why, n in counts.items() if n) or None
 
     @property
     def by_eye(self) -> bool:
-        return self.table.find(BY_EYE) is not None
+        """Whether no row may calibrate."""
+        return not self.may_calibrate.any()
+
+    def for_calibration(self) -> Labels:
+        """Only the rows that may calibrate. If there are none, the labels are refused."""
+        fair = self.may_calibrate
+        if not fair.any():
+            raise InputError(
+                f"The labels of {self.table.origin} are no fair sample of a catalog, and cannot calibrate: "
+                f"{self.why_not_calibrate}. Use a random sample, or all the votes."
+            )
+        if not fair.all():
+            log.warning("%s: some labels do not calibrate: %s", self.table.origin, self.why_not_calibrate)
+        if self.kind == "team" and UNKNOWN_PICK in self.picked_by:
+            log.warning(
+                "%s does not say how its rows were picked: they are taken as random", self.table.origin
+            )
+        columns = {name: getattr(self, name)[fair] for name in ("detectid", "label", "row", "picked_by")}
+        return dataclasses.replace(self, **columns)
 
 
-def read_labels(source: Any, *, soft: bool = False) -> Labels:
-    """``label`` is 1 or 0, and blank or -1 where there is none. With ``soft``, ``dee_prob`` may stand in."""
-    table = read_table(source)
+def read_labels(
+    source: TableLike, *, soft: bool = False, real_classes: Classes = None, false_classes: Classes = None
+) -> Labels:
+    """A table with a column ``label``, or a team's file with ``vis_class``.
+
+    ``label`` is 1 or 0, and blank or -1 where there is none. With ``soft`` it may lie between, and
+    ``dee_prob`` may stand in for it.
+    """
+    table, meaning = open_catalog(source), meaning_of(real_classes, false_classes)
     ids = table.ids()
-    label = read_dee_prob(table, ids)[0] if soft and not table.find("label") else table.numbers("label")
-    known = np.flatnonzero(~np.isnan(label) & (label != -1))
-    if len(known) < len(ids):
-        log.warning("%s: %s rows have no label, and are left out", table.origin, f"{len(ids) - len(known):,}")
-    wrong = known[~((label >= 0) & (label <= 1) if soft else (label == 0) | (label == 1))[known]]
-    if len(wrong):
+    kind: Kind
+    if is_team_file(table):
+        team = read_team([table], meaning)
+        at = match(ids, team.detectid)
+        label = np.where(at >= 0, team.label[at], np.float32(np.nan))
+        kind, picked_by = "team", team.picked_by[at]
+    elif meaning is not None:
+        raise InputError(f"{table.origin} is not a file of vis_class, so `real_classes=` has no use with it.")
+    elif soft and not table.find("label") and table.find(*DEE_PROB_NAMES):
+        label = read_dee_prob(table, ids)[0]
+        kind, picked_by = "votes", _picked_by(table)
+    else:
+        label = table.measured("label")
+        kind, picked_by = _kind(table), _picked_by(table)
+    rows = _labelled_rows(table.origin, ids, label, soft)
+    return Labels(table, ids[rows], label[rows], rows, kind, picked_by[rows])
+
+
+def _kind(table: UserTable) -> Kind:
+    """What a column ``label`` holds, by the marks that the command `label` leaves."""
+    if not table.find(BY_EYE):
+        return "truth"
+    reasons = table.strings("reason") if table.find(PICKED_BY) and table.find("reason") else None
+    return "team" if reasons is not None and (np.char.find(reasons, "team") >= 0).all() else "rules"
+
+
+def _picked_by(table: UserTable) -> Array:
+    picked_by = np.array(PICKS)[read_picks(table)]
+    if not table.find(BY_EYE):
+        return picked_by
+    return np.where(
+        (table.numbers(BY_EYE) != 0) & np.isin(picked_by, (RANDOM, UNKNOWN_PICK)), BY_EYE, picked_by
+    )
+
+
+def _labelled_rows(origin: str, ids: Array, label: Array, soft: bool) -> Array:
+    """The first labelled row of each id, by rising id. Labels that are wrong or that conflict are refused."""
+    rows = np.flatnonzero(~np.isnan(label) & (label != -1))
+    if len(rows) == 0:
+        raise InputError(f"{origin} has no labelled rows.")
+    if len(rows) < len(ids):
+        log.warning("%s: %s rows have no label, and are left out", origin, f"{len(ids) - len(rows):,}")
+    valid = (label >= 0) & (label <= 1) if soft else (label == 0) | (label == 1)
+    if len(wrong := rows[~valid[rows]]):
         raise InputError(
-            f"{table.origin}: label is {label[wrong[0]]:g} for detectid {ids[wrong[0]]}; expected 0 or 1."
+            f"{origin}: label is {label[wrong[0]]:g} for detectid {ids[wrong[0]]}; expected 0 or 1."
         )
-    distinct, first, back = np.unique(ids[known], return_index=True, return_inverse=True)
-    row = known[first]
-    if len(clash := np.unique(ids[known][label[known] != label[row][back]])):
-        raise InputError(f"{table.origin} has conflicting labels for {len(clash):,} ids: {first_few(clash)}.")
-    if len(distinct) == 0:
-        raise InputError(f"{table.origin} has no labelled rows.")
-    if len(distinct) < len(known):
-        log.warning(
-            "%s: %s repeated rows agree, and are used once", table.origin, f"{len(known) - len(row):,}"
-        )
-    return Labels(table, distinct, label[row], row)
+    _, first, group = np.unique(ids[rows], return_index=True, return_inverse=True)
+    if len(clash := np.unique(ids[rows][label[rows] != label[rows[first]][group]])):
+        raise InputError(f"{origin} has conflicting labels for {len(clash):,} ids: {first_few(clash)}.")
+    if len(first) < len(rows):
+        log.warning("%s: %s repeated rows are used once", origin, f"{len(rows) - len(first):,}")
+    return rows[first]

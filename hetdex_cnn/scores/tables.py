@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import logging
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,14 +14,18 @@ from hetdex_cnn.column_names import DEE_MEAN, PROBABILITY, SCATTER, SCORE, STATU
 from hetdex_cnn.errors import InputError
 from hetdex_cnn.provenance import NO_MODEL, UNKNOWN
 from hetdex_cnn.status import HIGHEST_SCORE, Status, flag, usable
-from hetdex_cnn.tableio.read import UserTable, read_table
+from hetdex_cnn.survey.catalog import open_catalog
+from hetdex_cnn.tableio.table import UserTable
 from hetdex_cnn.tableio.write import tables_in
-from hetdex_cnn.util.arrays import first_few, run_starts
+from hetdex_cnn.util.arrays import first_few, match, run_starts, take
+from hetdex_cnn.util.files import is_path, user_path
 
 log = logging.getLogger(__name__)
 
 #: Two runs of one model on the same pixels agree within this.
 SAME = 1e-5
+#: The key, in a table's provenance, of the fit that its ``cnn_prob`` comes from.
+PROBABILITY_FIT = "cnn_prob_fit"
 
 
 @dataclass
@@ -36,13 +38,18 @@ class Scores:
     #: How many tables they came from.
     parts: int
 
+    def for_ids(self, detectid: Array) -> dict[str, Array]:
+        """The columns for these ids. One that is absent gets NaN, and the status `Status.UNSELECTED`."""
+        at = match(detectid, self.detectid)
+        return {
+            name: take(values, at, Status.UNSELECTED.value if name == STATUS else np.nan)
+            for name, values in self.columns.items()
+        }
+
     def require_same_sky(self, simulated: bool, place: object) -> None:
         """Simulated ids lie in the survey's own ranges, so they would join to real rows."""
         if self.facts.get("simulated") and not simulated:
-            raise InputError(
-                f"These scores are of simulated data, and {place} is not marked as simulated. Of tables, "
-                "only FITS and ECSV keep that mark."
-            )
+            raise InputError(f"These scores are of simulated data, and {place} is not marked as simulated.")
 
 
 @dataclass
@@ -61,19 +68,20 @@ def read_scores(sources: Any, progress: Progress = no_progress) -> list[Scores]:
     """The CNN's columns and ``dee_mean``, as far as the tables (or folders of tables) hold them."""
     tables: list[Any] = []
     for source in sources if isinstance(sources, list | tuple) else [sources]:
-        folder = isinstance(source, str | os.PathLike) and os.path.isdir(source)
-        tables += tables_in(Path(source)) if folder else [source]
+        folder = is_path(source) and user_path(source).is_dir()
+        tables += tables_in(user_path(source)) if folder else [source]
     if not tables:
-        raise InputError("--scores names no table.")
+        raise InputError("`scores=` names no table.")
     cnn, dee = _Parts(), _Parts()
     for done, source in enumerate(tables, start=1):
-        table = read_table(source)
+        table = open_catalog(source)
         ids, columns = table.ids(), model_columns(table)
         if columns:
             cnn.add(ids, columns, table)
         if table.find(DEE_MEAN):
-            dee.add(ids, {DEE_MEAN: unit_interval(table.numbers(DEE_MEAN))}, table)
+            dee.add(ids, {DEE_MEAN: read_fraction(table, DEE_MEAN)}, table)
         elif not columns:
+            table.refuse_renamed(SCORE, UPSTREAM_SCORE, "p_cnn", DEE_MEAN)
             raise InputError(f"{table.origin} has no column {SCORE}, {UPSTREAM_SCORE}, p_cnn or {DEE_MEAN}.")
         progress(done, len(tables))
     return [_merge(parts, modelled=parts is cnn) for parts in (cnn, dee) if parts.ids]
@@ -84,30 +92,46 @@ def unit_interval(values: Array) -> Array:
     return np.where((values >= 0) & (values <= 1), values, np.float32(np.nan))
 
 
+def read_fraction(table: UserTable, name: str, dtype: type = np.float32) -> Array:
+    """A column that runs from 0 to 1, with NaN for its placeholders. One in percent is refused."""
+    values = table.measured(name, dtype=dtype)
+    if np.count_nonzero(values > 1) > np.count_nonzero(values > 0) / 2:
+        raise InputError(f"{table.origin}: most values of {name} are above 1. They must be 0 to 1.")
+    return unit_interval(values)
+
+
+def _read_score(table: UserTable, name: str) -> Array:
+    """The score in the column ``name``, with NaN where its maker meant "unscored"."""
+    # Upstream's "unscored" is exactly 1, which a true score may also become once it is rounded.
+    precise = read_fraction(table, name, np.float64)
+    if not table.find(SCORE, f"{UPSTREAM_SCORE}_Fold_1"):
+        precise[precise == 1] = np.nan
+        if name == table.find(
+            UPSTREAM_SCORE
+        ):  # a release gives its unscored lines 0, so that they fail a cut
+            precise[precise == 0] = np.nan
+    if dropped := np.count_nonzero(np.isnan(precise) & ~np.isnan(table.numbers(name))):
+        log.warning(
+            "%s: %s values of %s are placeholders, and were read as unscored", table.origin, dropped, name
+        )
+    return precise.astype(np.float32)
+
+
 def model_columns(table: UserTable) -> dict[str, Array]:
     """The table's ``cnn_`` columns, with score and status made to agree; none if it has no score."""
     name = table.find(SCORE, UPSTREAM_SCORE, "p_cnn")
     if name is None:
         return {}
-    # Upstream's "unscored" is exactly 1, which a true score may also become once it is rounded.
-    raw = table.numbers(name, dtype=np.float32 if table.find(SCORE) else np.float64)
-    score = unit_interval(raw).astype(np.float32, copy=False)
-    if not table.find(SCORE, f"{UPSTREAM_SCORE}_Fold_1"):
-        score[raw == 1] = np.nan
-    if np.count_nonzero(raw > 1) > len(raw) / 2:
-        raise InputError(f"{table.origin}: most values of {name} are above 1. Scores must be 0 to 1.")
-    if dropped := np.count_nonzero(np.isnan(score) & ~np.isnan(raw)):
-        log.warning(
-            "%s: %s values of %s are placeholders, and were read as unscored", table.origin, dropped, name
-        )
+    score = _read_score(table, name)
+    table.refuse_renamed(STATUS)
     status = np.zeros(len(score), np.int32)
     if table.find(STATUS):
-        status = np.nan_to_num(table.numbers(STATUS)).astype(np.int32)
+        status = np.nan_to_num(table.measured(STATUS)).astype(np.int32)
     flag(status, np.isnan(score) & usable(status), Status.MISSING)
     score[~usable(status)] = np.nan
     columns = {SCORE: np.minimum(score, HIGHEST_SCORE), STATUS: status}
     for extra in _added_columns(table):
-        columns[extra] = np.where(usable(status), table.numbers(extra), np.float32(np.nan))
+        columns[extra] = np.where(usable(status), table.measured(extra), np.float32(np.nan))
     return columns
 
 
@@ -119,14 +143,16 @@ def _added_columns(table: UserTable) -> list[str]:
 
 
 def drop_partial_probability(columns: dict[str, Any]) -> None:
-    log.warning("cnn_prob was estimated part by part, so it is left out: add it to the whole with --add prob")
+    """Remove ``cnn_prob``, which holds only for the catalog that it was fitted to, and say so."""
+    log.warning('cnn_prob was estimated part by part, so it is left out: add it with `add="prob"`')
     del columns[PROBABILITY]
 
 
 def _merge(parts: _Parts, *, modelled: bool) -> Scores:
     facts = _one_origin(parts.facts) if modelled else parts.facts[0]
     names = dict.fromkeys(name for columns in parts.columns for name in columns)
-    if len(parts.ids) > 1 and PROBABILITY in names:
+    fits = {part.get(PROBABILITY_FIT) for part in parts.facts}
+    if len(parts.ids) > 1 and PROBABILITY in names and (len(fits) > 1 or None in fits):
         drop_partial_probability(names)
     sizes = [len(ids) for ids in parts.ids]
     ids = _joined(parts.ids)
@@ -144,7 +170,8 @@ def _merge(parts: _Parts, *, modelled: bool) -> Scores:
         ids, columns = ids[order], {name: values[order] for name, values in columns.items()}
     if np.any(ids[1:] == ids[:-1]):
         ids, columns = _without_repeats(ids, columns, next(iter(names)))
-    facts = {key: facts[key] for key in (*NO_MODEL, "options") if key in facts}
+    recorded = [*NO_MODEL, "options", *([PROBABILITY_FIT] if PROBABILITY in columns else [])]
+    facts = {key: facts[key] for key in recorded if key in facts}
     if any(part.get("simulated") for part in parts.facts):
         facts["simulated"] = True
     return Scores(ids, columns, facts, len(sizes))
@@ -152,9 +179,9 @@ def _merge(parts: _Parts, *, modelled: bool) -> Scores:
 
 def _joined(arrays: list[Array]) -> Array:
     """One array. The list is emptied, so that survey-sized parts are not held twice for long."""
-    out = np.concatenate(arrays)
+    whole = np.concatenate(arrays)
     arrays.clear()
-    return out
+    return whole
 
 
 def _one_origin(facts: Sequence[dict[str, Any]]) -> dict[str, Any]:

@@ -1,209 +1,95 @@
-"""The one reader of users' tables, and the one writer of ours: FITS, ECSV, CSV, text and HDF5."""
+"""The one way in for users' tables. A file's format is told from its content."""
 
 from __future__ import annotations
 
-import logging
-import os
-import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Mapping, Sequence
+from numbers import Real
 
-import numpy as np
-
-from hetdex_cnn.aliases import Array
+from hetdex_cnn.aliases import TableLike
 from hetdex_cnn.errors import InputError
-from hetdex_cnn.hdf5.files import is_hdf5, is_simulated, open_hdf5, read_rows
-from hetdex_cnn.provenance import FITS_KEYWORDS, SIMULATED_MARK, require_known_format
-from hetdex_cnn.survey.detections import DetectionFile
-from hetdex_cnn.tableio.cells import as_ids, as_numbers, as_text, without_blanks
-from hetdex_cnn.tableio.text import plain, read_text
-from hetdex_cnn.tableio.where import Condition
-from hetdex_cnn.util.arrays import first_few
-from hetdex_cnn.util.files import require_file
+from hetdex_cnn.hdf5.files import is_hdf5
+from hetdex_cnn.tableio import other_formats
+from hetdex_cnn.tableio.containers import pick
+from hetdex_cnn.tableio.fits_tables import fits_entries
+from hetdex_cnn.tableio.hdf5_tables import hdf5_entries
+from hetdex_cnn.tableio.header import first_lines, open_bytes
+from hetdex_cnn.tableio.memory import from_memory
+from hetdex_cnn.tableio.names import Address, parse_address, plain, split_name
+from hetdex_cnn.tableio.rows import LARGEST_TEXT, too_large
+from hetdex_cnn.tableio.table import UserTable
+from hetdex_cnn.tableio.text import read_text
+from hetdex_cnn.util.files import is_path, require_file
 
-log = logging.getLogger(__name__)
+__all__ = ["UserTable", "each_table", "read_table", "split_name"]
 
-MISSING = -999
-#: Text is parsed in memory. Fourteen million scores take 0.4 GB.
-LARGEST_TEXT = 8 << 30
-
-
-class UserTable:
-    """Columns by name, whatever their case, spaces and underscores, each read when it is asked for."""
-
-    def __init__(
-        self, origin: str, names: Iterable[str], column: Callable[[int], Array], meta: Mapping
-    ) -> None:
-        self.origin, self.names, self.column = origin, list(names), column
-        #: The units that the table declares, by column.
-        self.units: dict[str, Any] = {}
-        long_names = {keyword: name for name, keyword in FITS_KEYWORDS.items()}
-        self.meta = {long_names.get(key, key): _python(value) for key, value in meta.items()}
-        self.meta = {key: value for key, value in self.meta.items() if not str(key).startswith("TCOMM")}
-        if SIMULATED_MARK in self.names:
-            self.meta["simulated"] = True
-        if "package_version" in self.meta:
-            require_known_format(self.meta, origin)
-
-    def find(self, *aliases: str) -> str | None:
-        """The table's own spelling of the first alias that it has."""
-        for alias in aliases:
-            found = [name for name in self.names if plain(name) == plain(alias)]
-            if len(found) > 1 and found.count(alias) != 1:
-                raise InputError(f"{self.origin} has more than one column {alias}: {first_few(found)}.")
-            if found:
-                return alias if alias in found else found[0]
-        return None
-
-    def _get(self, aliases: Sequence[str]) -> tuple[Array, str]:
-        name = self.find(*aliases)
-        if name is None:
-            raise InputError(
-                f"{self.origin} has no column {' or '.join(aliases)}; it has {first_few(self.names, 12)}."
-            )
-        return self.column(self.names.index(name)), f"{self.origin}: {name}"
-
-    def ids(self, name: str = "detectid", *, required: bool = True) -> Array:
-        """Exact integers. Unless they are ``required``, a blank gives the catalogs' -999."""
-        values, origin = self._get([name])
-        return as_ids(values if required else without_blanks(values, MISSING), origin)
-
-    def numbers(self, *aliases: str, dtype: type = np.float32) -> Array:
-        return as_numbers(*self._get(aliases), dtype)
-
-    def measured(self, *aliases: str, dtype: type = np.float32, unit: str | None = None) -> Array:
-        """`numbers`, with NaN for the catalogs' -999, and in ``unit`` if the table declares another."""
-        values = self.numbers(*aliases, dtype=dtype)
-        values[values == MISSING] = np.nan
-        name = self.find(*aliases) or ""
-        if unit is None or (declared := self.units.get(name)) is None:
-            return values
-        if declared.is_equivalent(unit):
-            converted = declared.to(unit, values.astype(float))
-            # Fluxes in 1e-17 are often labelled as plain cgs.
-            if np.count_nonzero(converted > 1e12) <= np.count_nonzero(converted <= 1e12):
-                return converted.astype(dtype)
-        log.warning("%s: %s cannot be in %s, and is taken to be in %s", self.origin, name, declared, unit)
-        return values
-
-    def optional(self, *aliases: str, **how: Any) -> Array | None:
-        """`measured`; or None if there is no such column."""
-        return self.measured(*aliases, **how) if self.find(*aliases) else None
-
-    def text(self, *aliases: str, lower: bool = False) -> Array:
-        values = as_text(self._get(aliases)[0])
-        return np.frombuffer(values.tobytes().lower(), values.dtype) if lower else values
-
-    def meets(self, where: str) -> Array:
-        """The mask of the rows that meet a ``--where`` condition."""
-
-        def column(name: str) -> Array:
-            values = self._get([name])[0]
-            if plain(name) in ("detectid", "shotid"):
-                return self.ids(name)
-            if values.dtype.kind in "ib" and not np.ma.is_masked(values):
-                return np.asarray(values).astype(values.dtype.newbyteorder("="))
-            try:
-                return self.numbers(name)
-            except InputError:
-                return self.text(name)
-
-        return Condition(where, self.names)(column)
+_ID = "detectid"
 
 
-def _python(value: Any) -> Any:
-    value = value.item() if isinstance(value, np.generic) else value
-    return value.decode(errors="replace") if isinstance(value, bytes) else value
-
-
-def read_table(source: Any, keys: Sequence[str] = ("detectid",)) -> UserTable:
+def read_table(
+    source: TableLike,
+    keys: Sequence[str] = (_ID,),
+    *,
+    prefer: Sequence[str] = (),
+    columns: Mapping[str, str] | None = None,
+) -> UserTable:
     """A table from a path, an astropy Table, a DataFrame, a structured array, a dict, or a list of ids.
 
-    ``keys`` are the names of which a text table's header must have one.
+    Parameters
+    ----------
+    source
+        A path may end in ``[NAME]``, for one of a file's tables, or ``[OURS=THEIRS]``, for a column.
+    keys
+        The table has one of these columns. They tell its header from a title, and it from other tables.
+    prefer
+        The names of the tables to take where a file has several with a key.
+    columns
+        For a column that we ask for, another name that it has, if the table has one of that name.
     """
+    columns, insisted = dict(columns or {}), {}
     if isinstance(source, UserTable):
-        return source
-    if isinstance(source, str | os.PathLike):
-        return _read_file(Path(source), keys)
-    names = getattr(source, "colnames", None) or getattr(getattr(source, "dtype", None), "names", None)
-    if names is None and (isinstance(source, Mapping) or hasattr(source, "columns")):
-        names = list(source)
-    if names is None:
-        ids = np.ma.atleast_1d(np.ma.asanyarray(sorted(source) if isinstance(source, set) else source))
-        return UserTable("the list", ["detectid"], lambda _: ids, {})
-    if hasattr(source, "colnames"):
-        return _from_astropy("the table", source)
-    return UserTable("the table", map(str, names), lambda i: _array(source[names[i]]), {})
+        table = source
+    elif is_path(source):
+        address = parse_address(source)
+        insisted = address.columns
+        wanted = set(map(plain, keys))
+        other_keys = [theirs for ours, theirs in (columns | insisted).items() if plain(ours) in wanted]
+        table = _read_file(address, [*keys, *other_keys], prefer)
+    else:
+        table = from_memory(source, _ID)
+    table.choose({ours: theirs for ours, theirs in columns.items() if table.find(theirs)} | insisted)
+    return table
 
 
-def _from_astropy(origin: str, table: Any) -> UserTable:
-    from astropy.units import UnrecognizedUnit
-
-    out = UserTable(origin, table.colnames, lambda i: _array(table.columns[i]), table.meta)
-    units = {name: getattr(table[name], "unit", None) for name in table.colnames}
-    out.units = {
-        name: unit for name, unit in units.items() if str(unit) and not isinstance(unit, UnrecognizedUnit)
-    }
-    return out
+def each_table(given: TableLike | Sequence[TableLike] | None) -> list[TableLike]:
+    """None, one table or a list of tables, as a list. A list of ids is one table."""
+    if given is None:
+        return []
+    is_several = isinstance(given, list) and not any(isinstance(item, Real) for item in given[:1])
+    return given if is_several else [given]
 
 
-def _array(column: Any) -> Array:
-    masked = isinstance(column, np.ma.MaskedArray)
-    return np.ma.MaskedArray(np.asarray(column), np.ma.getmaskarray(column)) if masked else np.asarray(column)
-
-
-def _read_file(path: Path, keys: Sequence[str]) -> UserTable:
+def _read_file(address: Address, keys: Sequence[str], prefer: Sequence[str]) -> UserTable:
+    path = address.path
     require_file(path)
-    wanted = {plain(key) for key in keys}
     if is_hdf5(path):
-        return _read_hdf5(path, wanted)
-    with open(path, "rb") as file:
-        head = file.read(16)
-    kind = (
-        "fits" if head.startswith((b"SIMPLE  =", b"\x1f\x8b")) else "ascii.ecsv" if b"%ECSV" in head else None
-    )
-    if kind != "fits" and path.stat().st_size > LARGEST_TEXT:
-        raise InputError(f"{path} is over the limit of {LARGEST_TEXT >> 30} GB for text. Save it as FITS.")
-    if kind is None:
-        columns = read_text(path, wanted, bare_list="detectid" if "detectid" in wanted else None)
-        return UserTable(str(path), [name for name, _ in columns], lambda i: columns[i][1], {})
-    from astropy.table import Table
-
-    # With mask_invalid astropy would hide NaN from isnan.
-    options: dict[str, Any] = {"memmap": True, "mask_invalid": False, "unit_parse_strict": "silent"}
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            table = Table.read(
-                path, format=kind, **(options if kind == "fits" else {"encoding": "utf-8-sig"})
-            )
-    except Exception as error:  # astropy raises many types on a damaged file
-        raise InputError(f"{path} cannot be read as a table, and may be truncated: {error}") from error
-    return _from_astropy(str(path), table)
-
-
-def _read_hdf5(path: Path, keys: set[str]) -> UserTable:
-    with open_hdf5(path) as h5:
-        found = [node for node in h5.walk_nodes("/", "Table") if keys & set(map(plain, node.colnames))]
-        found = [node for node in found if node.name in ("SourceCatalog", "Detections")] or found
-        if len(found) != 1:
-            raise InputError(
-                f"{path} has {len(found)} tables with a column {min(keys)}, where one is needed."
-            )
-        where, names = found[0]._v_pathname, list(found[0].colnames)
-        is_ours = where == "/Detections" and "detectid" in names
-        facts = DetectionFile(h5).facts if is_ours else {"simulated": is_simulated(h5)}
-    import h5py
-
-    with open(path, "rb") as file, h5py.File(file, "r") as raw:  # astropy's strings are beyond PyTables
-        meta = {name: raw[where].attrs[name] for name in FITS_KEYWORDS if name in raw[where].attrs}
-
-    def column(i: int) -> Array:
-        with open_hdf5(path) as h5:
-            if is_ours:
-                return DetectionFile(h5).read([names[i]])[names[i]]
-            table = h5.get_node(where)
-            return read_rows(table, np.arange(table.nrows), [names[i]])[names[i]]
-
-    return UserTable(str(path), names, column, {**facts, **meta})
+        return pick(hdf5_entries(path), address, keys, prefer)
+    with open_bytes(path) as file:
+        start = file.read(4096)
+    if start.startswith(b"SIMPLE  ="):
+        return pick(fits_entries(path), address, keys, prefer)
+    if b"<VOTABLE" in start and start.lstrip(b"\xef\xbb\xbf \r\n").startswith(b"<"):
+        return pick(other_formats.votable_entries(path), address, keys, prefer)
+    if address.table is not None:
+        raise InputError(f"{path} holds one table, which has no name. Leave out [{address.table}].")
+    if start.startswith(b"PAR1"):
+        return other_formats.read_parquet(path)
+    if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise InputError(f"{path} is a spreadsheet or an archive, not a table. Save it as CSV (UTF-8).")
+    lines = first_lines(path)
+    if path.stat().st_size > LARGEST_TEXT:
+        raise too_large(path)
+    if any(line.startswith("# %ECSV") for line in lines[:1]):
+        return other_formats.read_ecsv(path)
+    if kind := other_formats.archive_format(lines):
+        return other_formats.read_with_astropy(path, kind)
+    return read_text(path, lines, keys, bare_list=_ID if _ID in keys else None)

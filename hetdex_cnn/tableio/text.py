@@ -2,120 +2,132 @@
 
 from __future__ import annotations
 
-import csv
-import functools
-import io
-import itertools
 import re
-import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from hetdex_cnn.aliases import Array
 from hetdex_cnn.errors import InputError
+from hetdex_cnn.tableio.header import HEADER_LINES, NUMBER, Header, find_header, is_comment, open_text, split
+from hetdex_cnn.tableio.names import plain
+from hetdex_cnn.tableio.rows import NOTHING, Rows
+from hetdex_cnn.tableio.table import UserTable
+from hetdex_cnn.util.arrays import first_few
 
-#: What stands in a cell that has no value.
-BLANKS = frozenset(["", "nan", "na", "n/a", "#n/a", "null", "none", "--", "-"])
-SEPARATORS = (",", ";", "\t", "|", " ")
-#: The header must be within this many lines of the top.
-HEADER_LINES = 500
-_NUMBER = re.compile(r"[\s'=\"]*[-+]?[\d.,_' \u00a0\u202f]*\d[\d.,]*([eE][-+]?\d+)?[\s\"]*")
-_NOTHING = r"[-=+:,;|\"\t \u00a0]*"  # an empty row or a rule
-_SKIPPED = re.compile(rf"^(?:{_NOTHING}|[ \t]*#.*)\n", re.MULTILINE)
-
-
-@functools.lru_cache(maxsize=1024)
-def plain(name: str) -> str:
-    """A column's name without its case, spaces, punctuation or bracketed unit."""
-    return re.sub(r"\s*[(\[].*[)\]]\s*$|[\W_]+", "", name.lower())
+#: What a row of units or of types may have under the column by which the header was found.
+_UNIT_OF_KEY = re.compile(r"-*|[(\[].*[)\]]|N|n/a|none|units?|id|u?int\d*|long|deg\w*|hours?|h.?m.?s|°", re.I)
 
 
-def split(line: str, separator: str) -> list[str]:
-    line = line.strip("\n").lstrip("#")
-    if separator == " ":
-        line = line.replace("\t", " ").strip()
-    return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
+class TextTable(UserTable):
+    """A table whose columns' types were inferred from their text."""
+
+    def __init__(self, rows: Rows, meta: Mapping[str, Any], units: Mapping[str, Any]) -> None:
+        self._rows = rows
+        self._places = [i for i, name in enumerate(rows.header.names) if name]
+        names = [rows.header.names[i] for i in self._places]
+        super().__init__(str(rows.path), names, lambda i: rows.column(self._places[i]), meta, units)
+        self.decimal_commas = rows.decimal_commas
+
+    def as_written(self, *aliases: str) -> Array:
+        return self._rows.as_written(self._places[self.names.index(self.require(*aliases))])
 
 
-def find_header(lines: list[str], keys: Collection[str]) -> tuple[int, str] | None:
-    """The number and separator of the line that names one of ``keys`` as a column.
+def read_text(path: Path, lines: list[str], keys: Collection[str], bare_list: str | None) -> UserTable:
+    """A text table whose header has one of ``keys``. ``lines`` are its first.
 
-    A title may name it too, so the header is the last such line before a row with a number there.
+    With ``bare_list``, a file of numbers alone, in one column or on one line, is a column of that name.
     """
-    found: list[tuple[int, str, int]] = []
-    for number, line in enumerate(lines):
-        if len(line) > csv.field_size_limit():
-            break
-        for header, separator, column in reversed(found):
-            cells = split(line, separator)
-            if not line.startswith("#") and column < len(cells) and _NUMBER.fullmatch(cells[column]):
-                return header, separator
-        options = []
-        for separator in SEPARATORS:
-            names = [plain(cell) for cell in split(line, separator)]
-            options += [(number, separator, i) for i, name in enumerate(names) if name in keys][:1]
-        several = [option for option in options if len(split(line, option[1])) > 1]
-        found += (several or [(n, ";", i) for n, _, i in options])[:1]
-    return found[-1][:2] if found else None
-
-
-def read_text(path: Path, keys: Collection[str], *, bare_list: str | None) -> list[tuple[str, Array]]:
-    """The named columns of a text table. ``keys`` are the plain names, one of which the header must have.
-
-    With ``bare_list``, a file of numbers alone, in one column or on one line, is that column.
-    """
-    text = path.read_text(encoding="utf-8-sig", errors="replace")
-    if "\0" in text:
-        raise InputError(f"{path} is not a FITS, HDF5 or UTF-8 text table. Save it as CSV (UTF-8).")
-    stream = io.StringIO(text)
-    lines = list(itertools.islice(stream, HEADER_LINES))
-    header = find_header(lines, keys)
+    header = find_header(lines, {plain(key) for key in keys})
+    below = [] if header is None else _row_lines(lines[header.number + 1 :])
+    if bare_list and (header is None or _is_title(header, below)):
+        ids = _bare_list(path, lines)
+        if ids is not None:
+            return UserTable(str(path), [bare_list], lambda _: ids, {})
     if header is None:
-        ids = _bare_list(text) if bare_list else None
-        if bare_list and ids is not None:
-            return [(bare_list, ids)]
-        raise InputError(f"{path} has no header that names a column {bare_list or min(keys)}.")
-    number, separator = header
-    names = split(lines[number], separator)
-    body = _SKIPPED.sub("", text[sum(map(len, lines[: number + 1])) :] + "\n")
-    return _parse(path, body, names, separator, keys)
+        raise _no_header(path, lines, next(iter(keys)))
+    remarks = [line for line in below[:2] if _is_remark(split(line, header.separator), header)]
+    remarks = remarks if below[: len(remarks)] == remarks else []
+    units = dict(zip(header.names, split(remarks[0], header.separator), strict=False)) if remarks else {}
+    first_row = lines.index(remarks[-1], header.number + 1) + 1 if remarks else header.number + 1
+    sample = [split(line, header.separator) for line in below[len(remarks) :]]
+    if _has_unnamed_index(header, sample):
+        header = header._replace(names=["", *header.names], key=header.key + 1)
+    units = {name: unit.strip("()[]") for name, unit in units.items()}
+    return TextTable(Rows(path, header, first_row, sample), {}, units)
 
 
-def _parse(
-    path: Path, body: str, names: list[str], separator: str, keys: Collection[str]
-) -> list[tuple[str, Array]]:
-    import pandas
-
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("error", pandas.errors.ParserWarning)
-            frame = pandas.read_csv(
-                io.StringIO(body),
-                sep=r"\s+" if separator == " " else separator,
-                names=range(len(names)),
-                index_col=False,
-                dtype={i: object for i, name in enumerate(names) if plain(name) in keys},
-                skipinitialspace=True,
-                keep_default_na=separator != " ",
-                low_memory=False,
-            )
-    except (pandas.errors.ParserError, pandas.errors.ParserWarning) as error:
-        raise InputError(
-            f"{path}: a row has more cells than the header, or an open quote ({error})."
-        ) from error
-    if separator == " " and len(names) > 1 and (frame[len(names) - 1] == "").any():
-        row = int((frame[len(names) - 1] == "").argmax()) + 1
-        raise InputError(f"{path}: row {row} has fewer cells than the header. Write nan for a missing value.")
-    return [(name, frame[i].to_numpy()) for i, name in enumerate(names) if name]
+def _row_lines(lines: list[str]) -> list[str]:
+    return [line for line in lines if not is_comment(line) and not NOTHING.fullmatch(line)]
 
 
-def _bare_list(text: str) -> Array | None:
-    lines = [line.partition("#")[0].strip(",; \t") for line in _SKIPPED.sub("", text + "\n").splitlines()]
-    rows = list(itertools.dropwhile(lambda line: re.search("[a-df-z]", line, re.IGNORECASE), lines))
-    if len(rows) == 1 and not re.fullmatch(r'"?\d{1,3}(,\d{3})+"?', rows[0]):
+def _is_title(header: Header, below: list[str]) -> bool:
+    """Whether the supposed header is a few words, such as "list of detectid values", above one column."""
+    is_words = header.separator == " " or is_comment(header.line)
+    return is_words and bool(below) and len(header.names) > 1 == len(split(below[0], header.separator))
+
+
+def _is_remark(cells: list[str], header: Header) -> bool:
+    """Whether a row under the header gives units or types."""
+    if len(header.names) == 1 or any(NUMBER.fullmatch(cell) for cell in cells):
+        return False
+    return header.key >= len(cells) or bool(_UNIT_OF_KEY.fullmatch(cells[header.key]))
+
+
+def _has_unnamed_index(header: Header, sample: list[list[str]]) -> bool:
+    """Whether each row begins with its number, which pandas and R write without a name.
+
+    Between commas, such a cell could as well be the first half of a number with a decimal comma.
+    """
+    if header.separator not in " \t" or not sample:
+        return False
+    numbered = all(
+        len(cells) == len(header.names) + 1 and re.fullmatch(r"\d{1,8}", cells[0]) for cells in sample
+    )
+    return (
+        numbered
+        and all(cells[-1] for cells in sample[:1])
+        and len({cells[0] for cells in sample}) == len(sample)
+    )
+
+
+def _bare_list(path: Path, lines: list[str]) -> Array | None:
+    """The cells of a file that has only one column or one row, under any titles; else None."""
+
+    def content(line: str) -> str:
+        return (
+            line.partition("#")[0].strip(",; \t\n")
+            if is_comment(line) or " #" in line.expandtabs()
+            else line.strip(",; \t\n")
+        )
+
+    start = next(
+        (n for n, line in enumerate(lines) if re.match(r"[\"'=]*\d[^a-df-z]*$", content(line), re.I)), None
+    )
+    if start is None:
+        return None
+    with open_text(path) as file:
+        cells = (content(line) for number, line in enumerate(file) if number >= start)
+        rows = [cell for cell in cells if not NOTHING.fullmatch(cell)]
+    if len(rows) == 1 and not re.fullmatch(r'"?\d{1,3}([, ]\d{3})+"?', rows[0]):
         rows = re.split(r"[,;\s]+", rows[0])
-    if not rows or re.search(r"\d{4}[,;|\s]+[-+]?\d", rows[0]):
+    if re.search(r"\d{4}[,;|\s]+[-+]?\d|\d[;|\t]|[,\s]\d{4}", rows[0]):
         return None  # several columns, and nothing says which holds the ids
-    return np.array([row.strip('"') for row in rows], object)
+    # A title has no long number at its start. A line that has is a row of some other table.
+    if any(re.match(r"\W*\d{8}", line) for line in _row_lines(lines[:start])):
+        return None
+    return np.array([row.strip('"').encode() for row in rows], "S")
+
+
+def _no_header(path: Path, lines: list[str], key: str) -> InputError:
+    rows = _row_lines(lines[:HEADER_LINES])
+    if not rows and len(lines) > HEADER_LINES:
+        return InputError(f"{path} has no header in its first {HEADER_LINES} lines, which is the limit.")
+    where = f" in its first {HEADER_LINES} lines" if len(lines) > HEADER_LINES else ""
+    begins = f" It begins {first_few([repr(row[:80]) for row in rows[:1]])}." if rows else ""
+    return InputError(
+        f"{path} has no column {key}: no header{where} names one.{begins} If it goes by another name, add "
+        f"[{key}=ITS_NAME] to the file's name."
+    )

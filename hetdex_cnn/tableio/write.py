@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import io
+import gzip
 import os
 import re
 from collections.abc import Mapping
@@ -14,8 +14,10 @@ import numpy as np
 from hetdex_cnn.aliases import Array, PathLike
 from hetdex_cnn.errors import OutputError
 from hetdex_cnn.provenance import FITS_KEYWORDS, SIMULATED_MARK
+from hetdex_cnn.tableio.cells import as_text
 from hetdex_cnn.tableio.plain_fits import is_plain, write_plain_fits
 from hetdex_cnn.util.arrays import blocks
+from hetdex_cnn.util.failed_writes import guarded_file
 from hetdex_cnn.util.outputs import new_file
 
 _FORMATS = {
@@ -81,13 +83,38 @@ def _write_fits(path: Path, columns: Mapping[str, Array], meta: Mapping[str, Any
         return
     table = _astropy_table(columns, cards)
     for name in table.colnames:
-        if table[name].dtype.kind == "U" and not _is_ascii(table[name]):  # FITS holds only ASCII
-            table[name] = np.char.encode(np.ma.filled(table[name], ""), "ascii", "backslashreplace")
-    table.write(path, format="fits")
+        if table[name].dtype.kind in "SU" and not _is_ascii(table[name]):  # FITS holds only ASCII
+            text = np.char.decode(as_text(table[name]), "utf-8", "replace")
+            table[name] = np.char.encode(text, "ascii", "backslashreplace")
+        elif table[name].dtype.kind in "biu" and np.ma.is_masked(table[name]):
+            table[name] = _with_null(table[name])
+    with guarded_file(path) as file:
+        if path.suffix.lower() == ".gz":
+            with gzip.GzipFile("", "wb", 6, file) as compressed:
+                table.write(compressed, format="fits")
+        else:
+            table.write(file, format="fits")
+
+
+def _with_null(column: Any) -> Any:
+    """A masked column that keeps its mask in FITS. astropy's own null may be a value, or not fit the type."""
+    column = column.copy()
+    if (
+        column.dtype.kind == "i"
+        and column.dtype.itemsize > 1
+        and not np.any(column == np.iinfo(column.dtype).min)
+    ):
+        column.fill_value = np.iinfo(column.dtype).min
+    else:
+        column.info.serialize_method["fits"] = "data_mask"
+    return column
 
 
 def _is_ascii(text: Array) -> bool:
-    return bool(np.ascontiguousarray(text).view(np.uint32).max(initial=0) < 128)
+    return bool(
+        np.ascontiguousarray(text).view(np.uint8 if text.dtype.kind == "S" else np.uint32).max(initial=0)
+        < 128
+    )
 
 
 def _printable(value: Any) -> Any:
@@ -98,14 +125,11 @@ def _printable(value: Any) -> Any:
 
 
 def _write_hdf5(path: Path, columns: Mapping[str, Array], meta: Mapping[str, Any]) -> None:
-    """The file is built in memory: HDF5 can swallow a failed write, or crash on it, and Python cannot."""
     import h5py
 
-    image = io.BytesIO()
-    with h5py.File(image, "w") as h5:
+    with guarded_file(path) as file, h5py.File(file, "w") as h5:
         _astropy_table(columns, meta).write(h5, format="hdf5", path="Table", serialize_meta=True)
         h5["Table"].attrs.update({key: meta[key] for key in FITS_KEYWORDS if key in meta})
-    path.write_bytes(image.getbuffer())
 
 
 def _write_text(path: Path, columns: Mapping[str, Array], separator: str, *, simulated: bool) -> None:

@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-
-from hetdex_cnn.aliases import PathLike
+from hetdex_cnn.aliases import Array, PathLike
 from hetdex_cnn.errors import InputError
-from hetdex_cnn.labels.votes import FEWEST_VOTES, KEEP, THROWBACK, WORKFLOW, _Tally
+from hetdex_cnn.labels.counting import Tally, tally
+from hetdex_cnn.labels.export import read_export
+from hetdex_cnn.labels.votes import FEWEST_VOTES, KEEP
 from hetdex_cnn.provenance import provenance
-from hetdex_cnn.tableio.text import plain
 from hetdex_cnn.tableio.write import write_table
-from hetdex_cnn.util.arrays import first_few, run_starts
 from hetdex_cnn.util.files import require_file
 from hetdex_cnn.workflows.outputs import check_table_output
+
+if TYPE_CHECKING:
+    from astropy.table import Table
+
+
+class Counted(NamedTuple):
+    """What `count_votes` returns, before it is made a Table."""
+
+    columns: dict[str, Array]
+    provenance: dict[str, Any]
+    tally: Tally
 
 
 def count_votes(
@@ -23,55 +32,99 @@ def count_votes(
     output: PathLike | None = None,
     *,
     workflow: str | int | None = None,
+    task: str | None = None,
     id_key: str | None = None,
-    keep: str = KEEP,
+    keep: str | Sequence[str] = KEEP,
+    throwback: str | Sequence[str] | None = None,
     min_votes: int = FEWEST_VOTES,
     overwrite: bool = False,
-) -> Any:
-    """``dee_prob``, the share of "keep" votes, from a Zooniverse classification export.
+) -> Table:
+    """Count ``dee_prob``, the share of "keep" votes, in a Zooniverse classification export.
 
-    Each volunteer's first vote on a detection counts. ``workflow`` is a name or an id; the default is
-    Dark Energy Explorers' own, or the only one in the export. Returns a Table of ``detectid``,
-    ``dee_prob`` and ``n_votes``; ``meta["dropped"]`` counts the other votes by reason.
+    Each volunteer's first vote on a detection counts.
+
+    Parameters
+    ----------
+    export : path
+        The CSV file, which may be gzipped.
+    output : path, optional
+        A table to write.
+    workflow : str or int, optional
+        Its name or id. The default is Dark Energy Explorers' own, or the only one in the export.
+    task : str, optional
+        The key, such as ``"T1"``, or the wording of the question that gives the verdict. The default is
+        the question that has the ``keep`` answers.
+    id_key : str, optional
+        The key of ``subject_data`` that holds the detectid. The default is ``detectid``, else an image's name.
+    keep : str or list of str
+        The answers that keep a source, exactly as exported.
+    throwback : str or list of str, optional
+        The answers that reject it; all others are then dropped. Needed if more than one answer does not keep.
+    min_votes : int
+        A source with fewer votes is left out.
+    overwrite : bool
+        Replace ``output`` if it exists.
+
+    Returns
+    -------
+    astropy.table.Table
+        ``detectid``, ``dee_prob`` and ``n_votes``. ``meta["answers"]`` counts each answer, and
+        ``meta["dropped"]`` the votes that were not used, by reason.
+
+    Examples
+    --------
+    >>> votes = hetdex_cnn.count_votes("demo/classifications.csv")
+    >>> votes.colnames
+    ['detectid', 'dee_prob', 'n_votes']
+    >>> sorted(votes.meta["answers"])
+    ['Keep this Galaxy', 'Throwback']
     """
     from astropy.table import Table
 
-    target = None if output is None else check_table_output(output, overwrite, [export])
-    require_file(export)
-    tally = _Tally(Path(export), str(workflow or WORKFLOW), id_key, keep)
-    if len(tally.kept) == 0 and tally.dropped["another workflow"] == tally.dropped.total():
-        if workflow is not None or len(tally.workflows) > 1:
-            raise InputError(
-                f"Name one of its workflows with --workflow: {first_few(sorted(tally.workflows), 9)}."
-            )
-        tally = _Tally(Path(export), None, id_key, keep)
-    if len(tally.kept) + tally.dropped["another answer"] == 0:
-        causes = ", ".join(f"{n:,} {reason}" for reason, n in tally.dropped.items() if n) or "it has no rows"
-        raise InputError(
-            f"{export} holds no usable vote ({causes}). --id-key names the key that holds the detectid."
-        )
-    if (
-        not tally.kept.any()
-        and set(map(plain, tally.answers)) != {plain(THROWBACK)}
-        or tally.dropped["another answer"] > len(tally.kept) / 10
-    ):
-        raise InputError(
-            f"Say with --keep which of these answers keeps a source: {first_few(sorted(tally.answers))}."
-        )
+    counted = count(export, output, workflow, task, id_key, keep, throwback, min_votes, overwrite)
+    meta = {**counted.provenance, "answers": counted.tally.answers, "dropped": counted.tally.dropped}
+    return Table(counted.columns, meta=meta)
 
-    subject, volunteer, kept = tally.subject, tally.volunteer, tally.kept
-    order = np.lexsort((volunteer, subject))
-    first = order[np.r_[True, (np.diff(subject[order]) != 0) | (np.diff(volunteer[order]) != 0)]]
-    starts = run_starts(subject[first])
-    votes, keeps = np.diff(starts, append=len(first)), np.add.reduceat(kept[first], starts)
-    enough = votes >= min_votes
+
+def count(
+    export: PathLike,
+    output: PathLike | None,
+    workflow: str | int | None,
+    task: str | None,
+    id_key: str | None,
+    keep: str | Sequence[str],
+    throwback: str | Sequence[str] | None,
+    min_votes: int,
+    overwrite: bool,
+) -> Counted:
+    """`count_votes` on plain arrays. The command calls this, since astropy's import would double its time."""
+    target = None if output is None else check_table_output(output, overwrite, [export])
+    keeping, rejecting = _answers(keep) or [KEEP], _answers(throwback)
+    if both := set(keeping) & set(rejecting):
+        raise InputError(f"{both.pop()!r} is given both as `keep=` and as `throwback=`.")
+    rows = read_export(require_file(export), id_key)
+    votes = tally(rows, None if workflow is None else str(workflow), task, keeping, rejecting)
+    enough = votes.n_votes >= min_votes
     if not enough.any():
-        raise InputError(f"No source in {export} has {min_votes} votes; the most is {votes.max()}.")
-    tally.dropped.update({"repeated": len(order) - len(first), "too few votes": int(votes[~enough].sum())})
-    columns = {"detectid": subject[first[starts]], "dee_prob": (keeps / votes).astype("f4"), "n_votes": votes}
-    options = {"export": export, "workflow": workflow, "id_key": id_key, "keep": keep, "min_votes": min_votes}
-    table = Table(columns, meta=provenance(options, simulated=False))[enough]
+        raise InputError(
+            f"No source in {export} has {min_votes} votes; the most is {votes.n_votes.max()}. See `min_votes=`."
+        )
+    if not enough.all():
+        votes.dropped["too few votes"] = int(votes.n_votes[~enough].sum())
+    columns = {
+        "detectid": votes.detectid[enough],
+        "dee_prob": (votes.n_keep / votes.n_votes)[enough].astype("f4"),
+        "n_votes": votes.n_votes[enough],
+    }
+    options = {"export": export, "workflow": workflow, "task": task, "id_key": id_key}
+    options |= {"keep": keep, "throwback": throwback, "min_votes": min_votes}
+    record = provenance(options, simulated=rows.simulated)
     if target:
-        write_table(table, target)
-    table.meta["dropped"] = dict(+tally.dropped)
-    return table
+        write_table(columns, target, record)
+    return Counted(columns, record, votes)
+
+
+def _answers(given: str | Sequence[str] | None) -> list[str]:
+    if given is None:
+        return []
+    return [str(answer).strip() for answer in ([given] if isinstance(given, str | int) else given)]

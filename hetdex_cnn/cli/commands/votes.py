@@ -6,7 +6,6 @@ from typing import Any
 
 import click
 
-import hetdex_cnn
 from hetdex_cnn.cli import console, options
 
 
@@ -16,10 +15,10 @@ from hetdex_cnn.cli import console, options
 @click.option(
     "--workflow", metavar="NAME|ID", help="The workflow to count.  [default: Dark Energy Explorers' own]"
 )
+@click.option("--task", metavar="KEY", help="The verdict's task, such as T1.  [default: the one with --keep]")
 @click.option("--id-key", metavar="KEY", help="The key of subject_data that holds the detectid.")
-@click.option(
-    "--keep", metavar="ANSWER", default="Keep this Galaxy", show_default=True, help="The answer that keeps."
-)
+@options.several("--keep", metavar="ANSWER", help="An answer that keeps.  [default: Keep this Galaxy]")
+@options.several("--throwback", metavar="ANSWER", help="An answer that rejects.  [default: the only other]")
 @click.option(
     "--min-votes",
     type=click.IntRange(1),
@@ -30,8 +29,16 @@ from hetdex_cnn.cli import console, options
 )
 @options.common
 def command(**given: Any) -> None:
-    """Count dee_prob from a Zooniverse classification export."""
-    table = hetdex_cnn.count_votes(**given)
-    console.say(f"{given['output']}: {len(table):,} sources, from {table['n_votes'].sum():,} votes")
-    for reason, n in table.meta["dropped"].items():
+    """Count dee_prob from a Zooniverse classification export.
+
+    --keep and --throwback may be repeated.
+    """
+    from hetdex_cnn.workflows.votes import count
+
+    columns, _, tally = count(**given)
+    n_votes = columns["n_votes"]
+    console.say(f"{given['output']}: {len(n_votes):,} sources, from {n_votes.sum():,} votes")
+    for answer, n in tally.answers.items():
+        console.say(f"  {n:>10,}  answered {answer!r}: {tally.meanings[answer]}")
+    for reason, n in tally.dropped.items():
         console.say(f"  {n:>10,}  votes dropped: {reason}")

@@ -1,0 +1,182 @@
+"""Reading a Zooniverse classification export, as a few numbers for each of its millions of rows."""
+
+from __future__ import annotations
+
+import csv
+import itertools
+import json
+import operator
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from hetdex_cnn.aliases import Array
+from hetdex_cnn.errors import InputError
+from hetdex_cnn.provenance import SIMULATED_MARK
+from hetdex_cnn.tableio.header import Header, find_header, first_lines, open_text
+from hetdex_cnn.tableio.names import plain
+
+#: What a cell may give in place of an id or a ballot.
+UNREADABLE, NO_ID = -1, -2
+
+_NEEDED = ("annotations", "user_name", "subject_data")
+_OPTIONAL = ("workflow_name", "workflow_id", "classification_id")
+_DETECTID = re.compile(r"(?<!\d)(\d{14}|\d{10})(?!\d)")
+_ROWS_AT_ONCE = 20_000
+#: pandas parses faster than the csv module, which repays its import from about this size on.
+_PANDAS_FROM_BYTES = 40 << 20
+_Key = TypeVar("_Key")
+
+
+class Question(NamedTuple):
+    """A workflow's task. Its key may pass to another question in a later version, so the wording counts too."""
+
+    task: str
+    wording: str
+
+
+#: What one volunteer answered about one subject.
+Ballot = tuple[tuple[Question, str], ...]
+
+
+@dataclass
+class Export:
+    """An export's rows, in the order in which they were cast."""
+
+    #: For each row, its detectid, or `UNREADABLE` or `NO_ID`.
+    detectid: Array
+    #: A number for each volunteer.
+    volunteer: Array
+    #: An index into ``ballots``, or `UNREADABLE`.
+    ballot: Array
+    ballots: list[Ballot]
+    #: An index into ``workflows``, which holds names and ids.
+    workflow: Array
+    workflows: list[tuple[str, str]]
+    simulated: bool
+
+
+def read_export(path: Path, id_key: str | None) -> Export:
+    """Read an export. ``id_key`` is the key of ``subject_data`` that holds the detectid, if not the usual."""
+    header = find_header(first_lines(path), ["annotations"], re.compile(r"\[.*"))
+    names = [] if header is None else [plain(name) for name in header.names]
+    if header is None or not {plain(name) for name in _NEEDED} <= set(names):
+        raise InputError(f"{path} is not a Zooniverse export: no header has {', '.join(_NEEDED)}.")
+    places = {name: names.index(plain(name)) for name in (*_NEEDED, *_OPTIONAL) if plain(name) in names}
+    volunteers: dict[str, int] = {}
+    ballots: dict[Ballot, int] = {}
+    workflows: dict[tuple[str, str], int] = {}
+    parts = [np.empty((5, 0), np.int64)]
+    for cells in _chunks(path, header, places):
+        blank = [""] * len(cells["annotations"])
+        named = list(zip(cells.get("workflow_name", blank), cells.get("workflow_id", blank), strict=True))
+        columns = [
+            _each(cells["subject_data"], lambda text: _detectid(text, id_key)),
+            _each(cells["user_name"], lambda name: volunteers.setdefault(name.strip(), len(volunteers))),
+            _each(cells["annotations"], lambda text: ballots.setdefault(_ballot(text), len(ballots))),
+            _each(named, lambda pair: workflows.setdefault(_workflow(*pair), len(workflows))),
+            _serial_numbers(cells.get("classification_id", blank)),
+        ]
+        is_empty = _each(cells["annotations"], len) + _each(cells["subject_data"], len) == 0
+        parts.append(np.stack(columns)[:, ~is_empty])
+    rows = np.concatenate(parts, axis=1)
+    if (rows[4] >= 0).all():  # a spreadsheet may have sorted the rows
+        rows = rows[:, np.argsort(rows[4], kind="stable")]
+    simulated = SIMULATED_MARK in header.names
+    return Export(rows[0], rows[1], rows[2], list(ballots), rows[3], list(workflows), simulated)
+
+
+def _chunks(path: Path, header: Header, places: dict[str, int]) -> Iterator[dict[str, Sequence[str]]]:
+    """The text of the columns at ``places``, some thousands of rows at a time."""
+    parse = _with_pandas if path.stat().st_size >= _PANDAS_FROM_BYTES else _with_csv
+    with open_text(path) as file:
+        for _ in range(header.number + 1):
+            file.readline()
+        try:
+            for columns in parse(file, header.separator, list(places.values())):
+                yield dict(zip(places, columns, strict=True))
+        except InputError:
+            raise
+        except (csv.Error, ValueError) as error:  # pandas' ParserError is a ValueError
+            raise InputError(f"{path} is not well-formed CSV, and may be cut off: {error}") from error
+
+
+def _with_csv(file: IO[str], separator: str, places: list[int]) -> Iterator[Sequence[Sequence[str]]]:
+    pick, padding = operator.itemgetter(*places), [""] * (max(places) + 1)
+    rows = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=True)
+    usual_limit = csv.field_size_limit(1 << 30)
+    try:
+        while chunk := [
+            pick(row if len(row) >= len(padding) else row + padding)
+            for row in itertools.islice(rows, _ROWS_AT_ONCE)
+        ]:
+            yield list(zip(*chunk, strict=True))
+    finally:
+        csv.field_size_limit(usual_limit)
+
+
+def _with_pandas(file: IO[str], separator: str, places: list[int]) -> Iterator[Sequence[Sequence[str]]]:
+    import pandas
+
+    layout = {"sep": separator, "names": range(max(places) + 1), "usecols": places, "index_col": False}
+    as_text = {"dtype": object, "na_filter": False, "skipinitialspace": True}
+    for frame in pandas.read_csv(file, chunksize=_ROWS_AT_ONCE, **layout, **as_text):
+        yield [frame[place].tolist() for place in places]
+
+
+def _each(cells: Sequence[_Key], parse: Callable[[_Key], int]) -> Array:
+    """``parse`` of each cell, called once for each distinct one; `UNREADABLE` where it fails."""
+    parsed = dict.fromkeys(cells, UNREADABLE)
+    for cell in parsed:
+        try:
+            parsed[cell] = parse(cell)
+        except (ValueError, TypeError, AttributeError, RecursionError):
+            continue
+    return np.fromiter(map(parsed.__getitem__, cells), np.int64, len(cells))
+
+
+def _serial_numbers(cells: Sequence[str]) -> Array:
+    try:
+        return np.array([int(cell) if cell else -1 for cell in cells], np.int64)
+    except (ValueError, OverflowError):
+        return np.full(len(cells), -1)
+
+
+def _workflow(name: str, number: str) -> tuple[str, str]:
+    return name.strip(), number.strip().removesuffix(".0")
+
+
+def _detectid(subject_data: str, key: str | None) -> int:
+    """The id in a subject's metadata: under ``key``; else under "detectid"; else in the name of an image."""
+    (metadata,) = json.loads(subject_data).values()
+    texts = [str(value) for name, value in metadata.items() if plain(name) == plain(key or "detectid")]
+    if not texts and key is None:
+        texts = [str(v) for v in metadata.values() if str(v).lower().endswith((".png", ".jpg", ".jpeg"))]
+    ids = {int(digits) for text in texts for digits in _DETECTID.findall(text)}
+    return ids.pop() if len(ids) == 1 else NO_ID
+
+
+def _ballot(annotations: str) -> Ballot:
+    return tuple(_answers(json.loads(annotations)))
+
+
+def _answers(tasks: list[dict[str, Any]]) -> Iterator[tuple[Question, str]]:
+    """Each answered question, those inside a combo task too."""
+    for task in tasks:
+        value = task.get("value")
+        choices = value if isinstance(value, list) else [value]
+        if choices and all(isinstance(choice, dict) and "task" in choice for choice in choices):
+            yield from _answers(choices)
+        elif answer := " + ".join(filter(None, map(_choice, choices))):
+            yield Question(str(task.get("task", "")), str(task.get("task_label") or "").strip()), answer
+
+
+def _choice(value: Any) -> str:
+    """One choice as text: a label, an index, or a drop-down's entry. A drawn mark has none."""
+    if isinstance(value, dict):
+        value = value.get("label", value.get("choice"))
+    return "" if value is None else str(value).strip()

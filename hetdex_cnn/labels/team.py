@@ -1,0 +1,178 @@
+"""The team's verdicts, as the ELiXer widgets and the vetting page save them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias, TypedDict
+
+import numpy as np
+
+from hetdex_cnn.aliases import Array
+from hetdex_cnn.errors import InputError
+from hetdex_cnn.tableio.table import UserTable
+from hetdex_cnn.util.arrays import first_few
+
+#: Values of ``vis_class``, as a list or as text such as ``"0,4,5"``.
+Classes: TypeAlias = Sequence[int] | str | None
+
+PICKED_BY = "picked_by"
+#: How rows came to be looked at, from the fairest sample to the least fair. The widgets do not record it.
+RANDOM, UNKNOWN_PICK = "random", "unknown"
+PICKS = (RANDOM, UNKNOWN_PICK, "list", "range", "doubtful")
+
+
+class Meaning(NamedTuple):
+    """The classes of real lines, and of false detections. Any other class decides nothing."""
+
+    real: tuple[int, ...]
+    false: tuple[int, ...]
+
+
+#: Today's ``cls`` widget: likely and certain distant galaxy, nearby galaxy, star; artifact, noise, likely noise.
+CLS_WIDGET = Meaning(real=(4, 5, 11, 12), false=(-1, 1, 2))
+_MAYBE = 3
+
+
+class Pair(TypedDict):
+    """How well two reviewers agree on the rows that both call real or false."""
+
+    reviewers: tuple[str, str]
+    rows: int
+    agreement: float
+    #: Cohen's: 0 is chance, and 1 is perfect. None if both gave one and the same verdict throughout.
+    kappa: float | None
+
+
+@dataclass
+class TeamLabels:
+    """The reviewed ids, distinct and rising, with the verdict of most of their reviewers."""
+
+    detectid: Array
+    #: 1 or 0; NaN where no reviewer decided, or where as many said real as false.
+    label: Array
+    #: One of `PICKS`: the least fair, if an id was picked several times.
+    picked_by: Array
+    #: How many reviewers called it real or false.
+    n_reviewers: Array
+    #: How many rows each reviewer looked at.
+    reviewers: dict[str, int]
+    pairs: list[Pair]
+
+
+def meaning_of(real_classes: Classes, false_classes: Classes) -> Meaning | None:
+    """What the user says that the classes mean; None if nothing is said."""
+    if real_classes is None and false_classes is None:
+        return None
+    if real_classes is None or false_classes is None:
+        raise InputError("Give both `real_classes=` and `false_classes=`, or neither.")
+    meaning = Meaning(_integers(real_classes), _integers(false_classes))
+    if both := set(meaning.real) & set(meaning.false):
+        raise InputError(f"Class {both.pop()} is in both `real_classes=` and `false_classes=`.")
+    return meaning
+
+
+def _integers(classes: Sequence[int] | str) -> tuple[int, ...]:
+    words = classes.replace(",", " ").split() if isinstance(classes, str) else np.atleast_1d(classes)
+    try:
+        return tuple(int(word) for word in words)
+    except ValueError as error:
+        raise InputError(f"Classes are whole numbers, as in 0,4,5; not {classes!r}.") from error
+
+
+def is_team_file(table: UserTable) -> bool:
+    """Whether a table holds the team's classes, and no finished labels."""
+    return table.find("vis_class") is not None and table.find("label") is None
+
+
+def read_team(tables: Sequence[UserTable], meaning: Meaning | None) -> TeamLabels:
+    """Merge the files of any number of reviewers. Without a ``meaning``, they must be today's ``cls`` files."""
+    # Beside the widgets' files, for which a meaning is given, the page's files keep their own.
+    from_page = [table.find(PICKED_BY) is not None for table in tables]
+    parts = [
+        _reviewed_rows(table, None if is_page and not all(from_page) else meaning, number)
+        for number, (table, is_page) in enumerate(zip(tables, from_page, strict=True), start=1)
+    ]
+    ids, verdict, reviewer, pick = (np.concatenate(columns) for columns in zip(*parts, strict=True))
+    if len(ids) == 0:
+        raise InputError(f"No row of {first_few([table.origin for table in tables])} has been reviewed.")
+    distinct, source = np.unique(ids, return_inverse=True)
+    names, person = np.unique(reviewer, return_inverse=True)
+    # Each reviewer has one say on an id, however often it is repeated: +1 for real, -1 for false, or 0.
+    says = np.zeros((len(names), len(distinct)), np.int32)
+    np.add.at(says, (person, source), verdict)
+    says = np.sign(says)
+    least_fair = np.zeros(len(distinct), int)
+    np.maximum.at(least_fair, source, pick)
+    balance = says.sum(axis=0)
+    return TeamLabels(
+        detectid=distinct,
+        label=np.where(balance == 0, np.nan, balance > 0).astype(np.float32),
+        picked_by=np.array(PICKS)[least_fair],
+        n_reviewers=np.count_nonzero(says, axis=0).astype(np.int16),
+        reviewers={str(name): len(np.unique(source[person == i])) for i, name in enumerate(names)},
+        pairs=_pairs(names.tolist(), says),
+    )
+
+
+def _reviewed_rows(
+    table: UserTable, meaning: Meaning | None, number: int
+) -> tuple[Array, Array, Array, Array]:
+    """The id, the verdict (+1, -1 or 0), the reviewer and the index into `PICKS` of each reviewed row."""
+    ids, vis_class = table.ids(), table.measured("vis_class")
+    if table.find("flag"):
+        flag = table.measured("flag")
+        if (odd := flag[~np.isin(flag, (0, 1)) & ~np.isnan(flag)]).size:
+            raise InputError(f"{table.origin}: flag is {odd[0]:g}; it must be 1 if reviewed, and else 0.")
+        reviewed = flag == 1
+    else:  # unreviewed rows hold class 0, unless the user says that 0 is a verdict
+        reviewed = (vis_class != 0) | (meaning is not None and 0 in meaning.real + meaning.false)
+    reviewed &= ~np.isnan(vis_class)
+    if meaning is None:
+        _require_cls_widget(table, vis_class[reviewed])
+        meaning = CLS_WIDGET
+    verdict = np.isin(vis_class, meaning.real).astype(int) - np.isin(vis_class, meaning.false)
+    unnamed = f"table {number}" if table.origin == "the table" else table.origin
+    reviewer = table.strings("reviewer") if table.find("reviewer") else np.full(len(ids), "")
+    reviewer = np.where(np.isin(reviewer, ("", "?")), unnamed, reviewer)
+    return ids[reviewed], verdict[reviewed], reviewer[reviewed], read_picks(table)[reviewed]
+
+
+def _require_cls_widget(table: UserTable, classes: Array) -> None:
+    """Refuse what today's widget cannot have saved. The headers of the others are the same."""
+    values, counts = np.unique(classes, return_counts=True)
+    foreign = sorted(set(values.tolist()) - {*CLS_WIDGET.real, *CLS_WIDGET.false, _MAYBE})
+    if foreign or table.find("vis_type"):
+        sign = f"reviewed rows of class {foreign[0]:g}" if foreign else "a column vis_type"
+        seen = first_few([f"{value:g} ({n:,} rows)" for value, n in zip(values, counts, strict=True)], 12)
+        raise InputError(
+            f"{table.origin} has {sign}, so it is not from today's cls widget, and the other widgets differ "
+            f"in what a class means. Say which are real and which false, with `real_classes=` and "
+            f"`false_classes=`. Its classes are {seen}."
+        )
+
+
+def read_picks(table: UserTable) -> Array:
+    """For each row, the index into `PICKS` of how it was picked."""
+    if not table.find(PICKED_BY):
+        return np.full(len(table), PICKS.index(UNKNOWN_PICK))
+    words, which = np.unique(np.char.lower(table.strings(PICKED_BY)), return_inverse=True)
+    picks = [UNKNOWN_PICK if word in ("", "?", "nan") else word for word in words.tolist()]
+    if odd := [pick for pick in picks if pick not in PICKS]:
+        raise InputError(f"{table.origin}: {PICKED_BY} is {odd[0]!r}; it must be one of {', '.join(PICKS)}.")
+    return np.array([PICKS.index(pick) for pick in picks], int)[which]
+
+
+def _pairs(names: list[str], says: Array) -> list[Pair]:
+    pairs = []
+    for i, j in itertools.combinations(range(len(names)), 2):
+        first, second = says[[i, j]][:, (says[i] != 0) & (says[j] != 0)] > 0
+        if len(first):
+            agreement = float(np.mean(first == second))
+            chance = float(first.mean() * second.mean() + (1 - first.mean()) * (1 - second.mean()))
+            kappa = (agreement - chance) / (1 - chance) if chance < 1 else None
+            pairs.append(
+                Pair(reviewers=(names[i], names[j]), rows=len(first), agreement=agreement, kappa=kappa)
+            )
+    return pairs

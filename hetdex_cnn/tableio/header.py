@@ -1,0 +1,134 @@
+"""Opening a text table, and finding its header under the titles and comments."""
+
+from __future__ import annotations
+
+import bz2
+import csv
+import gzip
+import io
+import lzma
+import re
+import zlib
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from hetdex_cnn.errors import InputError
+from hetdex_cnn.tableio.names import plain
+
+SEPARATORS = (",", ";", "\t", "|", " ")
+#: The header must be within this many lines of the top.
+HEADER_LINES = 500
+#: A number in any notation, or a sexagesimal angle.
+NUMBER = re.compile(r"[\s'=\"]*[-+\u2212]?[\d.,_:' \u00a0\u202fhdms°′″]*\d[\d.,]*([eE][-+]?\d+)?[\s\"s″]*")
+#: What a spreadsheet puts in a cell that it cannot work out. A line that begins so is no comment.
+SPREADSHEET_ERROR = re.compile(r"#(N/A|NV\b|[A-Z/0]+[!?])")
+_LONGEST_LINE = 1 << 20
+_COMPRESSIONS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh9": bz2.open, b"\xfd7zXZ": lzma.open}
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+    """A file's content, decompressed if need be."""
+    with open(path, "rb") as file:
+        start = file.read(8)
+    opener = next((opener for magic, opener in _COMPRESSIONS.items() if start.startswith(magic)), open)
+    try:
+        with opener(path, "rb") as file:
+            yield file
+    except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
+        raise InputError(f"{path} is truncated or damaged: {error}. Copy it again.") from error
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[IO[str]]:
+    """A file's content as UTF-8, with every kind of line end turned into a newline."""
+    with open_bytes(path) as file, io.TextIOWrapper(file, "utf-8-sig", errors="replace") as text:
+        yield text
+
+
+def first_lines(path: Path, n: int = HEADER_LINES + 50) -> list[str]:
+    """The lines that may hold the header, and some rows after it. A binary file is refused unread."""
+    lines: list[str] = []
+    with open_text(path) as file:
+        while len(lines) < n and (line := file.readline(_LONGEST_LINE)):
+            if "\0" in line:
+                raise InputError(
+                    f"{path} is not a table in a format that is read here: it is binary, or text in another "
+                    "encoding than UTF-8. Save it as FITS, or as CSV (UTF-8)."
+                )
+            if len(line) == _LONGEST_LINE:
+                raise InputError(f"{path} is not a table: it has a line of over a million characters.")
+            lines.append(line.rstrip("\n"))
+    return lines
+
+
+def is_comment(line: str) -> bool:
+    """Whether a line begins with a #, other than that of a spreadsheet's error."""
+    return line.lstrip().startswith("#") and not SPREADSHEET_ERROR.match(line.lstrip())
+
+
+def split(line: str, separator: str) -> list[str]:
+    """The cells of one line. A space as the separator stands for any run of spaces and tabs."""
+    if separator == " ":
+        line = line.replace("\t", " ").strip()
+    try:
+        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+    except csv.Error:  # a cell beyond the module's limit is no name or number
+        return [line]
+    return [cell.strip() for cell in cells]
+
+
+class Header(NamedTuple):
+    """A line that names a table's columns."""
+
+    #: Its number in the file, from 0, and its text.
+    number: int
+    line: str
+    separator: str
+    names: list[str]
+    #: The position of the column by which it was found.
+    key: int
+
+
+def find_header(lines: list[str], keys: Collection[str], value: re.Pattern[str] = NUMBER) -> Header | None:
+    """The line that has one of ``keys``, which are `plain` names, as a column.
+
+    A title or a comment may mention a key too. So the header is the line above the first row with a
+    ``value`` in that column, and best one with as many cells as that row. Without such a row, as in an
+    empty table, it is the last line that has a key.
+    """
+    candidates: list[Header] = []
+    for number, line in enumerate(lines):
+        if not is_comment(line):
+            fitting = [(_fit(header, line, value), header.number, header) for header in candidates]
+            if fitting and max(fitting)[0]:
+                return max(fitting)[2]
+        if number < HEADER_LINES and (header := _as_header(number, line, keys)):
+            candidates.append(header)
+    uncommented = [header for header in candidates if not is_comment(header.line)]
+    return (uncommented or candidates or [None])[-1]
+
+
+def _as_header(number: int, line: str, keys: Collection[str]) -> Header | None:
+    """The line as a header, split by the first separator that gives a key and, if any does, other names."""
+    text, alone = line.lstrip().lstrip("#") if is_comment(line) else line, None
+    for separator in SEPARATORS:
+        names = split(text, separator)
+        key = next((i for i, name in enumerate(names) if plain(name) in keys), None)
+        if key is not None and len(names) > 1:
+            return Header(number, line, separator, names, key)
+        if key is not None:  # a comma in the only column belongs to its number
+            alone = Header(number, line, ";", names, key)
+    return alone
+
+
+def _fit(header: Header, line: str, value: re.Pattern[str]) -> int:
+    """0 if ``line`` is no row under ``header``; more, the likelier it is that this is the row's header."""
+    cells = split(line, header.separator)
+    if header.key >= len(cells) or not value.fullmatch(cells[header.key]):
+        return 0
+    if len(cells) != len(header.names):
+        return 1
+    return 2 if is_comment(header.line) else 3
