@@ -98,7 +98,7 @@ def _verdict_questions(
         questions = {question for ballot in cast for question, answer in ballot if answer in telling}
         if not questions:
             raise InputError(f"Say with `keep=` which answers keep a source: {_describe(cast, asked)}.")
-        # A question that shares its key or its wording is the same one reworded, unless both were asked at once.
+        # One with the same key or wording is another version, unless both were asked at once.
         beside = {q for ballot in cast if any(q in questions for q, _ in ballot) for q, _ in ballot}
         shared = {part for question in questions for part in question if part}
         questions |= {question for question in asked - beside if shared & set(question)}
@@ -139,8 +139,8 @@ def _meanings(answers: Mapping[str, int], keep: Sequence[str], throwback: Sequen
     others = {answer: n for answer, n in answers.items() if answer not in keep}
     if not throwback and len(others) > 1:
         raise InputError(
-            f"{len(others)} answers do not keep a source: {_listed(others)}. Name those that throw it back with "
-            "`throwback=`, and any others that keep it with `keep=`. The rest will be dropped."
+            f"{len(others)} answers do not keep a source: {_listed(others)}. Name those that throw it "
+            "back with `throwback=`, and any others that keep it with `keep=`. The rest will be dropped."
         )
     meanings = dict.fromkeys(throwback or others, "throwback") | dict.fromkeys(keep, "keep")
     return {answer: meanings.get(answer, "dropped") for answer in answers}

@@ -33,7 +33,7 @@ _Key = TypeVar("_Key")
 
 
 class Question(NamedTuple):
-    """A workflow's task. Its key may pass to another question in a later version, so the wording counts too."""
+    """A workflow's task. Its key may pass to another question in a later version, so its words count."""
 
     task: str
     wording: str

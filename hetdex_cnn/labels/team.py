@@ -30,7 +30,7 @@ class Meaning(NamedTuple):
     false: tuple[int, ...]
 
 
-#: Today's ``cls`` widget: likely and certain distant galaxy, nearby galaxy, star; artifact, noise, likely noise.
+#: Today's ``cls`` widget: likely or certain distant galaxy, nearby galaxy, star; artifact, (likely) noise.
 CLS_WIDGET = Meaning(real=(4, 5, 11, 12), false=(-1, 1, 2))
 _MAYBE = 3
 
@@ -87,7 +87,7 @@ def is_team_file(table: UserTable) -> bool:
 
 
 def read_team(tables: Sequence[UserTable], meaning: Meaning | None) -> TeamLabels:
-    """Merge the files of any number of reviewers. Without a ``meaning``, they must be today's ``cls`` files."""
+    """Merge the files of any number of reviewers. Without a ``meaning``, today's ``cls`` widget's holds."""
     # Beside the widgets' files, for which a meaning is given, the page's files keep their own.
     from_page = [table.find(PICKED_BY) is not None for table in tables]
     parts = [

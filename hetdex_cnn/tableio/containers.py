@@ -24,7 +24,7 @@ class Entry(NamedTuple):
 
 
 def pick(entries: list[Entry], address: Address, keys: Collection[str], prefer: Sequence[str]) -> UserTable:
-    """The table that the user named; else the only one, the only ``prefer``-red, or the only one with a key."""
+    """The table that the user named; else the only one that has a key, or the one to ``prefer``."""
     path, wanted = address.path, {plain(key) for key in keys}
     if not entries:
         raise InputError(f"{path} holds no table.")

@@ -114,8 +114,8 @@ class Rows:
             return True
         if not re.match(r"\s*#+\s", line) and self._looks_like_row(line):
             raise InputError(
-                f"{self.path}: the line {line[:60]!r} may be a row or a comment. Put its first cell in quotes "
-                "if it is a row, or a space after the # if it is not."
+                f"{self.path}: the line {line[:60]!r} may be a row or a comment. Put its first cell in "
+                "quotes if it is a row, or a space after the # if it is not."
             )
         return False
 
@@ -128,6 +128,8 @@ class Rows:
         import pandas
 
         separator, n_columns = self.header.separator, len(self.header.names) + 1
+        if tuple(map(int, pandas.__version__.split(".")[:2])) < (3, 1):  # whose default can miss a last digit
+            options["float_precision"] = "round_trip"
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("error", pandas.errors.ParserWarning)
@@ -152,7 +154,6 @@ class Rows:
             keep_default_na=False,
             na_values=_BLANK_CELLS,
             decimal="," if self.decimal_commas else ".",
-            float_precision="round_trip",
         )
         if len(frame) == 0:
             return
@@ -181,8 +182,8 @@ class Rows:
                         "Put text in quotes" if len(cells) > n_columns else "Write nan for a missing value"
                     )
                     raise InputError(
-                        f"{self.path}: the row {separator.join(cells)[:80]!r} has {len(cells)} cells, and the "
-                        f"header {n_columns}. {advice}."
+                        f"{self.path}: the row {separator.join(cells)[:80]!r} has {len(cells)} cells, and "
+                        f"the header {n_columns}. {advice}."
                     )
         except csv.Error as error:
             raise InputError(f"{self.path} has an open quote, or is cut off ({error}).") from error

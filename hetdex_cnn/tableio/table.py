@@ -88,8 +88,8 @@ class UserTable:
         if name is None:
             self.refuse_renamed(*aliases)
             raise InputError(
-                f"{self.origin} has no column {' or '.join(aliases[:3])}; it has {first_few(self.names, 12)}. "
-                f"If one of them is meant, add [{aliases[0]}=ITS_NAME] to the file's name."
+                f"{self.origin} has no column {' or '.join(aliases[:3])}; it has {first_few(self.names, 12)}."
+                f" If one of them is meant, add [{aliases[0]}=ITS_NAME] to the file's name."
             )
         return name
 

@@ -76,8 +76,8 @@ class Condition:
         unknown = [name for name, spelling in spellings.items() if spelling is None]
         if unknown or not spellings:
             raise InputError(
-                f"`where=` names no column {first_few(unknown)}. There are: {first_few(sorted(columns), 45)}. "
-                "Text needs quotes."
+                f"`where=` names no column {first_few(unknown)}. There are: {first_few(sorted(columns), 45)}."
+                " Text needs quotes."
             )
         return {name: spelling for name, spelling in spellings.items() if spelling}
 

@@ -120,7 +120,7 @@ def make_labels(
         votes = lines.table
     elif not sources:
         raise InputError(
-            "Labels need at least one of `votes=`, `team=`, `specz=`, `photoz=`, `narrowband=` and `repeats=`."
+            "Labels need one of `votes=`, `team=`, `specz=`, `photoz=`, `narrowband=` and `repeats=`."
         )
 
     confirmed = _confirmed(lines, evidence, columns or {})

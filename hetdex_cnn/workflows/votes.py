@@ -55,7 +55,7 @@ def count_votes(
         The key, such as ``"T1"``, or the wording of the question that gives the verdict. The default is
         the question that has the ``keep`` answers.
     id_key : str, optional
-        The key of ``subject_data`` that holds the detectid. The default is ``detectid``, else an image's name.
+        The key of ``subject_data`` that holds the detectid. By default ``detectid``, else an image's name.
     keep : str or list of str
         The answers that keep a source, exactly as exported.
     throwback : str or list of str, optional
@@ -106,9 +106,7 @@ def count(
     votes = tally(rows, None if workflow is None else str(workflow), task, keeping, rejecting)
     enough = votes.n_votes >= min_votes
     if not enough.any():
-        raise InputError(
-            f"No source in {export} has {min_votes} votes; the most is {votes.n_votes.max()}. See `min_votes=`."
-        )
+        raise InputError(f"No source in {export} has {min_votes} votes; the most is {votes.n_votes.max()}.")
     if not enough.all():
         votes.dropped["too few votes"] = int(votes.n_votes[~enough].sum())
     columns = {
