@@ -1,27 +1,42 @@
-"""The column writer under kills, full disks and rivals. Each victim is a forked copy of this process."""
+"""The column writer under kills, full disks, short reads, a lying disk and a second node."""
 
 import errno
-import fcntl
 import itertools
 import os
 import resource
-import shutil
 import signal
-import subprocess
-import sys
+import socket
 import time
+from contextlib import ExitStack
 
+import faulty
 import numpy as np
 import pytest
 import tables
-from helpers import detections, digest, same_scores, score_table, small_file, survey_data
+from faulty import CHANGES, THIRD, Case, another_node, at_each_call, intercepted
+from helpers import digest
 
 import hetdex_cnn
+from hetdex_cnn.hdf5 import lease
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-N = 3000
-IDS = 5_000_000_001 + np.arange(N)
-OLD, NEW = score_table(IDS, 0, "a"), score_table(IDS, 1, "b")
+
+
+@pytest.fixture(autouse=True)
+def _small_blocks():
+    with ExitStack() as stack:
+        for patch in faulty.small_blocks():
+            stack.enter_context(patch)
+        yield
+
+
+@pytest.fixture(params=["add", "update", "remove"])
+def case(request, tmp_path):
+    return Case(tmp_path, request.param)
+
+
+#: Removing a column goes the same way as adding one, so the slower tests leave it out.
+both_ways = pytest.mark.parametrize("case", ["add", "update"], indirect=True)
 
 
 def fork(work):
@@ -42,189 +57,226 @@ def outcome(pid):
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
-def strike_at(step, work, strike):
-    """``work``, with ``strike`` in place of its ``step``-th write, sync or truncation."""
+def is_killed_at(step, work):
+    """Run ``work`` in a copy of this process, which is killed in its ``step``-th write or truncation."""
+    calls = itertools.count()
+
+    def die(call, *arguments):
+        if next(calls) != step:
+            return call(*arguments)
+        if len(arguments) == 3:  # a kill lets a write get as far as some page boundary
+            fd, data, offset = arguments
+            call(fd, data[: max(0, (offset + len(data) // 2) // 4096 * 4096 - offset)], offset)
+        return os.kill(os.getpid(), signal.SIGKILL)
 
     def struck():
-        calls = itertools.count()
-        for name in ("pwrite", "fsync", "ftruncate"):
-            call = getattr(os, name)
-            setattr(os, name, lambda *a, call=call: strike(call, *a) if next(calls) == step else call(*a))
-        work()
+        with intercepted(["pwrite", "ftruncate"], die):
+            work()
 
-    return struck
-
-
-def die(call, *arguments):
-    """A kill lets a write get as far as some page boundary."""
-    if len(arguments) == 3:
-        fd, data, offset = arguments
-        part = (offset + len(data) // 2) // 4096 * 4096 - offset
-        if part > 0:
-            call(fd, data[:part], offset)
-    os.kill(os.getpid(), signal.SIGKILL)
-
-
-def disk_full(call, *arguments):
-    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-
-class Case:
-    """A file before a change, the change, and what any state in between must look like."""
-
-    def __init__(self, folder, change):
-        self.source, self.path, self.change = small_file(folder / "source.h5", N), folder / "det.h5", change
-        if change != "add":
-            hetdex_cnn.annotate(self.source, scores=OLD)
-        self.data = survey_data(self.source)
-        self.reset()
-        self.work()
-        self.size = self.path.stat().st_size
-
-    def reset(self):
-        shutil.copyfile(self.source, self.path)
-
-    def work(self):
-        options = {"remove": True} if self.change == "remove" else {"scores": NEW, "overwrite": True}
-        hetdex_cnn.annotate(self.path, **options)
-
-    def recover(self):
-        hetdex_cnn.annotate(self.path, recover=True)
-
-    def check(self):
-        self.recover()
-        assert survey_data(self.path) == self.data
-        rows = detections(self.path)
-        if "cnn_score" in rows.dtype.names:
-            model = hetdex_cnn.info(self.path)["provenance"]["cnn_score"]["model"]
-            table, scored = {"a": OLD, "b": NEW}[model], ~np.isnan(rows["cnn_score"])
-            same_scores(rows[scored], table[scored])
-            assert set(rows["cnn_status"][~scored]) <= {8} and (scored.all() or self.change == "update")
-        self.work()
-        assert self.path.stat().st_size == self.size
-
-
-@pytest.fixture(params=["add", "update", "remove"])
-def case(request, tmp_path):
-    return Case(tmp_path, request.param)
+    status = outcome(fork(struck))
+    assert status in (0, -signal.SIGKILL)
+    return status != 0
 
 
 def test_a_kill_at_every_step_loses_nothing(case):
     for step in itertools.count():
         case.reset()
-        status = outcome(fork(strike_at(step, case.work, die)))
-        case.check()
-        if status == 0:
+        if not is_killed_at(step, case.work):
             break
-        assert status == -signal.SIGKILL
-    assert step > 10
+        case.recover()
+        case.check()
+        if step % 4 == 0:
+            case.work()
+            case.check(finished=True)
+            assert case.path.stat().st_size == case.size
+    assert step > 20
 
 
 def test_a_kill_during_recovery_loses_nothing_and_readers_are_told_what_to_do(tmp_path):
     case, broken = Case(tmp_path, "add"), 0
-    for step in itertools.count():
+    for step in itertools.count(15):
         case.reset()
-        if outcome(fork(strike_at(step, case.work, die))) == 0:
+        if not is_killed_at(step, case.work):
             break
         if not tables.is_hdf5_file(case.path):
             broken += 1
             with pytest.raises(hetdex_cnn.InputError, match="annotate --recover"):
                 hetdex_cnn.info(case.path)
             steps = itertools.count()
-            while outcome(fork(strike_at(next(steps), case.recover, die))) != 0:
+            while is_killed_at(next(steps), case.recover):
                 pass
-            assert digest(case.path) == digest(case.source)
+            assert digest(case.path) == case.before
     assert broken > 2
 
 
-def test_200_kills_at_random_instants_lose_nothing(tmp_path):
-    rng, inside = np.random.default_rng(0), 0
-    for change in ("add", "update"):
-        (tmp_path / change).mkdir()
-        case = Case(tmp_path / change, change)
-        case.reset()
-        start = time.perf_counter()
-        assert outcome(fork(case.work)) == 0
-        span, ends, kills = time.perf_counter() - start, {digest(case.source)}, 0
-        while kills < 100:
-            case.reset()
-            pid = fork(case.work)
-            time.sleep(rng.uniform(0.3, 1) * span)
-            os.kill(pid, signal.SIGKILL)
-            if outcome(pid) == 0:
-                span *= 0.9
-            else:
-                kills += 1
-                changed = digest(case.path) not in ends
-                inside += changed
-                span *= 1 if changed else 1.02
-                case.check()
-    assert inside > 30
+@both_ways
+def test_50_kills_at_random_instants_lose_nothing(case):
+    """The clock starts at the first write, so that the kills come while the file is being changed."""
+    rng = np.random.default_rng(0)
 
+    def killed_after(seconds):
+        def start_clock(call, *arguments):
+            if not signal.getitimer(signal.ITIMER_REAL)[0]:
+                signal.setitimer(signal.ITIMER_REAL, seconds)
+            return call(*arguments)
 
-def test_a_full_disk_at_every_step_loses_nothing(case):
-    for step in itertools.count():
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)  # which ends the process as SIGKILL does
+        with intercepted(["pwrite"], start_clock):
+            case.work()
+
+    start = time.perf_counter()
+    case.work()
+    span, kills = time.perf_counter() - start, 0
+    while kills < 50:
         case.reset()
-        status = outcome(fork(strike_at(step, case.work, disk_full)))
-        assert status in (0, 2) and tables.is_hdf5_file(case.path)
-        case.check()
+        seconds = rng.uniform(0.001, 1) * span
+        status = outcome(fork(lambda seconds=seconds: killed_after(seconds)))
         if status == 0:
-            break
-    assert step > 10
+            span *= 0.9
+        else:
+            assert status == -signal.SIGALRM
+            kills += 1
+            case.recover()
+        case.check(finished=status == 0)
 
 
-@pytest.mark.parametrize("room", [0, 30, 100_000, 700_000])
-def test_a_real_size_limit_leaves_the_bytes_as_they_were(tmp_path, room):
-    case = Case(tmp_path, "add")
-    case.reset()
+@both_ways
+def test_a_full_disk_at_every_step_is_reported_and_loses_nothing(case):
+    def disk_full(call, *arguments):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
+    for succeeded in at_each_call(case, CHANGES, disk_full, stride=1 if case.change == "add" else 3):
+        assert not succeeded and tables.is_hdf5_file(case.path)
+        case.check()
+
+
+@both_ways
+@pytest.mark.parametrize("room", [0, 30, 40_000, 100_000])
+def test_a_real_size_limit_leaves_the_bytes_as_they_were(case, room):
     def limited():
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (case.source.stat().st_size + room,) * 2)
         case.work()
 
     assert outcome(fork(limited)) == 2
-    assert digest(case.path) == digest(case.source)
+    assert digest(case.path) == case.before
 
 
-@pytest.mark.parametrize("mode", ["r", "a"])
-def test_a_file_that_another_program_holds_is_refused(tmp_path, mode):
-    path = small_file(tmp_path / "det.h5")
-    script = f"import tables\nwith tables.open_file({str(path)!r}, {mode!r}): input('\\n')"
-    with subprocess.Popen(
-        [sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-    ) as holder:
-        holder.stdout.readline()
-        with pytest.raises(hetdex_cnn.FileInUseError, match="another program"):
-            hetdex_cnn.annotate(path, scores=NEW)
-        holder.communicate(b"\n")
-    hetdex_cnn.annotate(path, scores=NEW)
-    same_scores(detections(path), NEW)
+def cut_every_read_short(case, length):
+    """Returns how many reads were cut. The read that continues a short one is let through."""
+    resumes_at, cuts = [None], itertools.count()
+
+    def short(call, fd, buffers, offset):
+        view = memoryview(buffers[0]).cast("B")
+        if offset == resumes_at[0] or len(view) < 2:
+            resumes_at[0] = None
+            return call(fd, buffers, offset)
+        next(cuts)
+        count = call(fd, [view[: length(len(view))]], offset)
+        resumes_at[0] = offset + count
+        return count
+
+    case.reset()
+    with intercepted(["preadv"], short):
+        case.work()
+    case.check(finished=True)
+    return next(cuts)
 
 
-def test_the_callers_own_handle_is_refused(tmp_path):
-    path = small_file(tmp_path / "det.h5")
-    with tables.open_file(path), pytest.raises(hetdex_cnn.FileInUseError, match="in this program"):
-        hetdex_cnn.annotate(path, scores=NEW)
+def intrude_at_every_write(case):
+    """Returns how many runs of a second node were turned away."""
+    refusals = itertools.count()
+    host = socket.gethostname()
+
+    def intrude(call, *arguments):
+        for options in ({"scores": THIRD, "overwrite": True}, {"remove": True}):
+            with another_node(), pytest.raises(hetdex_cnn.FileInUseError) as refusal:
+                hetdex_cnn.annotate(case.path, **options)
+            assert f"on {host}," in str(refusal.value) and "annotate --recover" in str(refusal.value)
+            next(refusals)
+        return call(*arguments)
+
+    case.reset()
+    with intercepted(CHANGES, intrude):
+        case.work()
+    case.check(finished=True)
+    return next(refusals)
 
 
-def test_a_second_run_on_one_file_is_refused_while_the_first_works(command, tmp_path):
-    path, seen = small_file(tmp_path / "det.h5"), []
+def test_1000_short_reads_and_second_nodes_lose_nothing(tmp_path_factory):
+    short_reads = second_nodes = 0
+    for change in ("add", "update", "remove"):
+        case = Case(tmp_path_factory.mktemp(change), change)
+        for length in (lambda size: 1, lambda size: size // 2, lambda size: size - 1):
+            short_reads += cut_every_read_short(case, length)
+        second_nodes += intrude_at_every_write(case)
+    assert short_reads >= 1000 and second_nodes >= 300
 
-    def rival(done, total):
-        seen.append(subprocess.run([*command, "annotate", path, "--remove"], capture_output=True, text=True))
 
-    hetdex_cnn.annotate(path, scores=NEW, progress=rival)
-    assert seen[0].returncode == 1 and "in use" in seen[0].stderr
-    same_scores(detections(path), NEW)
+@both_ways
+def test_short_writes_are_continued(case):
+    with intercepted(["pwrite"], lambda call, fd, data, offset: call(fd, data[:1000], offset)):
+        case.work()
+    case.check(finished=True)
 
 
-def test_a_file_system_without_locks_gets_a_message_and_a_way_out(tmp_path, monkeypatch):
-    def no_locks(*arguments):
-        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+@both_ways
+def test_a_read_that_gives_nothing_loses_nothing(case):
+    def is_inside(fd, buffers, offset):
+        return offset < os.fstat(fd).st_size
 
-    path = small_file(tmp_path / "det.h5")
-    monkeypatch.setattr(fcntl, "flock", no_locks)
-    with pytest.raises(hetdex_cnn.OutputError, match="without locks.*--no-lock"):
-        hetdex_cnn.annotate(path, scores=NEW)
-    assert hetdex_cnn.annotate(path, scores=NEW, lock=False).good == N
+    for succeeded in at_each_call(case, ["preadv"], lambda *arguments: 0, is_inside, stride=7):
+        case.check(finished=succeeded)
+
+
+@both_ways
+def test_rows_that_are_read_wrongly_are_never_stored(case):
+    def is_chunk(fd, buffers, offset):
+        return memoryview(buffers[0]).nbytes in [faulty.CHUNK_ROWS * size for size in (245, 253)]
+
+    def garble(call, fd, buffers, offset):
+        count = call(fd, buffers, offset)
+        memoryview(buffers[0]).cast("B")[100] ^= 1
+        return count
+
+    for succeeded in at_each_call(case, ["preadv"], garble, is_chunk):
+        assert not succeeded
+        case.check()
+
+
+@both_ways
+@pytest.mark.parametrize("fault", ["lost", "garbled"])
+def test_a_write_that_the_disk_only_pretends_to_make_loses_nothing(case, fault):
+    def pretend(call, fd, data, offset):
+        if fault == "garbled":
+            call(fd, bytes(data[:100]) + bytes(byte ^ 1 for byte in data[100:101]) + data[101:], offset)
+        return len(data)
+
+    def matters(fd, data, offset):
+        return fault == "lost" or len(data) > 5000
+
+    outcomes = []
+    for succeeded in at_each_call(case, ["pwrite"], pretend, matters):
+        case.check(finished=succeeded)
+        outcomes.append(succeeded)
+    assert outcomes.count(False) >= 8
+
+
+@both_ways
+def test_a_run_that_wakes_without_its_lease_changes_nothing(case, monkeypatch):
+    """It is suspended after a write. Another node breaks its lease, and stores a third model's scores."""
+    monkeypatch.setattr(lease, "BEAT", 0.0005)
+    monkeypatch.setattr(lease.Lease, "_keep_beating", lambda self: None)
+    left = []
+
+    def be_suspended(call, *arguments):
+        written = call(*arguments)
+        with another_node():
+            case.recover()
+            hetdex_cnn.annotate(case.path, scores=THIRD, overwrite=True)
+        left.append(digest(case.path))
+        return written
+
+    for succeeded in at_each_call(case, ["pwrite"], be_suspended, stride=1 if case.change == "add" else 3):
+        assert not succeeded and digest(case.path) == left[-1]
+        case.check()

@@ -16,7 +16,7 @@ from hetdex_cnn.util.arrays import blocks
 from hetdex_cnn.util.files import read_at
 
 #: So many bytes of rows are written, synced and read back at a time.
-BLOCK_BYTES = 32 << 20
+BLOCK_BYTES = 16 << 20
 
 
 def chunk_offsets(table: RawTable) -> Array | None:
@@ -33,25 +33,28 @@ def overwrite_columns(
     Whenever the run is stopped, each row is wholly old or wholly new. A block that does not read back as
     it was written is put back.
     """
-    chunks = list(zip(blocks(table.nrows, table.dataset.chunks[0]), offsets.tolist(), strict=True))
-    chunk_bytes = table.dataset.chunks[0] * table.row_bytes
-    for group in blocks(len(chunks), max(1, BLOCK_BYTES // chunk_bytes)):
+    chunk_rows = table.dataset.chunks[0]
+    for block in table.blocks(BLOCK_BYTES):
+        rows = table.read(block)
+        chunks = [
+            (int(offsets[(block.start + part.start) // chunk_rows]), rows[part].data.cast("B"))
+            for part in blocks(len(rows), chunk_rows)
+        ]
+        # The survey's own bytes are about to be written back. HDF5 has read them by row number; reading
+        # them again by offset shows that both reads, and the offsets, are right.
+        stored = [read_at(transaction.file.fd, len(data), offset) for offset, data in chunks]
+        if any(before != data for before, (_, data) in zip(stored, chunks, strict=True)):
+            raise check_failed(f"two reads of rows {block.start:,} to {block.stop - 1:,} differ")
+        for name, column in values.items():
+            table.column(rows, name)[:] = column[block]  # the chunks are views of these rows
         old: list[Patch] = []
         new: list[Patch] = []
         guarded: list[Patch] = []
-        for rows, offset in chunks[group]:
-            stored = read_at(transaction.file.fd, (rows.stop - rows.start) * table.row_bytes, offset)
-            # The survey's own bytes are about to be written back. A second read, by HDF5 and by row number,
-            # shows that they were read rightly and from the right place.
-            updated = table.read(rows)
-            if stored != updated.data.cast("B"):
-                raise check_failed(f"two reads of rows {rows.start:,} to {rows.stop - 1:,} differ")
-            for name, column in values.items():
-                table.column(updated, name)[:] = column[rows]
-            if stored != updated.data.cast("B"):
-                old.append((offset, stored))
-                new.append((offset, updated.data.cast("B")))
-                guarded += _split_by_pages(table, values, offset, stored)
+        for before, (offset, data) in zip(stored, chunks, strict=True):
+            if before != data:
+                old.append((offset, before))
+                new.append((offset, data))
+                guarded += _split_by_pages(table, values, offset, before)
         if new:
             transaction.overwrite(old, new, guarded)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -100,11 +99,11 @@ def _settings_like(old: RawTable) -> h5p.PropDCID:
 
 
 def _fill_row(old: RawTable, types: Mapping[str, h5t.TypeID], change: Change) -> Array:
-    """The row that HDF5 gives a table that is made longer: the old one, with "none" in the new columns."""
-    fields = {}
-    for name, kind in types.items():
-        with contextlib.suppress(TypeError, ValueError):  # numpy lacks the type, and HDF5 fills in zeros
-            fields[name] = kind.dtype
+    """The row that HDF5 gives a table that is made longer: the old one, with "none" in the new columns.
+
+    h5py sets it through numpy's types. HDF5 puts zeros in the columns that are left out.
+    """
+    fields = {name: kind.dtype for name, kind in types.items() if _is_convertible(kind)}
     row = np.zeros(1, list(fields.items()))
     before = old.dataset.id.get_create_plist()
     carried = [name for name in change.carried_over(old) if name in fields]
@@ -115,6 +114,15 @@ def _fill_row(old: RawTable, types: Mapping[str, h5t.TypeID], change: Change) ->
     for name, column in change.columns.items():
         row[name] = column.fill
     return row
+
+
+def _is_convertible(kind: h5t.TypeID) -> bool:
+    """False for PyTables' times and bools, which HDF5 cannot convert to and from any type of numpy's."""
+    try:
+        in_numpy = h5t.py_create(kind.dtype)
+    except (TypeError, ValueError):
+        return False
+    return bool(h5t.find(kind, in_numpy) and h5t.find(in_numpy, kind))
 
 
 def _describe_columns(old: RawTable, leaves: Mapping[str, Leaf], new: RawTable, change: Change) -> None:

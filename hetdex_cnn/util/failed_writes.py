@@ -14,7 +14,7 @@ from hetdex_cnn.util.files import read_into, write_at
 
 CUT_SHORT = "a write was cut short, as it is when the disk or the quota is full"
 #: What torch.save and numpy's tofile say, without the system's reason.
-_NO_REASON = re.compile(r"PytorchStreamWriter|inline_container|\d+ requested and \d+ written")
+_NO_REASON = re.compile(r"PytorchStreamWriter|inline_container|iostream error|\d+ requested and \d+ written")
 
 
 def hdf5_errno(error: BaseException) -> int:
