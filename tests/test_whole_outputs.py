@@ -243,7 +243,7 @@ def test_an_input_is_never_an_output_however_it_was_given(tmp_path, monkeypatch)
     monkeypatch.setenv("HOME", str(tmp_path))
     path = tmp_path / "ids.txt"
     path.touch()
-    for given in (path, "~/ids.txt", ["other.txt", path], hetdex_cnn.Selection(detectid=path)):
+    for given in (path, "~/ids.txt", f"{path}[IDS]", ["other.txt", path], hetdex_cnn.Selection(detectid=path)):
         with pytest.raises(hetdex_cnn.OutputError, match="is an input"):
             check_output("~/ids.txt", True, inputs=[np.arange(3), given])
 

@@ -111,7 +111,7 @@ class ColumnWriter:
         link = h5.get(self._name, getlink=True)
         if link is not None and not isinstance(link, h5py.HardLink):
             raise OutputError(f"{self.path}: /{self._name} is a link. Annotate the table's own file.")
-        node = None if link is None else h5[self._name]
+        node: Any = None if link is None else h5[self._name]
         is_list = isinstance(node, h5py.Dataset) and node.ndim == 1
         if not (is_list and node.id.get_type().get_class() == h5py.h5t.COMPOUND):
             raise InputError(f"{self.path} has no /{self._name} table.")

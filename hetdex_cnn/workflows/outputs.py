@@ -11,6 +11,7 @@ from typing import Any
 from hetdex_cnn.aliases import PathLike
 from hetdex_cnn.errors import OutputError
 from hetdex_cnn.hdf5.files import is_hdf5
+from hetdex_cnn.tableio.names import split_name
 from hetdex_cnn.tableio.write import format_of
 from hetdex_cnn.util.files import WholeReader, is_path, user_path
 from hetdex_cnn.util.outputs import PARTIAL_PREFIX
@@ -42,7 +43,7 @@ def _paths_among(inputs: Iterable[Any]) -> Iterator[Path]:
     """The paths among a call's arguments, also inside lists and a `Selection`."""
     for source in inputs:
         if is_path(source):
-            yield user_path(source)
+            yield split_name(source)[0]
         elif isinstance(source, list | tuple):
             yield from _paths_among(source)
         elif dataclasses.is_dataclass(source):
