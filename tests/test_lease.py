@@ -100,6 +100,15 @@ def test_scores_that_another_node_stored_meanwhile_are_not_overwritten(path):
     same_scores(detections(path), NEW)
 
 
+def test_another_nodes_new_table_is_not_taken_for_a_crashed_writers(path):
+    with column_writer.ColumnWriter(path) as writer:
+        os.truncate(path, 5_000_000)
+        with pytest.raises(hetdex_cnn.FileInUseError, match="changed or replaced"):
+            writer.check()
+    with pytest.raises(hetdex_cnn.OutputError, match="past HDF5's own end"):
+        hetdex_cnn.annotate(path, scores=NEW)
+
+
 def test_a_folder_that_takes_no_lease_gets_a_message_and_a_way_out(run, path):
     path.with_name(path.name + lease.SUFFIX).touch()  # root may write to any folder
     assert "--no-lock" in run("annotate", path, "--remove", status=1).err

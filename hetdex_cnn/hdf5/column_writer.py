@@ -90,6 +90,13 @@ class ColumnWriter:
     def check(self) -> None:
         """Refuse now what `write` would have to refuse after the slow work."""
         try:
+            self._require_writable_table()
+        except HetdexCnnError:
+            self._require_unchanged()  # another node's write, seen half done, is no fault of the file
+            raise
+
+    def _require_writable_table(self) -> None:
+        try:
             with self._stored() as h5:
                 obstacle = self._obstacle(h5)
         except HetdexCnnError:
@@ -120,8 +127,7 @@ class ColumnWriter:
     def write(self, columns: Mapping[str, NewColumn], record: Record, remove: Collection[str] = ()) -> None:
         """Store ``columns``, take out those in ``remove``, and store ``record`` as their provenance."""
         with self._changing(PATIENCE) as file:
-            if self._stamp() != self._state:
-                raise FileInUseError(f"{self.path} was changed or replaced by another program. Run again.")
+            self._require_unchanged()
             with self._stored() as h5:
                 table = RawTable(h5[self._name])
                 misfits = [name for name, new in columns.items() if not table.holds(name, new.values.dtype)]
@@ -161,6 +167,10 @@ class ColumnWriter:
         locks.require_only_handle(self._fd, self.path)
         if self._locking:
             locks.lock(self._fd, self.path, exclusive=exclusive, patience=patience)
+
+    def _require_unchanged(self) -> None:
+        if self._stamp() != self._state:
+            raise FileInUseError(f"{self.path} was changed or replaced by another program. Run again.")
 
     def _stamp(self) -> tuple[Any, ...]:
         """What changes when the file does. Times can be coarse or cached, so our record is part of it."""

@@ -70,8 +70,8 @@ class Lease:
 
     def __exit__(self, *exception: object) -> None:
         self._released.set()
-        self._heart.join()
         self._withdraw()
+        self._heart.join()
 
     def require_held(self) -> None:
         """Call this just before each change to the file."""

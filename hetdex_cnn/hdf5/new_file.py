@@ -25,7 +25,8 @@ def new_hdf5(path: Path, record: Mapping[str, Any]) -> Iterator[tables.File]:
 
     PyTables ignores what HDF5 reports when it flushes or closes. So rows are not cached, which makes a
     failed write of rows fail at once; and a failed write of anything else fails again at the close,
-    where we ask HDF5 ourselves. Either is raised as an `OSError`.
+    where we ask HDF5 ourselves. Either is raised as an `OSError`. Store tables or chunked arrays: HDF5
+    buffers a plain array, and can lose it unnoticed.
     """
     import tables
 
