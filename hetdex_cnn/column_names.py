@@ -10,3 +10,7 @@ UPSTREAM_SCORE = "CNN_Score_2D_Spectra"
 def from_model(name: str) -> bool:
     """Whether a column comes from the CNN, and so stands or falls with ``cnn_score``."""
     return name.startswith("cnn_")
+
+
+#: The key, in provenance, of the fit behind ``cnn_prob``, as JSON.
+PROBABILITY_FIT = "cnn_prob_fit"

@@ -51,7 +51,7 @@ class Summary:
         Rows that an earlier run had finished.
     missing : list of str
         Input files that were missing or unreadable, or shots with no score table.
-    notes : list of str
+    notes : list of Note
     """
 
     rows: int = 0
@@ -61,7 +61,7 @@ class Summary:
     model: str | None = None
     reused: int = 0
     missing: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
 
     def tally(self, status: Array) -> None:
         self.rows, self.good = len(status), int(np.count_nonzero(usable(status)))

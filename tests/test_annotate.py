@@ -86,14 +86,12 @@ def test_a_rows_columns_always_belong_to_its_score(run, det, plain_scores, tmp_p
     assert "keep a stored score that differs" in run("annotate", det, "--scores", scores).err
     same_scores(detections(det), plain_scores)
     run("annotate", det, "--add", "prob")
-    assert (
-        "have no cnn_prob"
-        in run("annotate", det, "--cutouts", narrow, "--overwrite", "--where", "sn > 6").err
-    )
+    before = detections(det)
+    run("annotate", det, "--cutouts", narrow, "--overwrite", "--where", "sn > 6")
     rows = detections(det)
-    assert np.array_equal(
-        np.isnan(rows["cnn_prob"]), np.abs(rows["cnn_score"] - plain_scores["cnn_score"]) > 1e-5
-    )
+    assert np.abs(rows["cnn_prob"] - before["cnn_prob"]).max() > 0.05
+    run("annotate", det, "--add", "prob")
+    np.testing.assert_array_equal(detections(det)["cnn_prob"], rows["cnn_prob"])
 
 
 def test_cutouts_of_the_same_ids_from_other_shots_are_refused(det, tmp_path):

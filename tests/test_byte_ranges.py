@@ -79,6 +79,9 @@ def test_rows_by_key_are_those_that_a_scan_finds(path, n, keys, indexed, seed):
     with tables.open_file(path, "w") as h5:
         table = h5.create_table("/", "T", obj=ids.astype([("detectid", "i8")]))
         if indexed:
-            table.cols.detectid.create_csindex()
-        which, rows = RowFinder(table, "detectid").find(wanted)
+            table.cols.detectid.create_csindex(_blocksizes=(32768, 4096, 1024, 256) if seed % 2 else None)
+    with RangeFile(path) as file:
+        finder = RowFinder(file, "/T", file.table("/T"), "detectid")
+        which, rows = finder.find(wanted)
+    assert finder.is_indexed == indexed
     np.testing.assert_array_equal(np.column_stack([which, rows]), np.argwhere(wanted[:, None] == ids))

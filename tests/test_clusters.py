@@ -16,7 +16,7 @@ from astropy.table import Table
 from helpers import detections, digest, same_scores
 
 import hetdex_cnn
-from hetdex_cnn.util.workers import allowed_cores
+from hetdex_cnn.util.threads import allowed_cores
 
 STOP_AFTER_ONE_SHOT = """
 import contextlib, os, sys
@@ -100,7 +100,7 @@ def test_dask_with_a_worker_killed_midway(survey, ids, whole, tmp_path):
 
     (tmp_path / "torch.py").write_text("raise ImportError('a worker has no torch')")
     settings = {
-        "env": {**os.environ, "PYTHONPATH": str(tmp_path)},
+        "env": {**os.environ, "PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])},
         "cwd": tmp_path,
         "stderr": subprocess.DEVNULL,
     }

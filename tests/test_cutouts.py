@@ -100,7 +100,7 @@ def test_ids_span_releases_and_keep_their_order(survey, monkeypatch, tmp_path):
     for row, release in ((0, "hdr5"), (1, "hdr3"), (3, "hdr4"), (4, "hdr3")):
         alone = hetdex_cnn.score(survey / release / "detect" / f"detect_{release}.h5", detectid=ids[row])
         same_scores(alone, found[row : row + 1])
-    with pytest.raises(hetdex_cnn.InputError, match="--root"):
+    with pytest.raises(hetdex_cnn.InputError, match="`root=`"):
         hetdex_cnn.score(ids, root=tmp_path)
 
 

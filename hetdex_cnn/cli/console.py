@@ -7,7 +7,7 @@ import logging
 import re
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from hetdex_cnn.aliases import Progress
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 INCOMPLETE = 3
 #: The keywords whose flag has another name.
 _FLAGS = {"detectid": "dets", "settings": "set"}
+#: The progress bar that is showing, if any.
+_bars: list[Any] = []
 _log = logging.getLogger("hetdex_cnn")
 
 
@@ -46,14 +48,16 @@ def _with_flags(text: str) -> str:
 
 def say(text: str, *, always: bool = False) -> None:
     if always or not _is_quiet():
-        from tqdm import tqdm
-
-        tqdm.write(_with_flags(text), sys.stderr)
+        with contextlib.ExitStack() as stack:
+            for bar in _bars:
+                stack.enter_context(bar.external_write_mode(sys.stderr))
+            sys.stderr.write(_with_flags(text) + "\n")
 
 
 class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        say("warning: " * (record.levelno >= logging.WARNING) + record.getMessage(), always=True)
+        label = "warning: " if record.levelno >= logging.WARNING else ""
+        say(label + record.getMessage(), always=True)
 
 
 @contextlib.contextmanager
@@ -71,30 +75,31 @@ def logging_to_console() -> Iterator[None]:
 @contextlib.contextmanager
 def progress_bar(unit: str) -> Iterator[Progress]:
     """On a terminal, a bar. In a batch job's log, a line now and then."""
-    wait, start, bars = 0.2 if sys.stderr.isatty() else 60, time.monotonic(), list[Any]()
+    wait = 0.2 if sys.stderr.isatty() else 60
+    start = time.monotonic()
 
     def advance(done: int, total: int) -> None:
-        if not bars and done < total and time.monotonic() > start + wait and not _is_quiet():
+        if not _bars and done < total and time.monotonic() > start + wait and not _is_quiet():
             from tqdm import tqdm
 
             pace = {"mininterval": wait, "maxinterval": 600}
-            bars.append(
+            _bars.append(
                 tqdm(total=total, initial=done, unit=f" {unit}", leave=False, file=sys.stderr, **pace)
             )
-        for bar in bars:
+        for bar in _bars:
             bar.total = total
             bar.update(done - bar.n)
-        if bars and done >= total:
-            bars.pop().close()
+        if _bars and done >= total:
+            _bars.pop().close()
 
     try:
         yield advance
     finally:
-        for bar in bars:
-            bar.close()
+        while _bars:
+            _bars.pop().close()
 
 
-def say_notes(notes: list[str]) -> None:
+def say_notes(notes: Iterable[str]) -> None:
     for note in notes:
         _log.log(getattr(note, "level", logging.INFO), "%s", note)
 
@@ -115,9 +120,10 @@ def say_metrics(metrics: Mapping[str, Any]) -> None:
 def conclude(summary: Summary, done: str, target: str) -> None:
     """Print what a run did, and exit with status 3 if an input file was missing."""
     from hetdex_cnn.status import MEANINGS
+    from hetdex_cnn.util.arrays import first_few
 
     if summary.rows or not summary.notes:
-        model = f" with the model {summary.model}" * bool(summary.model)
+        model = f" with the model {summary.model}" if summary.model else ""
         say(f"{target}: {summary.good:,} of {summary.rows:,} rows {done}{model}, in {summary.seconds:.1f} s")
     if summary.reused:
         say(f"  {summary.reused:>10,}  finished by an earlier run")
@@ -126,9 +132,6 @@ def conclude(summary: Summary, done: str, target: str) -> None:
     say_notes(summary.notes)
     if not summary.complete:
         if summary.missing:
-            first = ", ".join(summary.missing[:3]) + ", ..." * (len(summary.missing) > 3)
-            say(
-                f"warning: {len(summary.missing):,} inputs were missing or unreadable: {first}",
-                always=True,
-            )
+            count, names = f"{len(summary.missing):,}", first_few(summary.missing, 3)
+            _log.warning("%s inputs were missing or unreadable: %s", count, names)
         sys.exit(INCOMPLETE)

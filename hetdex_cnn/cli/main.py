@@ -26,12 +26,9 @@ class _Commands(click.Group):
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        known = cmd_name in COMMANDS
-        return (
-            importlib.import_module(f"hetdex_cnn.cli.commands.{cmd_name.replace('-', '_')}").command
-            if known
-            else None
-        )
+        if cmd_name not in COMMANDS:
+            return None
+        return importlib.import_module(f"hetdex_cnn.cli.commands.{cmd_name.replace('-', '_')}").command
 
 
 @click.group(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -82,7 +82,13 @@ class Cutouts:
             weights=np.zeros(fibers[:2], np.float32) if request.fiber_width else None,
         )
 
+    @classmethod
+    def of(cls, arrays: Mapping[str, Any], **others: Any) -> Cutouts:
+        """The inverse of `arrays`. ``others`` are further attributes."""
+        return cls(**{**arrays, **others})
+
     def arrays(self) -> dict[str, Array]:
+        """Those of its arrays that it has, by name."""
         return {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
 
     def __len__(self) -> int:
@@ -112,16 +118,3 @@ def centre(pixels: Array, height: int | None, width: int) -> Array:
 
     pixels = pixels[..., middle(pixels.shape[-1], width)]
     return pixels if height is None else pixels[..., middle(pixels.shape[-2], height), :]
-
-
-@dataclass
-class Task:
-    """One piece of a run."""
-
-    #: The places in the selection that it fills.
-    positions: Array
-    run: Callable[[], Cutouts]
-    #: Everything that its pixels depend on, or None if the result must not be kept for a later run.
-    key: object = None
-    #: The shot file to which it goes. Such a task can be pickled, and is worth a worker.
-    shot: str | None = None

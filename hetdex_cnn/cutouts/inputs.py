@@ -2,72 +2,89 @@
 
 from __future__ import annotations
 
-import dataclasses
 import logging
 import os
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 from hetdex_cnn import plugins
+from hetdex_cnn.aliases import Input
 from hetdex_cnn.cutouts.catalogs import CatalogSource
 from hetdex_cnn.cutouts.selection import Selection
-from hetdex_cnn.cutouts.source import Source, Targets
+from hetdex_cnn.cutouts.source import Source
 from hetdex_cnn.cutouts.stored import StoredCutouts
+from hetdex_cnn.cutouts.targets import Targets
 from hetdex_cnn.errors import HetdexCnnError, InputError
-from hetdex_cnn.tableio.read import read_table
+from hetdex_cnn.survey.catalog import open_catalog
+from hetdex_cnn.util.files import is_path, user_path
 
 log = logging.getLogger(__name__)
 
 
-def open_source(source: Any) -> Source:
+def _ask(name: str, source: Input) -> Source | None:
+    """What one registered function makes of an input. A plugin that is broken costs only a warning."""
+    entry, opener = plugins.registered(plugins.SOURCES)[name], plugins.load(plugins.SOURCES, name)
+    try:
+        opened = opener(source) if opener else None
+        if opened is not None and not isinstance(opened, Source):
+            raise TypeError(f"it returned {type(opened).__name__}, not a Source")
+    except Exception as error:
+        if plugins.is_built_in(entry) or isinstance(error, HetdexCnnError):
+            raise
+        plugins.warn_broken(entry, error)
+        return None
+    return opened
+
+
+def open_source(source: Input) -> Source:
     """What the registered sources make of an input; a catalog or list of ids if none knows it.
 
     Plugins are asked first. An input that both holds cutouts and lists detections counts as cutouts.
     """
     if isinstance(source, Source):
         return source
+    if isinstance(source, str) and re.fullmatch(r"\d{10}|\d{14}", source) and not os.path.exists(source):
+        source = [int(source)]  # a detectid, typed where a file's name goes
+    elif is_path(source) and os.fspath(source).startswith("~"):
+        source = str(user_path(source))
     listing = None
     for name, entry in plugins.registered(plugins.SOURCES).items():
-        opener, built_in = plugins.load(plugins.SOURCES, name), plugins.is_built_in(entry)
-        try:
-            found = opener(source) if opener else None
-            if found is not None and not isinstance(found, Source):
-                raise TypeError(f"it returned {type(found).__name__}, not a Source")
-        except Exception as error:
-            if built_in or isinstance(error, HetdexCnnError):
-                raise
-            plugins.warn_broken(entry, error)
-            continue
-        if isinstance(found, StoredCutouts) or (found is not None and not built_in):
-            return found
-        listing = listing or found
-    if isinstance(source, str | os.PathLike) and os.path.isdir(source):
+        opened = _ask(name, source)
+        if opened is not None and (opened.own_cutouts is not None or not plugins.is_built_in(entry)):
+            return opened
+        listing = listing or opened
+    if is_path(source) and os.path.isdir(source):
         raise InputError(
             f"{source} is a folder with no stored cutouts in it. Name a detection file or a catalog."
         )
-    return listing or CatalogSource(read_table(source))
+    return listing or CatalogSource(open_catalog(source))
 
 
-def open_stored(source: Any) -> StoredCutouts:
-    found = open_source(source)
-    if not isinstance(found, StoredCutouts):
+def is_list_of_ids(targets: Targets) -> bool:
+    """Whether the input was ids and nothing else."""
+    table = getattr(targets.places.listing, "table", None)
+    return table is not None and len(table.names) == 1
+
+
+def open_stored(cutouts: Input, stack: ExitStack) -> StoredCutouts:
+    """The stored cutouts that a selection names, opened."""
+    stored = open_source(cutouts).own_cutouts
+    if stored is None:
         raise InputError(
-            f"--cutouts {source} holds no stored cutouts (/FiberImages, /Fiber2DCutouts or arrays)."
+            f"`cutouts=` {cutouts} holds no stored cutouts (/FiberImages, /Fiber2DCutouts or arrays)."
         )
-    return found
+    stored.open(stack)
+    return stored
 
 
 @contextmanager
-def select(source: Any, selection: Selection) -> Iterator[Targets]:
-    """The selected detections of an input, with their files open."""
+def select(source: Input, selection: Selection) -> Iterator[Targets]:
+    """The selected detections of an input. Their files are open until the block ends."""
     opened = open_source(source)
-    if selection.cutouts is not None:
-        if isinstance(opened, StoredCutouts):
-            raise InputError(f"{opened.name} holds cutouts itself, so --cutouts has no use with it.")
-        selection = dataclasses.replace(selection, cutouts=open_stored(selection.cutouts))
     with ExitStack() as stack:
-        candidates = opened.select(selection, stack)
-        if len(candidates) == 0:
+        stored = None if selection.cutouts is None else open_stored(selection.cutouts, stack)
+        targets = opened.select(selection, stored, stack)
+        if len(targets) == 0:
             log.warning("no row is in the selection")
-        yield candidates
+        yield targets

@@ -8,20 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array, PathLike
+from hetdex_cnn.aliases import Array, Ids, Input, PathLike, Shots
 from hetdex_cnn.errors import InputError
+from hetdex_cnn.survey.catalog import open_catalog
 from hetdex_cnn.survey.paths import parse_shotid
-from hetdex_cnn.tableio.read import read_table
 
 
 @dataclass(frozen=True)
 class Selection:
     """Which rows of an input to take, and where their pixels are. Every field is optional.
 
+    Each field is also a keyword of the calls that select rows. They take a whole one as ``selection``.
+
     Attributes
     ----------
     detectid
-        Ids, or a table or file of them (``--dets``). Results follow their order.
+        Ids, or a table or file of them. Results follow their order.
     shotid
         One shot or several, as ``20190208035`` or ``"20190208v035"``.
     where
@@ -34,12 +36,12 @@ class Selection:
         Stored cutouts to use in place of the shot files.
     """
 
-    detectid: Any = None
-    shotid: Any = None
+    detectid: Ids = None
+    shotid: Shots | None = None
     where: str | None = None
     root: PathLike | None = None
     shots: PathLike | None = None
-    cutouts: Any = None
+    cutouts: Input = None
 
     @classmethod
     def of(cls, selection: Selection | None, **keywords: Any) -> Selection:
@@ -55,9 +57,10 @@ class Selection:
         return any(value is not None for value in (self.detectid, self.shotid, self.where))
 
     def ids(self) -> Array | None:
-        return None if self.detectid is None else read_table(self.detectid).ids()
+        return None if self.detectid is None else open_catalog(self.detectid).ids()
 
     def shotids(self) -> Array | None:
         if self.shotid is None:
             return None
-        return np.array([parse_shotid(shot) for shot in np.atleast_1d(self.shotid)], np.int64)
+        shots: Any = [self.shotid] if np.isscalar(self.shotid) else self.shotid
+        return np.array([parse_shotid(shot) for shot in shots], np.int64)

@@ -3,24 +3,31 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from hetdex_cnn.aliases import Array
-from hetdex_cnn.cutouts.batch import HEIGHT, WIDTH, Cutouts, Request, Task, centre
+from hetdex_cnn.cutouts.batch import HEIGHT, WIDTH, Cutouts, Request, centre
+from hetdex_cnn.cutouts.places import Places
 from hetdex_cnn.cutouts.selection import Selection
 from hetdex_cnn.cutouts.shot_pixels import top_weights
-from hetdex_cnn.cutouts.source import Pixels, Source, Targets
+from hetdex_cnn.cutouts.source import Source
+from hetdex_cnn.cutouts.targets import Targets
+from hetdex_cnn.cutouts.tasks import Pixels, Report, Task
 from hetdex_cnn.errors import InputError
 from hetdex_cnn.status import Status, flag, usable
-from hetdex_cnn.survey.detections import Located, locate, open_files, require_some
+from hetdex_cnn.survey.detections import require_some
 from hetdex_cnn.survey.paths import release_files
 from hetdex_cnn.tableio.read import read_table
-from hetdex_cnn.util.arrays import blocks, match
+from hetdex_cnn.util.arrays import blocks, groups, match
+
+if TYPE_CHECKING:
+    from hetdex_cnn.util.workers import Workers
 
 ROWS_PER_TASK = 4096
 
@@ -35,15 +42,13 @@ class StoredCutouts(Source, Pixels):
     simulated = False
     #: What `read` can give besides the images: any of "wave", "fibers" and "weights".
     holds: frozenset[str] = frozenset()
-    #: Finds detections in ``/Fibers``, for formats that store single fibres without their weights.
-    _locate: Callable[[Array], Located]
 
     @abstractmethod
     def read(self, rows: Array, wanted: frozenset[str]) -> dict[str, Array]:
         """``images`` and the ``wanted`` arrays of `Cutouts`, at their stored size; ``status`` if known."""
 
     def facts(self, rows: Array) -> dict[str, Array]:
-        """``sn`` and ``shotid`` of some rows, as far as the format has them."""
+        """``sn``, ``shotid`` and other catalog columns of some rows, as far as the format has them."""
         return {}
 
     def stamp(self, rows: Array) -> object:
@@ -59,39 +64,52 @@ class StoredCutouts(Source, Pixels):
     def ids_of(self, rows: Array) -> Array:
         return self.detectid[rows]
 
-    def select(self, selection: Selection, stack: ExitStack) -> Targets:
+    def files_of(self, rows: Array) -> list[tuple[Any, Array, Array]]:
+        """The HDF5 files that hold ``rows``: each with its indices into ``rows``, and its own rows."""
+        return []
+
+    def numbers(self, names: Iterable[str], rows: Array) -> dict[str, Array]:
+        """Some of `facts`. Where those lack ``wave``, the wavelength at each cutout's centre stands in."""
+        stored = self.facts(rows)
+        columns = {name: stored[name] for name in names if name in stored}
+        if "wave" in names and "wave" not in columns and "wave" in self.holds:
+            columns["wave"] = wave = np.empty(len(rows), np.float32)
+            for part in _in_stored_order(rows):
+                wave[part] = centre(self.read(rows[part], frozenset(["wave"]))["wave"], None, 1)[:, 0]
+            wave[wave == 0] = np.nan  # as get_spec2D leaves a failure
+        return columns
+
+    @property
+    def own_cutouts(self) -> StoredCutouts:
+        return self
+
+    def select(self, selection: Selection, stored: StoredCutouts | None, stack: ExitStack) -> Targets:
+        if stored is not None:
+            raise InputError(f"{self.name} holds cutouts itself, so `cutouts=` has no use with it.")
         self.open(stack)
-        detectid, shotid = selection.ids(), selection.shotids()
-        if detectid is None:
-            found = self._candidates(self.detectid, np.arange(len(self.detectid)))
+        # Their ids may be mere row numbers, so only a survey that the user names describes them.
+        places = Places(
+            stack,
+            self,
+            lambda: release_files(selection.root),
+            self,
+            files_give_columns=selection.root is not None,
+        )
+        listed = selection.ids()
+        if listed is None:
+            targets = Targets.at_rows(self.detectid, places, np.arange(len(self.detectid)))
         else:
-            found = self.find(detectid)
-        self.take_weights_from(lambda: release_files(selection.root), stack)
-        if shotid is not None:
-            if len(found) and not found.shotid.any():
-                raise InputError(f"{self.name} records no shots. Give the detection file, with --cutouts.")
-            found = found[np.isin(found.shotid, shotid)]
+            targets = Targets(listed, places)
+            require_some(targets.has_pixels, listed, self.name)
+        if selection.shotid is not None:
+            targets = targets.in_shots(selection.shotids())
         if selection.where is not None:
-            columns = {"detectid": found.detectid}
-            columns |= {name: getattr(found, name) for name in self.facts(np.empty(0, np.int64))}
-            found = found[read_table(columns).meets(selection.where)]
-        return found
+            columns = targets.columns(*self.facts(np.empty(0, np.int64)))
+            targets = targets[read_table({**columns, "detectid": targets.detectid}).meets(selection.where)]
+        return targets
 
-    def find(self, detectid: Array) -> Targets:
-        rows = self.rows_of(detectid)
-        require_some(rows >= 0, detectid, self.name)
-        return self._candidates(detectid, rows)
-
-    def _candidates(self, detectid: Array, rows: Array) -> Targets:
-        sn, shotid = np.full(len(rows), np.nan, np.float32), np.zeros(len(rows), np.int64)
-        facts = self.facts(rows[rows >= 0])
-        sn[rows >= 0], shotid[rows >= 0] = facts.get("sn", np.nan), facts.get("shotid", 0)
-        return Targets(detectid, sn, shotid, self.simulated, self, rows)
-
-    def take_weights_from(self, detection_files: Callable[[], list], stack: ExitStack) -> None:
-        """Name the detection files, which are opened only if weights are needed."""
-        opened = functools.cache(lambda: list(open_files(detection_files(), stack)))
-        self._locate = lambda detectid: locate(detectid, opened())
+    def holds_rows(self, targets: Targets) -> Array:
+        return targets.rows_in(self) >= 0
 
     def fit(self, request: Request) -> Request:
         width = min(request.width, self.shape[1])
@@ -100,11 +118,12 @@ class StoredCutouts(Source, Pixels):
             height=min(request.height, self.shape[0]),
             width=width,
             wave=request.wave and "wave" in self.holds,
-            fiber_width=min(request.fiber_width, width) * ("fibers" in self.holds),
+            fiber_width=min(request.fiber_width, width) if "fibers" in self.holds else 0,
         )
 
-    def check(self, rows: Array, request: Request) -> None:
-        if not request.needs_fibers or len(rows) == 0:
+    def check(self, targets: Targets, request: Request) -> None:
+        require_some(targets.has_pixels, targets.detectid, self.name)
+        if not request.needs_fibers or len(targets) == 0:
             return
         if "fibers" not in self.holds:
             raise InputError(
@@ -112,49 +131,67 @@ class StoredCutouts(Source, Pixels):
                 "or cutouts with im_array, or a model of the paper's architecture."
             )
         if "weights" not in self.holds:
-            ids = self.ids_of(rows[:ROWS_PER_TASK])
             try:
-                require_some(self._locate(ids).file >= 0, ids, "the detection files")
+                targets.require_in_files()
             except InputError as error:
                 raise InputError(
                     f"This model needs the fibres' weights, which {self.name} lacks. {error}"
                 ) from error
 
-    def tasks(self, rows: Array, request: Request) -> Iterator[Task]:
-        order = np.argsort(rows, kind="stable")
-        for part in blocks(len(rows), ROWS_PER_TASK):
-            some = rows[order[part]]
-            # Weights from elsewhere are not covered by the stamp.
-            stamp = None if request.needs_fibers and "weights" not in self.holds else self.stamp(some)
-            key = None if stamp is None else (self.name, stamp, some)
-            yield Task(order[part], functools.partial(self._batch, some, self.fit(request)), key)
+    def tasks(self, targets: Targets, request: Request, workers: Workers) -> Iterator[Task]:
+        held = np.flatnonzero(targets.has_pixels)
+        for part in _in_stored_order(targets.rows_in(self)[held]):
+            yield _StoredTask(held[part], self, targets[held[part]], self.fit(request))
 
-    def _batch(self, rows: Array, request: Request) -> Cutouts:
-        asked = {"wave"} if request.wave else set()
-        asked |= {"fibers", "weights"} if request.fiber_width else set()
-        stored = self.read(rows, self.holds & asked)
-        status = np.array(stored.get("status", np.zeros(len(rows))), np.int32)
-        out = Cutouts(
-            self.ids_of(rows), native_pixels(stored["images"], request.height, request.width), status
+
+def _in_stored_order(rows: Array) -> Iterator[Array]:
+    """Indices into ``rows``, in blocks, so that the rows rise throughout."""
+    order = np.argsort(rows, kind="stable")
+    return (order[part] for part in blocks(len(rows), ROWS_PER_TASK))
+
+
+@dataclass
+class _StoredTask(Task):
+    positions: Array
+    stored: StoredCutouts
+    targets: Targets
+    request: Request
+
+    def __post_init__(self) -> None:
+        self.name, self.detectid = self.stored.name, self.targets.detectid
+        self._rows = self.targets.rows_in(self.stored)
+        self._weights_lie_elsewhere = self.request.needs_fibers and "weights" not in self.stored.holds
+
+    def key(self) -> object:
+        stamp = None if self._weights_lie_elsewhere else self.stored.stamp(self._rows)
+        return None if stamp is None else (self.name, stamp, self._rows)
+
+    def cut(self) -> tuple[Cutouts, Report]:
+        request = self.request
+        wanted = {"wave"} if request.wave else set()
+        if request.fiber_width:
+            wanted |= {"fibers", "weights"}
+        arrays = self.stored.read(self._rows, self.stored.holds & wanted)
+        status = np.array(arrays.get("status", np.zeros(len(self._rows))), np.int32)
+        cutouts = Cutouts(
+            self.detectid, native_pixels(arrays["images"], request.height, request.width), status
         )
         if request.wave:
-            out.wave = native_pixels(stored["wave"], None, request.width)
+            cutouts.wave = native_pixels(arrays["wave"], None, request.width)
         if request.fiber_width:
-            out.fibers = native_pixels(stored["fibers"], request.height, request.fiber_width)
-            if "weights" in stored:
-                out.weights = np.asarray(stored["weights"], np.float32)
-            elif request.needs_fibers:
-                out.weights = top_weights(self._locate(out.detectid))
-                flag(status, ~out.weights.any(axis=1), Status.MISSING)
-        out.mark_blanks()
+            cutouts.fibers = native_pixels(arrays["fibers"], request.height, request.fiber_width)
+        if self._weights_lie_elsewhere:
+            cutouts.weights = top_weights(self.targets)
+            flag(status, ~cutouts.weights.any(axis=1), Status.MISSING)
+        elif "weights" in wanted and "weights" in arrays:
+            cutouts.weights = np.asarray(arrays["weights"], np.float32)
+        cutouts.mark_blanks()
         # Upstream pads with zeros at the detector's edge.
-        window = centre(out.images, HEIGHT, WIDTH)
-        flag(
-            status,
-            usable(status) & ~(window[:, :, 0].any(axis=1) & window[:, :, -1].any(axis=1)),
-            Status.EDGE,
-        )
-        return out
+        window = centre(cutouts.images, HEIGHT, WIDTH)
+        is_padded = ~(window[:, :, 0].any(axis=1) & window[:, :, -1].any(axis=1))
+        flag(status, usable(status) & is_padded, Status.EDGE)
+        is_whole = not (status & Status.NO_SHOT.value).any()
+        return cutouts, Report(self.key() if is_whole else None)
 
 
 def native_pixels(stored: Array, height: int | None, width: int) -> Array:
@@ -185,6 +222,29 @@ class Joined(StoredCutouts):
         self._starts = np.cumsum([0] + [len(some) for some in ids])
         self.simulated = all(part.simulated for part in parts)
         self.holds = frozenset.intersection(*(part.holds for part in parts))
+        self._require_each_id_in_one_part()
+
+    def _part_of(self, rows: Array) -> Array:
+        """The number of each row's part; -1 for a row of -1."""
+        return np.searchsorted(self._starts, rows, "right") - 1
+
+    def _require_each_id_in_one_part(self) -> None:
+        own, first = self._part_of(np.arange(len(self.detectid))), self._part_of(self.rows_of(self.detectid))
+        if len(repeats := np.flatnonzero(own != first)):
+            one, other = (self._parts[numbers[repeats[0]]].name for numbers in (first, own))
+            raise InputError(
+                f"{one} and {other} both hold the id {self.detectid[repeats[0]]}, and {len(repeats):,} ids "
+                f"are in two files of {self.name}. Were they cut before a merge renumbered them?"
+            )
+
+    def files_of(self, rows: Array) -> list[tuple[Any, Array, Array]]:
+        numbers = self._part_of(rows)
+        return [
+            (file, here[at], own_rows)
+            for here in groups(numbers)
+            if (number := numbers[here[0]]) >= 0
+            for file, at, own_rows in self._parts[number].files_of(rows[here] - self._starts[number])
+        ]
 
     def facts(self, rows: Array) -> dict[str, Array]:
         return {name: values[rows] for name, values in self._facts.items()}

@@ -24,6 +24,15 @@ from hetdex_cnn.util.resume import file_stamp
 log = logging.getLogger(__name__)
 
 _ONE_TO_A_FILE = re.compile(r"(\d{1,18})\.(?:.*\.)?npy|imsum2D_(\d{1,18})\.txt")
+#: The arrays that we read of an ``.npz``, and our names for them. Of two for one name, the later wins.
+_NPZ_NAMES = {
+    "image": "images",
+    "id": "detectid",
+    **{
+        name: name
+        for name in ("images", "detectid", "status", "sn", "wave", "fibers", "weights", "simulated")
+    },
+}
 _DAMAGE = (OSError, ValueError, EOFError, zipfile.BadZipFile)
 
 
@@ -133,8 +142,7 @@ def _read_stack(path: Path) -> StoredCutouts | None:
             return ArrayCutouts(str(path), {"images": stored}, stamp=file_stamp(path))
         with stored:
             names = list(stored)
-            known = ("images", "detectid", "status", "sn", "wave", "fibers", "weights", "simulated")
-            arrays = {name: stored[name] for name in known if name in names}
+            arrays = {ours: stored[name] for name, ours in _NPZ_NAMES.items() if name in names}
     except InputError:
         raise
     except _DAMAGE as error:
@@ -142,6 +150,28 @@ def _read_stack(path: Path) -> StoredCutouts | None:
     if "images" not in arrays:
         raise InputError(f"{path} has no array named images; it has {first_few(names, 10)}.")
     return ArrayCutouts(str(path), arrays, bool(arrays.pop("simulated", False)), file_stamp(path))
+
+
+def _files_by_id(path: Path) -> dict[int, str]:
+    """The one-cutout files in a tree, or the one that ``path`` is. Two that differ may not share an id."""
+    folders = [(home, names) for home, _, names in os.walk(path)] or [(str(path.parent), [path.name])]
+    files: dict[int, str] = {}
+    for home, names in sorted(folders):
+        for parts in filter(None, map(_ONE_TO_A_FILE.fullmatch, sorted(names))):
+            detectid, file = int(parts[1] or parts[2]), os.path.join(home, parts[0])
+            first = files.setdefault(detectid, file)
+            if first != file and not _hold_the_same_image(first, file):
+                raise InputError(
+                    f"{first} and {file} are different cutouts with one id, {detectid}. Move one away."
+                )
+    return files
+
+
+def _hold_the_same_image(*paths: str) -> bool:
+    one, other = ((_read_one(path) or {}).get("images") for path in paths)
+    if one is None or other is None or one.shape != other.shape:
+        return False
+    return np.allclose(one, other, rtol=1e-6, equal_nan=True)
 
 
 def open_array_cutouts(source: Any) -> StoredCutouts | None:
@@ -152,13 +182,7 @@ def open_array_cutouts(source: Any) -> StoredCutouts | None:
         is_stack = len(getattr(source, "shape", ())) >= 3
         return ArrayCutouts("the array", {"images": source}) if is_stack else None
     path = Path(source)
-    folders = [(home, names) for home, _, names in os.walk(path)] or [(str(path.parent), [path.name])]
-    files = {
-        int(found[1] or found[2]): os.path.join(home, name)
-        for home, names in sorted(folders)
-        for name in names
-        if (found := _ONE_TO_A_FILE.fullmatch(name))
-    }
+    files = _files_by_id(path)
     if path.is_dir():
         return FileCutouts(str(path), files) if files else None
     if files and _read_one(str(path)):

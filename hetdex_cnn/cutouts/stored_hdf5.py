@@ -37,26 +37,27 @@ def is_hdf5_input(source: Any) -> bool:
 
 
 class Hdf5Cutouts(StoredCutouts):
+    """One of the `_LAYOUTS` in one file, given by its path or open in PyTables."""
+
     def __init__(self, source: Any, table: str) -> None:
         self._source, self._where = source, table
         self.name = str(getattr(source, "filename", source))
 
     def open(self, stack: ExitStack) -> None:
         self._file = file = stack.enter_context(RangeFile(self._source))
-        require_known_format(json.loads(file.h5.attrs.get(RECORD, "{}")), self.name)
+        require_known_format(json.loads(file.attribute("/", RECORD) or "{}"), self.name, "cutouts")
         layout = _LAYOUTS[self._where]
         self._table = table = file.table(f"/{self._where}", ["detectid", layout["images"]])
-        self._columns = {
-            ours: theirs for ours, theirs in layout.items() if theirs in (table.dtype.names or ())
-        }
+        self._columns = {ours: theirs for ours, theirs in layout.items() if theirs in table.names}
         self.shape, self.simulated = table.dtype[layout["images"]].shape, file.simulated
         if len(self.shape) != 2:
             raise InputError(f"{self.name}: {layout['images']} has shape {self.shape}, not that of an image.")
         self._info = None
-        if CUTOUT_INFO in file.h5 and len(file.h5[CUTOUT_INFO]) == table.nrows:
+        if CUTOUT_INFO in file and len(file.h5[CUTOUT_INFO]) == table.nrows:
             self._info = file.table(f"/{CUTOUT_INFO}", ["detectid", "status", "sn", "shotid"])
-        weighed = self._info is not None and "weights" in (self._info.dtype.names or ())
-        self.holds = frozenset([*self._columns, *["weights"] * weighed]) - {"images"}
+        self.holds = frozenset(self._columns) - {"images"}
+        if self._info is not None and "weights" in self._info.names:
+            self.holds |= {"weights"}
 
     @functools.cached_property
     def detectid(self) -> Array:  # type: ignore[override]
@@ -69,11 +70,11 @@ class Hdf5Cutouts(StoredCutouts):
         )
 
     def rows_of(self, detectid: Array) -> Array:
-        if f"_i_{self._where}" in self._file.h5:
-            finder = RowFinder(self._file.library_table(f"/{self._where}"), "detectid")
-            if finder.is_indexed:
-                return finder.first(detectid)
-        return super().rows_of(detectid)
+        finder = RowFinder(self._file, f"/{self._where}", self._table, "detectid")
+        return finder.first(detectid) if finder.is_indexed else super().rows_of(detectid)
+
+    def files_of(self, rows: Array) -> list[tuple[Any, Array, Array]]:
+        return [(self._source, np.flatnonzero(rows >= 0), rows[rows >= 0])]
 
     def _read_info(self, rows: Array, *names: str) -> dict[str, Array]:
         assert self._info is not None
@@ -86,10 +87,11 @@ class Hdf5Cutouts(StoredCutouts):
 
     def facts(self, rows: Array) -> dict[str, Array]:
         if self._info is not None:
-            return self._read_info(rows, "sn", "shotid")
-        if "Detections" in self._file.h5:
+            not_measured = ("detectid", "status", "weights")
+            return self._read_info(rows, *(name for name in self._info.names if name not in not_measured))
+        if "Detections" in self._file:
             table = self._file.table("/Detections", ["detectid"])
-            names = [name for name in ("sn", "shotid") if name in (table.dtype.names or ())]
+            names = [name for name in ("sn", "shotid") if name in table.names]
             known = table.read(np.arange(table.nrows), "detectid", *names)
             at = match(self.ids_of(rows), known["detectid"])
             return {name: take(known[name], at, np.nan if name == "sn" else 0) for name in names}
@@ -116,5 +118,5 @@ def open_hdf5_cutouts(source: Any) -> StoredCutouts | None:
     if not is_hdf5_input(source):
         return None
     with RangeFile(source) as file:
-        table = next((name for name in _LAYOUTS if name in file.h5), None)
+        table = next((name for name in _LAYOUTS if name in file), None)
     return None if table is None else Hdf5Cutouts(source, table)

@@ -1,55 +1,122 @@
-"""Writing ``/FiberImages`` as get_spec2D does, with ``/CutoutInfo`` beside it."""
+"""Writing ``/FiberImages`` and ``/Spec1D`` as get_spec2D does, with ``/CutoutInfo`` beside them."""
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from hetdex_cnn.aliases import Array
 from hetdex_cnn.cutouts.batch import TOP_FIBERS, Cutouts, Request
+from hetdex_cnn.cutouts.places import unknown_column
+from hetdex_cnn.cutouts.spectra import TargetSpectra
 from hetdex_cnn.cutouts.stored_hdf5 import CUTOUT_INFO, FIBER_IMAGES
+from hetdex_cnn.cutouts.stream import Stream
 from hetdex_cnn.status import Status
+from hetdex_cnn.summary import Note, Summary
 from hetdex_cnn.util.arrays import run_starts
+
+#: The catalog columns that are stored with the cutouts, where the input has them.
+_MEASURED = (
+    "ra",
+    "dec",
+    "wave",
+    "linewidth",
+    "flux",
+    "flux_noise_1sigma",
+    "continuum",
+    "continuum_err",
+    "chi2",
+)
+_SPEC1D = np.dtype([("detectid", "<i8"), ("spec1D", "<f4", 1036), ("spec1D_err", "<f4", 1036)])
 
 
 class CutoutWriter:
-    """Takes ``n`` rows in any order. `finish` indexes them."""
+    """Fills a new PyTables file with ``n`` rows, which may come in any order. `finish` indexes them."""
 
     def __init__(self, h5: Any, n: int, request: Request) -> None:
         image = (request.height, request.width)
         columns: list[Any] = [("detectid", "<i8"), ("im_wave", "<f4", image[1:]), ("im_sum", "<f4", image)]
-        columns += [("im_array", "<f4", (TOP_FIBERS, *image))] * bool(request.fiber_width)
-        self._h5, self._weighed = h5, False
-        self._table = h5.create_table("/", FIBER_IMAGES, np.dtype(columns), expectedrows=max(n, 1))
-        self._table.truncate(n)
-        kinds = [("detectid", "<i8"), ("shotid", "<i8"), ("status", "<i4"), ("sn", "<f4")]
-        self._info = np.zeros(n, [*kinds, ("weights", "<f4", (TOP_FIBERS,))])
-        self._info["status"] = Status.MISSING
+        if request.fiber_width:
+            columns.append(("im_array", "<f4", (TOP_FIBERS, *image)))
+        self._h5, self._n = h5, n
+        self._tables = {FIBER_IMAGES: self._new_table(FIBER_IMAGES, np.dtype(columns))}
+        self._info = {name: unknown_column(name, n) for name in ("shotid", "sn")}
+        self._info["detectid"] = np.zeros(n, np.int64)
+        self._info["status"] = np.full(n, Status.MISSING.value, np.int32)
+        self._info["weights"] = np.zeros((n, TOP_FIBERS), np.float32)
 
-    def put(self, positions: Array, cutouts: Cutouts, shotid: Array) -> None:
-        order = np.argsort(positions)
-        rows = np.zeros(len(order), self._table.dtype)
-        stored = {"detectid": cutouts.detectid, "im_sum": cutouts.images}
-        for name, values in {**stored, "im_wave": cutouts.wave, "im_array": cutouts.fibers}.items():
+    def _new_table(self, name: str, dtype: np.dtype) -> Any:
+        table = self._h5.create_table("/", name, dtype, expectedrows=max(self._n, 1))
+        table.truncate(self._n)
+        return table
+
+    def put(
+        self,
+        positions: Array,
+        cutouts: Cutouts,
+        columns: Mapping[str, Array],
+        spectra: tuple[Array, Array] | None = None,
+    ) -> None:
+        """Store some rows: their cutouts, catalog ``columns``, and 1D fluxes and errors per Å."""
+        if isinstance(columns, np.ndarray):  # TRANSITIONAL
+            columns = {"shotid": columns}
+        images = {"im_sum": cutouts.images, "im_wave": cutouts.wave, "im_array": cutouts.fibers}
+        _write_rows(self._tables[FIBER_IMAGES], positions, detectid=cutouts.detectid, **images)
+        if spectra is not None:
+            if "Spec1D" not in self._tables:
+                self._tables["Spec1D"] = self._new_table("Spec1D", _SPEC1D)
+            flux, error = np.nan_to_num(spectra)  # get_spec2D leaves zeros where it has no spectrum
+            _write_rows(
+                self._tables["Spec1D"], positions, detectid=cutouts.detectid, spec1D=flux, spec1D_err=error
+            )
+        own = {name: getattr(cutouts, name) for name in ("detectid", "status", "sn", "weights")}
+        for name, values in {**own, **columns}.items():
             if values is not None:
-                rows[name] = values if np.all(np.diff(order) == 1) else values[order]
-        ranked = positions[order]
-        edges = [*run_starts(ranked - np.arange(len(ranked))).tolist(), len(ranked)]
-        for low, high in zip(edges, edges[1:], strict=False):
-            self._table.modify_rows(int(ranked[low]), int(ranked[low]) + high - low, rows=rows[low:high])
-        for name, values in {**cutouts.arrays(), "shotid": shotid}.items():
-            if name in (self._info.dtype.names or ()):
+                if name not in self._info:
+                    self._info[name] = unknown_column(name, self._n)
                 self._info[name][positions] = values
-        self._weighed |= bool(cutouts.weights is not None and cutouts.weights.any())
 
     def finish(self, n: int) -> Array:
         """Keep the first ``n`` rows, and return their status."""
-        from numpy.lib.recfunctions import repack_fields
+        for table in self._tables.values():
+            table.truncate(n)
+            table.cols.detectid.create_csindex()
+        always = ["detectid", "shotid", "status", "sn"]
+        filled = [name for name, values in self._info.items() if np.nan_to_num(values).any()]
+        info = {name: self._info[name][:n] for name in dict.fromkeys(always + filled)}
+        rows = np.zeros(n, [(name, values.dtype, values.shape[1:]) for name, values in info.items()])
+        for name, values in info.items():
+            rows[name] = values
+        self._h5.create_table("/", CUTOUT_INFO, obj=rows)
+        return info["status"]
 
-        self._table.truncate(n)
-        self._info = self._info[:n]
-        names = [name for name in self._info.dtype.names or () if name != "weights" or self._weighed]
-        self._h5.create_table("/", CUTOUT_INFO, obj=repack_fields(self._info[names]))
-        self._table.cols.detectid.create_csindex()
-        return self._info["status"]
+
+def write_stream(h5: Any, stream: Stream) -> Summary:
+    """Store a stream's cutouts in a new PyTables file, with their targets' catalog columns and spectra."""
+    targets = stream.targets
+    writer = CutoutWriter(h5, len(targets), stream.request)
+    measured, spectra = targets.columns("shotid", "sn", *_MEASURED), TargetSpectra(targets)
+    for positions, arrays in stream:
+        columns = {name: values[positions] for name, values in measured.items()}
+        writer.put(positions, Cutouts.of(arrays), columns, spectra.whole(positions) if spectra else None)
+    summary = Summary(missing=list(stream.unreadable))
+    summary.tally(writer.finish(len(targets)))
+    for name in spectra.uncorrected:
+        text = f"/Spec1D lacks hetdex_api's flux correction: put its wdcor.txt beside {name} to apply that"
+        summary.notes.append(Note.warning(text))
+    return summary
+
+
+def _write_rows(table: Any, positions: Array, **columns: Array | None) -> None:
+    """Write rows at their positions, each run of neighbours in one call. A column of None stays zero."""
+    order: Any = slice(None) if np.all(np.diff(positions) > 0) else np.argsort(positions)
+    rows, ranked = np.zeros(len(positions), table.dtype), positions[order]
+    for name, values in columns.items():
+        if values is not None:
+            rows[name] = values[order]
+    edges = [*run_starts(ranked - np.arange(len(ranked))).tolist(), len(ranked)]
+    for low, high in itertools.pairwise(edges):
+        table.modify_rows(int(ranked[low]), int(ranked[low]) + high - low, rows=rows[low:high])

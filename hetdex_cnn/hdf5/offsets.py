@@ -2,99 +2,96 @@
 
 from __future__ import annotations
 
-import contextlib
-import io
-from typing import Any
+from collections.abc import Callable
 
 import h5py
 import numpy as np
 
 from hetdex_cnn.aliases import Array
 
-#: Finding one chunk takes as long as listing this many.
-_LOOKUP_COST = 30
+#: Given some rows, it lists at least their chunks, as `chunk_tree.search` does; or it declines with None.
+ChunkSearch = Callable[[Array], Array | None]
+_LISTED = np.dtype([("row", "i8"), ("address", "i8"), ("size", "i8")])
 
 
-class ProbedFile(io.FileIO):
-    """A file for h5py to read through, which can tell where HDF5 looks for a chunk.
-
-    Asked for a chunk's offset, HDF5 walks its whole index: a megabyte in 400 reads for ``/Data/Fibers``.
-    Asked for the chunk itself, it searches. So we ask for that, and note the read instead of doing it.
-    """
-
-    _target: Array | None = None
-
-    def readinto(self, buffer: Any) -> int:
-        target = self._target
-        if target is not None and len(buffer) == len(target) and np.may_share_memory(buffer, target):
-            self._found = self.tell()
-            return len(buffer)
-        return super().readinto(buffer)
-
-    def find(self, dataset: h5py.h5d.DatasetID, first_row: int, size: int) -> int:
-        """The offset of a chunk of ``size`` bytes; -1 if it was never written, or is read in another way."""
-        self._target, self._found = np.empty(size, np.uint8), -1
-        try:
-            with contextlib.suppress(RuntimeError, OSError, ValueError):
-                dataset.read_direct_chunk((first_row,), out=self._target)
-        finally:
-            self._target = None
-        return self._found
+def _row_type(dataset: h5py.Dataset) -> np.dtype | None:
+    """The type of a table's rows as they are stored; None if NumPy has none."""
+    stored = dataset.id.get_type()
+    try:
+        dtype = dataset.dtype
+    except (TypeError, ValueError):
+        return None
+    if dtype.names is None or dtype.hasobject or dtype.itemsize != stored.get_size():
+        return None
+    members = [stored.get_member_type(i) for i in range(len(dtype.names))]
+    if any(member.get_size() != dtype[i].itemsize for i, member in enumerate(members)):
+        return None
+    # PyTables stores a bool as a field of eight bits, which h5py takes for a number.
+    is_bool = [member.get_class() == h5py.h5t.BITFIELD and member.get_size() == 1 for member in members]
+    if not any(is_bool):
+        return dtype
+    formats = [np.dtype(bool) if flag else dtype[i] for i, flag in enumerate(is_bool)]
+    offsets = [stored.get_member_offset(i) for i in range(len(members))]
+    return np.dtype(
+        {"names": dtype.names, "formats": formats, "offsets": offsets, "itemsize": dtype.itemsize}
+    )
 
 
 class RowOffsets:
     """The file offset of each row of a table that is stored as it lies in memory."""
 
-    def __init__(self, dataset: h5py.Dataset, dtype: np.dtype, file: ProbedFile | None) -> None:
-        self._id, self.dtype, self._file = dataset.id, dtype, file
-        self._chunk_rows = dataset.chunks[0] if dataset.chunks else max(1, len(dataset))
-        self._chunks = np.full(-(-len(dataset) // self._chunk_rows), -1, np.int64)
-        self._mapped = dataset.chunks is None
-        if self._mapped:
+    def __init__(self, dataset: h5py.Dataset, dtype: np.dtype, search: ChunkSearch | None) -> None:
+        self.dtype = dtype
+        self._id, self._search = dataset.id, search
+        self.is_chunked = dataset.chunks is not None
+        self.chunk_rows = dataset.chunks[0] if self.is_chunked else max(1, len(dataset))
+        self._chunks = np.full(-(-len(dataset) // self.chunk_rows), -1, np.int64)
+        if not self.is_chunked:
             self._chunks[:] = self._id.get_offset() or -1
+        self._all_listed = not self.is_chunked
 
     @classmethod
-    def of(cls, dataset: h5py.Dataset, file: ProbedFile | None = None) -> RowOffsets | None:
-        """None for a table whose bytes in the file may not be its rows. h5py reads through ``file``."""
-        settings, stored = dataset.id.get_create_plist(), dataset.id.get_type()
-        try:
-            dtype = dataset.dtype
-        except (TypeError, ValueError):
-            return None
-        plain = (
+    def of(cls, dataset: h5py.Dataset, search: ChunkSearch | None = None) -> RowOffsets | None:
+        """None for a table whose bytes in the file may not be its rows."""
+        settings, dtype = dataset.id.get_create_plist(), _row_type(dataset)
+        is_plain = (
             settings.get_layout() in (h5py.h5d.CHUNKED, h5py.h5d.CONTIGUOUS)
             and settings.get_nfilters() == settings.get_external_count() == 0
             # Releases of HDF5 disagree on whether chunk offsets count the user block.
             and dataset.file.userblock_size == 0
             and dataset.ndim == 1
-            and dtype.names is not None
-            and not dtype.hasobject
-            and dtype.itemsize == stored.get_size()
-            and all(stored.get_member_type(i).get_size() == dtype[i].itemsize for i in range(len(dtype)))
         )
-        return cls(dataset, dtype, file) if plain else None
+        return cls(dataset, dtype, search) if is_plain and dtype is not None else None
 
     def __call__(self, rows: Array) -> Array | None:
         """The offsets, or None if one of the rows lies in a chunk that was never written."""
-        chunk, within = np.divmod(rows, self._chunk_rows)
+        chunk, within = np.divmod(rows, self.chunk_rows)
         starts = self._chunks[chunk]
-        if not self._mapped and (starts < 0).any():
-            self._look_up(np.unique(chunk[starts < 0]))
+        if not self._all_listed and (starts < 0).any():
+            self._look_up(np.unique(chunk[starts < 0]) * self.chunk_rows)
             starts = self._chunks[chunk]
         return None if (starts < 0).any() else starts + within * self.dtype.itemsize
 
-    def _look_up(self, chunks: Array) -> None:
-        whole = self._chunk_rows * self.dtype.itemsize
-        if self._file and len(chunks) <= len(self._chunks) // _LOOKUP_COST:
-            found = [self._file.find(self._id, chunk * self._chunk_rows, whole) for chunk in chunks.tolist()]
-            self._chunks[chunks] = found
-            if min(found) >= 0:
-                return
-        # Plain numbers: keeping each record would set off the garbage collector, at twice the cost.
-        listed: list[int] = []
-        self._id.chunk_iter(
-            lambda chunk: listed.extend((chunk.chunk_offset[0], chunk.byte_offset, chunk.size))
-        )
-        first_rows, offsets, sizes = np.array(listed, np.int64).reshape(-1, 3).T
-        self._chunks[first_rows // self._chunk_rows] = np.where(sizes == whole, offsets, -1)
-        self._mapped = True
+    def _look_up(self, first_rows: Array) -> None:
+        listed = self._search(first_rows) if self._search else None
+        if listed is None:
+            listed = self._ask_hdf5(first_rows)
+        chunk = listed["row"] // self.chunk_rows
+        is_whole = listed["size"] == self.chunk_rows * self.dtype.itemsize
+        is_whole &= (chunk >= 0) & (chunk < len(self._chunks))
+        self._chunks[chunk[is_whole]] = listed["address"][is_whole]
+
+    def _ask_hdf5(self, first_rows: Array) -> Array:
+        numbers: list[int] = []  # keeping each record instead would set off the garbage collector
+
+        def note(chunk: h5py.h5d.StoreInfo) -> None:
+            if chunk.size:
+                numbers.extend((chunk.chunk_offset[0], chunk.byte_offset, chunk.size))
+
+        if hasattr(self._id, "chunk_iter"):
+            self._id.chunk_iter(note)
+            self._all_listed = True
+        else:  # h5py on HDF5 before 1.10.10, or on 1.12.0 to 1.12.2
+            for row in first_rows.tolist():
+                note(self._id.get_chunk_info_by_coord((row,)))
+        return np.array(numbers, np.int64).view(_LISTED)

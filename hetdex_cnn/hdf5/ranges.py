@@ -7,19 +7,21 @@ raw rows, so `ByteRanges` reads them at their file offsets. Any other table is s
 
 from __future__ import annotations
 
+import errno
 import functools
-import os
-import time
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
 
 from hetdex_cnn.aliases import Array
-from hetdex_cnn.errors import InputError
+from hetdex_cnn.errors import HetdexCnnError, InputError
+from hetdex_cnn.hdf5 import chunk_tree
 from hetdex_cnn.hdf5.files import (
     BLOCK_BYTES,
     open_hdf5,
@@ -28,13 +30,18 @@ from hetdex_cnn.hdf5.files import (
     require_table,
     require_whole,
 )
-from hetdex_cnn.hdf5.offsets import ProbedFile, RowOffsets
+from hetdex_cnn.hdf5.offsets import ChunkSearch, RowOffsets
+from hetdex_cnn.hdf5.overlap import BlockReader, Reader, advise
 from hetdex_cnn.provenance import SIMULATED_MARK
 from hetdex_cnn.util.arrays import blocks, groups
 from hetdex_cnn.util.files import require_file
 
 #: Ranges closer than this share one system call.
 _MERGE_GAP = 4096
+#: Errors that say something of this process, and nothing of the file.
+_NOT_THE_FILES_FAULT = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+#: PyTables may be used by only one thread at a time.
+_pytables_lock = threading.RLock()
 
 
 class Ranges(ABC):
@@ -57,6 +64,15 @@ class Ranges(ABC):
     def expect(self, rows: Array) -> None:  # noqa: B027
         """Announce all the rows that the next calls will ask for."""
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.dtype.names or ()
+
+    def scan(self, *names: str) -> Iterator[tuple[slice, dict[str, Array]]]:
+        """Some columns of the whole table, block by block."""
+        for block in blocks(self.nrows, max(1, BLOCK_BYTES // min(self.dtype.itemsize, _MERGE_GAP))):
+            yield block, self.read(np.arange(block.start, block.stop), *names)
+
     def offset(self, name: str) -> int:
         assert self.dtype.fields is not None
         return int(self.dtype.fields[name][1])
@@ -70,13 +86,14 @@ class Ranges(ABC):
     def read(self, rows: Array, *names: str) -> dict[str, Array]:
         """Whole columns of some rows. The columns should lie close together."""
         start, length = self.span(names)
-        out = {name: np.empty(len(rows), self.dtype[name]) for name in names}
+        columns = {name: np.empty(len(rows), self.dtype[name]) for name in names}
         self.expect(rows)
-        for block in blocks(len(rows), max(1, BLOCK_BYTES // length)):
+        bytes_a_row = min(self.dtype.itemsize, length + _MERGE_GAP)
+        for block in blocks(len(rows), max(1, BLOCK_BYTES // bytes_a_row)):
             buffer, at = self.fetch(rows[block], start, length)
-            for name in names:
-                out[name][block] = at_every_byte(buffer, self.dtype[name])[at + self.offset(name) - start]
-        return out
+            for name, column in columns.items():
+                column[block] = at_every_byte(buffer, self.dtype[name])[at + (self.offset(name) - start)]
+        return columns
 
 
 def at_every_byte(buffer: Array, dtype: np.dtype) -> Array:
@@ -85,6 +102,8 @@ def at_every_byte(buffer: Array, dtype: np.dtype) -> Array:
 
 
 class ByteRanges(Ranges):
+    """Reads at the rows' own offsets in the file."""
+
     is_raw = True
 
     def __init__(self, file: RangeFile, where: str, dataset: h5py.Dataset, offsets: RowOffsets) -> None:
@@ -92,17 +111,35 @@ class ByteRanges(Ranges):
         self._file, self._where, self._offsets = file, where, offsets
 
     def expect(self, rows: Array) -> None:
-        self._offsets(rows)
+        with self._file.reading():
+            self._offsets(rows)
+
+    def scan(self, *names: str) -> Iterator[tuple[slice, dict[str, Array]]]:
+        """A table of short rows is read a chunk at a time, not row by row."""
+        size, step = self.dtype.itemsize, self._offsets.chunk_rows
+        if size > _MERGE_GAP or not self._offsets.is_chunked or step * size > BLOCK_BYTES:
+            yield from super().scan(*names)
+            return
+        self.expect(np.arange(0, self.nrows, step))
+        for block in blocks(self.nrows, BLOCK_BYTES // (step * size) * step):
+            firsts = np.arange(block.start, block.stop, step)
+            counts = np.minimum(step, block.stop - firsts)
+            buffer, places = self.fetch(firsts, 0, counts * size)
+            chunks = [
+                np.ndarray(n, self.dtype, buffer.data, at) for n, at in zip(counts, places, strict=True)
+            ]
+            yield block, {name: np.concatenate([chunk[name] for chunk in chunks]) for name in names}
 
     def fetch(
         self, rows: Array, start: Array | int, length: Array | int, margin: int = 0
     ) -> tuple[Array, Array]:
-        offsets = self._offsets(rows)
+        with self._file.reading():
+            offsets = self._offsets(rows)
         if offsets is None:
             return LibraryRanges(self._file.library_table(self._where), self.dtype).fetch(
                 rows, start, length, margin
             )
-        return self._file.read(offsets + start, offsets + start + length, margin)
+        return self._file.read_ranges(offsets + start, offsets + start + length, margin)
 
 
 class LibraryRanges(Ranges):
@@ -114,7 +151,8 @@ class LibraryRanges(Ranges):
         self._large_row = functools.lru_cache(maxsize=12)(lambda row: self._rows(np.array([row]))[0])
 
     def _rows(self, rows: Array) -> Array:
-        values = read_rows(self._table, rows).astype(self.dtype, copy=False)
+        with _pytables_lock:
+            values = read_rows(self._table, rows).astype(self.dtype, copy=False)
         return values.view(np.uint8).reshape(len(rows), self.dtype.itemsize)
 
     def fetch(
@@ -135,79 +173,124 @@ class LibraryRanges(Ranges):
 
 
 class RangeFile(ExitStack):
-    """An HDF5 file opened for `Ranges`. ``source`` is its path, or a PyTables file that stays as it is."""
+    """An HDF5 file opened for `Ranges`. ``source`` is its path, or a PyTables file that stays as it is.
+
+    Whatever is wrong with the file is an `InputError`. Several threads may read from it.
+    """
 
     def __init__(self, source: Any) -> None:
         super().__init__()
-        self.path = path = getattr(source, "filename", source)
-        require_file(path)
+        self.path: Path = require_file(getattr(source, "filename", source))
         if getattr(source, "isopen", False) and source.mode != "r":
             source.flush()
         self._source = source
-        self._buffer = np.empty(0, np.uint8)
-        self._cold = False
-        with ExitStack() as opening:
-            self._file = file = opening.enter_context(ProbedFile(path))
-            self._fd = file.fileno()
-            self._advise(0, 0, "POSIX_FADV_RANDOM")
-            require_whole(self._fd, path)
-            try:
-                self.h5 = opening.enter_context(h5py.File(file, "r"))
-            except OSError as error:
-                raise InputError(f"{path} is damaged: {error}") from error
+        self._buffers = threading.local()
+        with ExitStack() as opening, self.reading():
+            self._file = opening.enter_context(BlockReader(self.path))
+            self.fd = self._file.fileno()
+            self.reader = Reader(self.fd)
+            advise(self.fd, 0, 0, "POSIX_FADV_RANDOM")
+            self._before_reading()
+            require_whole(self.fd, self.path)
+            self._file.block(0)  # here, other threads need not wait for it under h5py's lock
+            self.h5 = opening.enter_context(h5py.File(self._file, "r"))
+            self._open_tables()
             self.push(opening.pop_all())
+
+    def _before_reading(self) -> None:
+        """For a subclass that locks the file."""
+
+    def _open_tables(self) -> None:
+        """For a subclass. If it fails, the file is closed."""
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Turn the complaints of h5py and of the system about this file into our error."""
+        try:
+            yield
+        except HetdexCnnError:
+            raise
+        except (OSError, KeyError, RuntimeError) as error:  # h5py raises all three on damage
+            if getattr(error, "errno", None) in _NOT_THE_FILES_FAULT:
+                raise
+            cause = getattr(error, "strerror", None) or str(error).strip("'")
+            raise InputError(f"{self.path} is damaged, or cannot be read: {cause}") from error
+
+    def __contains__(self, where: str) -> bool:
+        with self.reading():
+            return where in self.h5
+
+    def attribute(self, where: str, name: str) -> Any:
+        """An attribute of a node, or None."""
+        with self.reading():
+            return self.h5[where].attrs.get(name)
+
+    @functools.cached_property
+    def simulated(self) -> bool:
+        return bool(self.attribute("/", SIMULATED_MARK))
 
     @functools.cached_property
     def _library(self) -> Any:
-        return self.enter_context(open_hdf5(self._source))
+        opened = ExitStack()
 
-    @property
-    def simulated(self) -> bool:
-        return bool(self.h5.attrs.get(SIMULATED_MARK, False))
+        @self.callback
+        def close() -> None:
+            with _pytables_lock:
+                opened.close()
+
+        return opened.enter_context(open_hdf5(self._source))
 
     def library_table(self, where: str) -> Any:
-        return require_table(self._library, where)
+        """A table as PyTables opens it."""
+        with _pytables_lock:
+            return require_table(self._library, where)
 
     def table(self, where: str, columns: Iterable[str] = ()) -> Ranges:
-        dataset = self.h5.get(where)
-        if not isinstance(dataset, h5py.Dataset):
-            raise InputError(f"{self.path} has no {where} table.")
-        offsets = RowOffsets.of(dataset, self._file)
-        ranges = (
-            ByteRanges(self, where, dataset, offsets) if offsets else LibraryRanges(self.library_table(where))
-        )
-        require_columns(ranges.dtype.names or (), columns, f"{self.path}: {where}")
+        """The table at ``where``, once it is known to have ``columns``."""
+        with self.reading():
+            dataset = self.h5[where] if where in self else None  # `get` would hide damage
+            if not isinstance(dataset, h5py.Dataset):
+                raise InputError(f"{self.path} has no {where} table.")
+            offsets = RowOffsets.of(dataset, self._chunk_search(dataset))
+        ranges: Ranges
+        if offsets:
+            ranges = ByteRanges(self, where, dataset, offsets)
+        else:
+            ranges = LibraryRanges(self.library_table(where))
+        require_columns(ranges.names, columns, f"{self.path}: {where}")
         return ranges
 
-    def _advise(self, offset: int, length: int, advice: str) -> None:
-        if hasattr(os, advice):
-            os.posix_fadvise(self._fd, offset, length, getattr(os, advice))
+    def _chunk_search(self, dataset: h5py.Dataset) -> ChunkSearch | None:
+        if self.h5.id.get_create_plist().get_sizes() != (8, 8) or self.h5.userblock_size:
+            return None
+        root = chunk_tree.find_root(self._file.bytes_at, h5py.h5g.get_objinfo(dataset.id).objno[0])
+        return None if root is None else functools.partial(chunk_tree.search, self._read_nodes, root)
 
-    def read(self, starts: Array, stops: Array, margin: int) -> tuple[Array, Array]:
+    def _read_nodes(self, addresses: Array) -> Array:
+        size = chunk_tree.NODE.itemsize
+        buffer, at = self.read_ranges(addresses, addresses + size, 0)
+        return at_every_byte(buffer, np.dtype((np.void, size)))[at].view(chunk_tree.NODE)
+
+    def read_ranges(self, starts: Array, stops: Array, margin: int) -> tuple[Array, Array]:
         """The file's bytes between each start and stop, as `Ranges.fetch` returns them."""
-        order = np.argsort(starts)
+        order = np.argsort(starts, kind="stable")
         low, high = starts[order], np.maximum.accumulate(stops[order])
-        opens = np.ones(len(low), bool)
-        opens[1:] = low[1:] > high[:-1] + _MERGE_GAP
-        offsets = low[opens]
-        sizes = high[np.roll(opens, -1)] - offsets
+        opens_a_read = np.ones(len(low), bool)
+        opens_a_read[1:] = low[1:] > high[:-1] + _MERGE_GAP
+        offsets = low[opens_a_read]
+        sizes = high[np.append(opens_a_read[1:], opens_a_read[:1])] - offsets
         places = margin + np.cumsum(sizes) - sizes
-        total = int(sizes.sum()) + 2 * margin
-        if total > len(self._buffer):
-            self._buffer = np.empty(2 * total, np.uint8)
-        self._read_into(offsets.tolist(), sizes.tolist(), places.tolist())
+        buffer = self._buffer(int(sizes.sum()) + 2 * margin)
+        with self.reading():
+            self.reader.fill(
+                buffer.data, list(zip(offsets.tolist(), sizes.tolist(), places.tolist(), strict=True))
+            )
         at = np.empty(len(low), np.int64)
-        at[order] = low + (places - offsets)[np.cumsum(opens) - 1]
-        return self._buffer[:total], at
+        at[order] = low + (places - offsets)[np.cumsum(opens_a_read) - 1]
+        return buffer, at
 
-    def _read_into(self, offsets: list[int], sizes: list[int], places: list[int]) -> None:
-        view, fd, preadv = self._buffer.data, self._fd, os.preadv
-        clock = time.perf_counter()
-        if self._cold:
-            # Announcing the reads lets the disk work on them together. From the page cache it is waste.
-            for offset, size in zip(offsets, sizes, strict=True):
-                self._advise(offset, size, "POSIX_FADV_WILLNEED")
-        for offset, size, place in zip(offsets, sizes, places, strict=True):
-            if preadv(fd, [view[place : place + size]], offset) != size:
-                raise InputError(f"{self.path} is truncated: it ends before byte {offset + size:,}.")
-        self._cold = time.perf_counter() - clock > 5e-6 * len(sizes) + sum(sizes) / 3e9
+    def _buffer(self, size: int) -> Array:
+        """This thread's buffer, which is used again and again, since fresh memory is slow."""
+        if size >= len(getattr(self._buffers, "bytes", ())):
+            self._buffers.bytes = np.empty(2 * size + 1, np.uint8)
+        return self._buffers.bytes[:size]

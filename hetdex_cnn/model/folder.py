@@ -157,9 +157,3 @@ def trained_on(model: Model, cutouts: Cutouts) -> Array | None:
     if model.card.get("simulated") or cutouts.simulated:
         used &= np.isclose(split["signature"], take(_signature(cutouts), at), rtol=1e-5)
     return np.isin(cutouts.detectid, split["detectid"][used])
-
-
-def build(*arguments, **options):  # type: ignore  # TRANSITIONAL
-    from hetdex_cnn.model.checkpoints import build
-
-    return build(*arguments, **options)

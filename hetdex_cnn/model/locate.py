@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import importlib.util
 import os
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,6 +15,8 @@ from hetdex_cnn.model.derived import cache_folder
 from hetdex_cnn.model.ensemble import Model, ModelLike
 from hetdex_cnn.model.folder import read_model
 from hetdex_cnn.provenance import UNKNOWN
+from hetdex_cnn.survey.paths import package_folders
+from hetdex_cnn.util.files import user_path
 from hetdex_cnn.util.resume import file_stamp
 
 COLLABORATION, SYNTHETIC = "mukae2026", "synthetic"
@@ -36,16 +36,9 @@ def fetched_folder() -> Path:
     return cache_folder() / COLLABORATION
 
 
-def _elixer_folders() -> list[Path]:
-    """Finding a top-level package does not import it."""
-    loaded = sys.modules.get("elixer")
-    spec = None if loaded else importlib.util.find_spec("elixer")
-    homes = getattr(loaded, "__path__", None) or getattr(spec, "submodule_search_locations", None) or []
-    return [Path(home) / "cnn" / "model" for home in homes]
-
-
 def collaboration_weights() -> Path:
-    for folder in [*_elixer_folders(), fetched_folder()]:
+    in_elixer = [home / "cnn" / "model" for home in package_folders("elixer")]
+    for folder in [*in_elixer, fetched_folder()]:
         if any(folder.glob("*.pth")):
             return folder
     raise ModelError(
@@ -61,7 +54,7 @@ def _read(folder: Path, name: str, stamps: tuple) -> Model:
 
 
 def _from_folder(given: Any, name: str | None = None) -> Model:
-    folder = Path(given).expanduser().absolute()
+    folder = user_path(given).absolute()
     if not folder.is_dir():
         cause = "is a file; name the folder that holds it" if folder.exists() else "does not exist"
         raise ModelError(

@@ -1,4 +1,4 @@
-"""``annotate --scores``: finished columns, from one table or from a launcher's thousands."""
+"""Joining finished columns to a detection file, from one table or from a launcher's thousands."""
 
 from __future__ import annotations
 
@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from hetdex_cnn.aliases import Array
-from hetdex_cnn.column_names import DEE_MEAN, PROBABILITY, SCORE
+from hetdex_cnn.column_names import DEE_MEAN, PROBABILITY, PROBABILITY_FIT, SCORE
 from hetdex_cnn.errors import InputError
 from hetdex_cnn.provenance import UNKNOWN, model_facts, provenance
 from hetdex_cnn.scores.annotation import Annotation
 from hetdex_cnn.scores.tables import SAME, Scores, drop_partial_probability
-from hetdex_cnn.summary import Summary
+from hetdex_cnn.simulation_mark import require_same_sky
+from hetdex_cnn.summary import Note, Summary
 from hetdex_cnn.survey.detections import DetectionFile, require_some
 from hetdex_cnn.util.arrays import blocks, first_few, match, run_starts
 
@@ -28,14 +29,14 @@ class _Join:
         self._at, used = np.empty(n, np.int32), np.zeros(len(table.detectid), bool)
         self._shots: list[tuple[Array, Array]] = []
         for part in blocks(n, _BLOCK):
-            known = file.read(
+            keys = file.read(
                 [name for name in ("detectid", "shotid") if name in file.columns], self._rows(part)
             )
-            self._at[part] = at = match(known["detectid"], table.detectid)
+            self._at[part] = at = match(keys["detectid"], table.detectid)
             used[at[at >= 0]] = True
-            if "shotid" in known:
-                starts = run_starts(known["shotid"])
-                self._shots.append((starts, known["shotid"][starts]))
+            if "shotid" in keys:
+                starts = run_starts(keys["shotid"])
+                self._shots.append((starts, keys["shotid"][starts]))
         require_some(used, table.detectid, f"the selected rows of {file.path}")
         self.unused = int(np.count_nonzero(~used))
 
@@ -53,9 +54,9 @@ class _Join:
         shots: set[int] = set()
         covered: set[int] = set()
         for part, (starts, shotid) in zip(blocks(len(self._at), _BLOCK), self._shots, strict=False):
-            known = (self._at[part] >= 0) | ~np.isnan(score[self._rows(part)])
+            is_covered = (self._at[part] >= 0) | ~np.isnan(score[self._rows(part)])
             shots.update(shotid.tolist())
-            covered.update(shotid[np.logical_or.reduceat(known, starts)].tolist())
+            covered.update(shotid[np.logical_or.reduceat(is_covered, starts)].tolist())
         return sorted(shots - covered)
 
     def compare(self, stored: Array, offered: Array) -> tuple[int, int]:
@@ -68,34 +69,49 @@ class _Join:
         return agree, differ
 
 
-def _take_scores(annotation: Annotation, join: _Join, table: Scores, facts: dict[str, Any]) -> None:
+def _take_scores(annotation: Annotation, join: _Join, table: Scores, made_by: dict[str, Any]) -> None:
     old = annotation.record.get(SCORE, {})
-    unnamed = UNKNOWN in (facts["model_sha256"], old.get("model_sha256"))
-    agree, differ = join.compare(annotation[SCORE], table.columns[SCORE]) if unnamed else (0, 0)
+    unnamed = UNKNOWN in (made_by["model_sha256"], old.get("model_sha256"))
+    agree, differ = join.compare(annotation.column(SCORE), table.columns[SCORE]) if unnamed else (0, 0)
     # A table that cannot name its model shows, where it repeats stored scores, that it is the same one.
     if agree and not differ:
-        facts |= model_facts(old)
-    elif not annotation.is_model(facts):
-        annotation.change_model(facts)
-    if PROBABILITY in table.columns:
-        scored = ~np.isnan(annotation[SCORE])
-        if sum(np.count_nonzero(scored[rows]) for rows, _ in join) < np.count_nonzero(scored):
-            drop_partial_probability(table.columns)
+        made_by |= model_facts(old)
+    elif not annotation.is_model(made_by):
+        annotation.change_model(made_by)
+    per_row = {name: values for name, values in table.columns.items() if name != PROBABILITY}
+    scores_record = {key: value for key, value in made_by.items() if key != PROBABILITY_FIT}
     for rows, at in join:
-        annotation.put_scores(rows, {name: values[at] for name, values in table.columns.items()}, facts)
+        annotation.put_scores(rows, {name: values[at] for name, values in per_row.items()}, scores_record)
+    if PROBABILITY in table.columns:
+        _take_probability(annotation, join, table, made_by)
 
 
-def _take_dee(annotation: Annotation, join: _Join, table: Scores, facts: dict[str, Any]) -> None:
+def _take_probability(annotation: Annotation, join: _Join, table: Scores, made_by: dict[str, Any]) -> None:
+    """``cnn_prob`` is one estimate for a whole file, so a table's is taken for all its scores or for none."""
+    score = annotation.column(SCORE)
+    probability = np.full(len(score), np.nan, np.float32)
+    is_covered = np.isnan(score)
+    for rows, at in join:
+        is_same = np.abs(score[rows] - table.columns[SCORE][at]) <= SAME
+        is_covered[rows[is_same]] = True
+        probability[rows[is_same]] = table.columns[PROBABILITY][at[is_same]]
+    if is_covered.all():
+        annotation.put(PROBABILITY, slice(None), probability, made_by)
+    else:
+        drop_partial_probability(table.columns)
+
+
+def _take_dee(annotation: Annotation, join: _Join, table: Scores, made_by: dict[str, Any]) -> None:
     values = table.columns[DEE_MEAN]
-    if differ := join.compare(annotation[DEE_MEAN], values)[1]:
+    if differ := join.compare(annotation.column(DEE_MEAN), values)[1]:
         if not annotation.overwrite:
             raise InputError(
-                f"{differ:,} rows already have another dee_mean. --overwrite replaces the whole column."
+                f"{differ:,} rows already have another dee_mean. `overwrite=True` replaces the whole column."
             )
         annotation.clear(DEE_MEAN)
     for rows, at in join:
-        known = ~np.isnan(values[at])
-        annotation.put(DEE_MEAN, rows[known], values[at[known]], facts)
+        has_value = ~np.isnan(values[at])
+        annotation.put(DEE_MEAN, rows[has_value], values[at[has_value]], made_by)
 
 
 def take_finished(
@@ -105,24 +121,27 @@ def take_finished(
     tables: list[Scores],
     summary: Summary,
 ) -> None:
+    """Put score tables into the annotation of a file's ``selected`` rows, or of all."""
     for table in tables:
-        table.require_same_sky(file.simulated, file.path)
+        require_same_sky("These scores", bool(table.facts.get("simulated")), file.path, file.simulated)
         join = _Join(file, selected, table)
-        facts = {**provenance({}, simulated=file.simulated), **table.facts}
+        made_by = {**provenance({}, simulated=file.simulated), **table.facts}
         if join.unused:
             kind = next(iter(table.columns))
-            summary.notes.append(f"{join.unused:,} ids with a {kind} are not among the file's selected rows")
-        if DEE_MEAN in table.columns:
-            _take_dee(annotation, join, table, facts)
             summary.notes.append(
-                f"{np.count_nonzero(~np.isnan(annotation[DEE_MEAN])):,} rows have a dee_mean"
+                Note(f"{join.unused:,} ids with a {kind} are not among the file's selected rows")
+            )
+        if DEE_MEAN in table.columns:
+            _take_dee(annotation, join, table, made_by)
+            summary.notes.append(
+                Note(f"{np.count_nonzero(~np.isnan(annotation.column(DEE_MEAN))):,} rows have a dee_mean")
             )
             continue
-        _take_scores(annotation, join, table, facts)
-        summary.model = facts["model"]
-        if absent := join.absent_shots(annotation[SCORE]):
+        _take_scores(annotation, join, table, made_by)
+        summary.model = made_by["model"]
+        if absent := join.absent_shots(annotation.column(SCORE)):
             summary.notes.append(
-                f"{len(absent):,} shots have no scores in the tables: {first_few(absent, 100)}"
+                Note(f"{len(absent):,} shots have no scores in the tables: {first_few(absent, 100)}")
             )
             if table.parts > 1:
                 summary.missing += map(str, absent)

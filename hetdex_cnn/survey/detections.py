@@ -1,23 +1,23 @@
-"""Detection files, one by one and as a survey of several releases."""
+"""One detection file: its detections, their fibres, and the provenance of our columns."""
 
 from __future__ import annotations
 
+import fcntl
 import functools
 import json
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from hetdex_cnn.aliases import Array
-from hetdex_cnn.errors import InputError
-from hetdex_cnn.hdf5.files import is_simulated, open_hdf5, read_rows, require_table, scan
+from hetdex_cnn.errors import FileInUseError, InputError
+from hetdex_cnn.hdf5.files import require_columns
 from hetdex_cnn.hdf5.lookup import RowFinder
+from hetdex_cnn.hdf5.ranges import RangeFile, Ranges
 from hetdex_cnn.provenance import RECORD, require_known_format
 from hetdex_cnn.tableio.where import Condition
+from hetdex_cnn.util.arrays import expand
 
 FIBER_COLUMNS = ("multiframe", "fiber_id", "expnum", "fibnum", "wavein", "weight")
 HDR3_SN_FACTOR = np.float32(1.07)
@@ -29,64 +29,100 @@ def has_inflated_sn(detectid: Array, amp: Array, fibnum: Array) -> Array:
     return (detectid // 10**9 == 3) & ((low & (fibnum <= 12)) | (high & (fibnum >= 101)))
 
 
-class DetectionFile:
-    """``/Detections`` and ``/Fibers`` of an open PyTables file."""
+class DetectionFile(RangeFile):
+    """``/Detections`` and ``/Fibers``, from a path or an open PyTables file. Close it, or use ``with``.
 
-    def __init__(self, h5: Any) -> None:
-        self.h5, self.path = h5, Path(h5.filename)
-        self.table = require_table(h5, "/Detections", ["detectid"])
-        self.columns: list[str] = list(self.table.colnames)
-        self.simulated = is_simulated(h5)
+    Like any reader of HDF5, it holds a shared lock that keeps writers out. A worker, whose parent holds
+    that lock, passes ``lock=False``.
+    """
+
+    #: The table that lists the detections.
+    where = "/Detections"
+
+    def __init__(self, source: Any, *, lock: bool = True) -> None:
+        if not getattr(source, "isopen", True):
+            raise InputError(f"{source.filename} has been closed.")
+        self._takes_lock = lock and not hasattr(source, "isopen")  # an open file has its own
+        super().__init__(source)
+        self.name = str(self.path)
+
+    def _before_reading(self) -> None:
+        if not self._takes_lock:
+            return
+        try:
+            fcntl.flock(self.fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            raise FileInUseError(
+                f"{self.path} is open for writing, here or in another program. Close it, or pass the handle."
+            ) from error
+        except OSError:
+            pass  # a file system without locks can still be read
+
+    def _open_tables(self) -> None:
+        self.detections = self.table(self.where, ["detectid"])
+        self.columns = list(self.detections.names)
 
     def __len__(self) -> int:
-        return int(self.table.nrows)
+        return self.detections.nrows
+
+    def __bool__(self) -> bool:
+        return True
 
     @property
     def record(self) -> dict[str, dict[str, Any]]:
         """The provenance of each column that we added."""
-        stored = getattr(self.table.attrs, RECORD, None)
+        stored = self.attribute(self.where, RECORD)
         try:
             record = {} if stored is None else json.loads(stored)
         except (ValueError, TypeError) as error:
             raise InputError(
                 f"{self.path}: the attribute {RECORD} of /Detections is damaged. Delete it, and annotate "
-                "again with --overwrite."
+                "again with `overwrite=True`."
             ) from error
-        require_known_format(record, self.path)
-        return {name: facts for name, facts in record.get("columns", {}).items() if name in self.columns}
+        require_known_format(record, self.path, "annotation")
+        return {name: made for name, made in record.get("columns", {}).items() if name in self.columns}
 
     @property
-    def facts(self) -> dict[str, Any]:
+    def score_provenance(self) -> dict[str, Any]:
         """The provenance of its scores, as a score table would give it."""
-        return {**self.record.get("cnn_score", {}), "simulated": self.simulated}
+        record = self.record
+        return {**record.get("cnn_prob", {}), **record.get("cnn_score", {}), "simulated": self.simulated}
+
+    facts = score_provenance  # TRANSITIONAL
+
+    def require_columns(self, names: Iterable[str]) -> None:
+        require_columns(self.columns, names, f"{self.path}: {self.where}")
 
     def read(self, names: Iterable[str], rows: Array | None = None) -> dict[str, Array]:
         """Columns of some rows, or of all. ``sn`` is the catalog's: corrected as hetdex_api corrects it."""
         names = list(names)
-        require_table(self.h5, "/Detections", names)
-        correct = "sn" in names and {"amp", "fibnum"} <= set(self.columns)
-        if rows is None:
-            pieces: Iterable[tuple[slice, Array]] = scan(self.table)
-        else:
-            needed = dict.fromkeys(names + ["detectid", "amp", "fibnum"] * correct)
-            pieces = [(slice(None), read_rows(self.table, rows, needed))]
-        out = {name: np.empty(len(self if rows is None else rows), self.table.dtype[name]) for name in names}
-        for block, values in pieces:
-            if correct:
-                inflated = has_inflated_sn(values["detectid"], values["amp"], values["fibnum"])
-                values["sn"][inflated] /= HDR3_SN_FACTOR
-            for name in names:
-                out[name][block] = values[name]
-        return out
+        self.require_columns(names)
+        if not names:
+            return {}
+        corrects_sn = "sn" in names and {"amp", "fibnum"} <= set(self.columns)
+        needed = list(dict.fromkeys([*names, "detectid", "amp", "fibnum"])) if corrects_sn else names
+        table, count = self.detections, len(self if rows is None else rows)
+        columns = {name: np.empty(count, table.dtype[name].newbyteorder("=")) for name in names}
+        pieces = table.scan(*needed) if rows is None else [(slice(None), table.read(rows, *needed))]
+        for block, stored in pieces:
+            if corrects_sn:
+                inflated = has_inflated_sn(stored["detectid"], stored["amp"], stored["fibnum"])
+                stored["sn"][inflated] /= HDR3_SN_FACTOR
+            for name, column in columns.items():
+                column[block] = stored[name]
+        return columns
 
-    def numbers(self, rows: Array | None = None, **fills: Any) -> dict[str, Array]:
-        """`read`, with each column in the type of its fill value, which it holds if the file lacks it."""
-        known = self.read([name for name in fills if name in self.columns], rows)
-        n = len(self if rows is None else rows)
-        return {
-            name: known[name].astype(fill.dtype, copy=False) if name in known else np.full(n, fill)
-            for name, fill in fills.items()
-        }
+    def numbers(self, names: Iterable[str], rows: Array) -> dict[str, Array]:
+        """`read`, of those of the columns that the file has."""
+        return self.read([name for name in names if name in self.columns], rows)
+
+    def _finder(self, column: str) -> RowFinder:
+        self.require_columns([column])
+        return RowFinder(self, self.where, self.detections, column)
+
+    @functools.cached_property
+    def _by_id(self) -> RowFinder:
+        return self._finder("detectid")
 
     def rows_of(self, detectid: Array) -> Array:
         """The first row that holds each id, or -1."""
@@ -94,96 +130,51 @@ class DetectionFile:
 
     def select(self, detectid: Array | None, shotid: Array | None, where: str | None) -> Array | None:
         """The rising rows that meet all that is given; None, for every row, if nothing is."""
-        condition = None if where is None else Condition(where, self.columns)
-        rows = None if detectid is None else np.sort(self._by_id.find(np.unique(detectid))[1])
+        rows = None
+        if detectid is not None:
+            rows = np.sort(self._by_id.find(np.unique(detectid))[1])
         if shotid is not None:
-            finder = RowFinder(require_table(self.h5, "/Detections", ["shotid"]), "shotid")
-            in_shots = np.sort(finder.find(np.unique(shotid))[1])
+            in_shots = np.sort(self._finder("shotid").find(np.unique(shotid))[1])
             rows = in_shots if rows is None else np.intersect1d(rows, in_shots)
-        if condition is None:
-            return rows
-        stored = {name.lower(): name for name in self.columns}
+        return rows if where is None else self._meeting(Condition(where, self.columns), rows)
 
-        def meets(values: Array) -> Array:
-            return np.flatnonzero(condition(lambda name: values[stored[name.lower()]]))
+    def _meeting(self, condition: Condition, rows: Array | None) -> Array:
+        """Those of the rows, or of all, whose stored values meet a condition."""
+        spelling = {name.lower(): name for name in self.columns}
+        names = {spelling[name.lower()] for name in condition.names}
+
+        def passing(columns: dict[str, Array]) -> Array:
+            return np.flatnonzero(condition(lambda name: columns[spelling[name.lower()]]))
 
         if rows is not None:
-            return rows[
-                meets(read_rows(self.table, rows, {stored[name.lower()] for name in condition.names}))
-            ]
-        return np.concatenate([np.empty(0, np.int64), *(b.start + meets(v) for b, v in scan(self.table))])
+            return rows[passing(self.detections.read(rows, *names))]
+        pieces = [block.start + passing(columns) for block, columns in self.detections.scan(*names)]
+        return np.concatenate([np.empty(0, np.int64), *pieces])
 
     @functools.cached_property
-    def _by_id(self) -> RowFinder:
-        return RowFinder(self.table, "detectid")
+    def fiber_table(self) -> Ranges:
+        return self.table("/Fibers", ["detectid", *FIBER_COLUMNS])
 
     @functools.cached_property
-    def fiber_table(self) -> Any:
-        return require_table(self.h5, "/Fibers", ["detectid", *FIBER_COLUMNS])
+    def fiber_finder(self) -> RowFinder:
+        return RowFinder(self, "/Fibers", self.fiber_table, "detectid")
 
-    @functools.cached_property
-    def _fibers_by_id(self) -> RowFinder:
-        return RowFinder(self.fiber_table, "detectid")
-
-    def fibers(self, detectid: Array) -> tuple[Array, Array]:
-        """For distinct, rising ids: how many fibres each has, and their rows of ``/Fibers``, id after id."""
-        which, rows = self._fibers_by_id.find(detectid)
-        return np.bincount(which, minlength=len(detectid)), read_rows(self.fiber_table, rows, FIBER_COLUMNS)
-
-
-@dataclass
-class Located:
-    """Detections, and where they are: an index into ``files`` and a row of that file, or -1 for both."""
-
-    files: Sequence[DetectionFile]
-    detectid: Array
-    file: Array
-    row: Array
-
-    def by_file(self) -> list[tuple[DetectionFile, Array]]:
-        """Each file that holds some of the detections, with their positions."""
-        positions = [np.flatnonzero(self.file == i) for i in range(len(self.files))]
-        return [(file, at) for file, at in zip(self.files, positions, strict=True) if len(at)]
-
-    @property
-    def simulated(self) -> bool:
-        return all(file.simulated for file in [file for file, _ in self.by_file()] or self.files)
-
-    @property
-    def absent_releases(self) -> list[str]:
-        """The detection files that would hold some of the ids, and are not among ``files``."""
-        digits = {3, 4, 5} & set(np.unique(self.detectid[self.file < 0] // 10**9).tolist())
-        held = {int(file.table[0]["detectid"]) // 10**9 for file in self.files if len(file)}
-        return [f"detect_hdr{digit}.h5" for digit in sorted(digits - held)]
-
-    def read(self, **fills: Any) -> dict[str, Array]:
-        """Columns by name, each holding its fill value (and of that type) where no file has it."""
-        out = {name: np.full(len(self.detectid), fill) for name, fill in fills.items()}
-        for file, at in self.by_file():
-            for name, values in file.numbers(self.row[at], **fills).items():
-                out[name][at] = values
-        return out
+    def fibers(self, detectid: Array) -> tuple[Array, dict[str, Array]]:
+        """How many fibres each id has; and the `FIBER_COLUMNS` of their rows of ``/Fibers``, id after id."""
+        distinct, back = np.unique(detectid, return_inverse=True)
+        which, rows = self.fiber_finder.find(distinct)
+        counts = np.bincount(which, minlength=len(distinct))
+        rows = rows[expand((np.cumsum(counts) - counts)[back], counts[back])]
+        return counts[back], self.fiber_table.read(rows, *FIBER_COLUMNS)
 
 
-def open_files(sources: Iterable[Any], stack: ExitStack) -> Iterator[DetectionFile]:
-    """Open paths or PyTables files one by one, as they are asked for. ``stack`` keeps them open."""
-    return (DetectionFile(stack.enter_context(open_hdf5(source))) for source in sources)
+class DetectionIndex(DetectionFile):
+    """hetdex_api's index of all releases. It lists detections, and has no fibres."""
+
+    where = "/DetectIndex"
 
 
-def locate(detectid: Array, files: Iterable[DetectionFile]) -> Located:
-    """Look ids up in one file after another, until all are found."""
-    found = Located([], detectid, np.full(len(detectid), -1, np.int8), np.full(len(detectid), -1))
-    for file in files:
-        left = np.flatnonzero(found.file < 0)
-        found.row[left] = file.rows_of(detectid[left])
-        found.file[left[found.row[left] >= 0]] = len(found.files)
-        found.files = [*found.files, file]
-        if (found.file >= 0).all():
-            break
-    return found
-
-
-def require_some(found: Array, detectid: Array, place: object) -> None:
+def require_some(is_there: Array, detectid: Array, place: object) -> None:
     """Refuse a list of ids of which none was found: that is the wrong place to look, not a gap in it."""
-    if len(detectid) and not found.any():
+    if len(detectid) and not is_there.any():
         raise InputError(f"None of the {len(detectid):,} ids (the first is {detectid[0]}) is in {place}.")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -16,6 +16,8 @@ from hetdex_cnn.util.arrays import blocks, match, take
 
 _TRACES_PER_READ = 512
 _FIBER_KEY = ("multiframe", "expnum", "fibidx")
+#: Rows of a detection file's ``/Fibers``: a structured array, or a dict of its columns.
+Fibers: TypeAlias = Any
 
 
 @dataclass
@@ -49,35 +51,30 @@ def _count_below(values: Array, at: Array, step: int, n: int, limit: Array) -> A
 class ShotFile(RangeFile):
     """One shot's ``/Data`` tables."""
 
-    def __init__(self, source: Any) -> None:
-        super().__init__(source)
-        try:
-            self._index = self.table("/Data/FiberIndex", [*_FIBER_KEY, "fiber_id"])
-            self._fibers = self.table("/Data/Fibers", ["trace", "wavelength"])
-            self._images = self.table("/Data/Images", ["multiframe", "expnum", "clean_image"])
-            self.shape = self._images.dtype["clean_image"].shape
-            if len(self.shape) != 2:
-                raise InputError(f"{self.path}: clean_image has shape {self.shape}, not that of an image.")
-        except BaseException:
-            self.close()
-            raise
+    def _open_tables(self) -> None:
+        self._index = self.table("/Data/FiberIndex", [*_FIBER_KEY, "fiber_id"])
+        self.fiber_table = self.table("/Data/Fibers", ["trace", "wavelength"])
+        self.image_table = self.table("/Data/Images", ["multiframe", "expnum", "clean_image"])
+        self.shape = self.image_table.dtype["clean_image"].shape
+        if len(self.shape) != 2:
+            raise InputError(f"{self.path}: clean_image has shape {self.shape}, not that of an image.")
 
-    def locate(self, fibers: Array) -> Spots:
+    def locate(self, fibers: Fibers) -> Spots:
         """Find rows of a detection file's ``/Fibers`` in this shot, as hetdex_api's ``get_image_xy`` does."""
         amplifier = _keys(fibers["multiframe"], fibers["expnum"])
         block = match(amplifier, self._blocks(fibers["multiframe"]))
         fiber, image = self._find_fibers(fibers, block), self._find_images(amplifier, block)
-        found = (fiber >= 0) & (fiber < self._fibers.nrows) & (image >= 0)
-        row, column = np.zeros(len(fibers)), np.zeros(len(fibers))
+        found = (fiber >= 0) & (fiber < self.fiber_table.nrows) & (image >= 0)
+        row, column = np.zeros(len(fiber)), np.zeros(len(fiber))
         wanted = np.flatnonzero(found)
         wanted = wanted[np.argsort(fiber[wanted])]
-        self._fibers.expect(fiber[wanted])
+        self.fiber_table.expect(fiber[wanted])
         for part in blocks(len(wanted), _TRACES_PER_READ):
             some = wanted[part]
             row[some], column[some] = self._pixel(fiber[some], fibers["wavein"][some].astype(float))
         found &= np.isfinite(row) & np.isfinite(column)
         y, x = (np.where(found, np.clip(at, -1e6, 1e6), 0).astype(np.int64) for at in (row, column))
-        self._images.expect(image[found])
+        self.image_table.expect(image[found])
         return Spots(fiber, image, y, x, found)
 
     # The survey's writer adds an image and its 112 fibres together. That order is used as a guess,
@@ -115,15 +112,15 @@ class ShotFile(RangeFile):
 
     @functools.cached_property
     def _all_images(self) -> Array:
-        return self._image_keys(np.arange(self._images.nrows))
+        return self._image_keys(np.arange(self.image_table.nrows))
 
     def _image_keys(self, rows: Array) -> Array:
         # The two columns lie megabytes apart. Small blocks let a compressed row be decoded just once.
-        if len(rows) > 8 and not self._images.is_raw:
+        if len(rows) > 8 and not self.image_table.is_raw:
             return np.concatenate([self._image_keys(rows[part]) for part in blocks(len(rows), 8)])
-        return _keys(*(self._images.read(rows, name)[name] for name in ("multiframe", "expnum")))
+        return _keys(*(self.image_table.read(rows, name)[name] for name in ("multiframe", "expnum")))
 
-    def _find_fibers(self, fibers: Array, block: Array) -> Array:
+    def _find_fibers(self, fibers: Fibers, block: Array) -> Array:
         fibidx = fibers["fibnum"].astype(np.int64) - 1
         wanted = _keys(fibers["multiframe"], fibers["expnum"], fibidx)
         rows = _within(np.where(block >= 0, block * FIBERS_PER_AMPLIFIER + fibidx, -1), self._index)
@@ -141,7 +138,7 @@ class ShotFile(RangeFile):
         return take(_keys(*(read[name] for name in _FIBER_KEY)), at, b""), take(read["fiber_id"], at, b"")
 
     def _find_images(self, amplifier: Array, block: Array) -> Array:
-        rows = _within(block, self._images)
+        rows = _within(block, self.image_table)
         distinct = np.unique(rows[rows >= 0])
         wrong = take(self._image_keys(distinct), match(rows, distinct), b"") != amplifier
         if wrong.any():
@@ -149,7 +146,7 @@ class ShotFile(RangeFile):
         return rows
 
     def _pixel(self, fiber: Array, wave: Array) -> tuple[Array, Array]:
-        table = self._fibers
+        table = self.fiber_table
         start, length = table.span(["trace", "wavelength"])
         buffer, at = table.fetch(fiber, start, length)
         kind, (n,) = table.dtype["wavelength"].base, table.dtype["wavelength"].shape
@@ -174,15 +171,15 @@ class ShotFile(RangeFile):
 
     def windows(self, image: Array, row: Array, column: Array, height: int, width: int) -> Array:
         """``clean_image`` about each pixel, as (n, height, width) float32, with zeros off the detector."""
-        kind, (n_rows, n_columns) = self._images.dtype["clean_image"].base, self.shape
+        kind, (n_rows, n_columns) = self.image_table.dtype["clean_image"].base, self.shape
         top, left = np.clip(row - height // 2, -height, n_rows), column - width // 2
         # Each window is cut from one run of pixels, from its first corner to its last.
         corner, run = top * n_columns + left, (height - 1) * n_columns + width
         first = np.clip(corner, 0, n_rows * n_columns - 1)
         last = np.clip(corner + run, first + 1, n_rows * n_columns)
-        size, start = kind.itemsize, self._images.offset("clean_image")
+        size, start = kind.itemsize, self.image_table.offset("clean_image")
         margin = (run + 2 * (n_columns + width)) * size
-        buffer, at = self._images.fetch(image, start + first * size, (last - first) * size, margin)
+        buffer, at = self.image_table.fetch(image, start + first * size, (last - first) * size, margin)
         lines = at_every_byte(buffer, np.dtype((np.void, width * size)))
         picked = lines[(at + (corner - first) * size)[:, None] + np.arange(height) * (n_columns * size)]
         pixels = picked.view(kind).reshape(len(image), height, width)
@@ -197,7 +194,7 @@ class ShotFile(RangeFile):
 
     def wavelengths(self, fiber: Array, wave: Array, width: int) -> Array:
         """``im_wave``: ``width`` wavelengths about the first at or above ``wave``; zeros off the detector."""
-        grid = self._fibers.read(fiber, "wavelength")["wavelength"]
+        grid = self.fiber_table.read(fiber, "wavelength")["wavelength"]
         above = grid >= wave[:, None]
         columns = above.argmax(axis=1)[:, None] - width // 2 + np.arange(width)
         on = (columns >= 0) & (columns < grid.shape[1]) & above.any(axis=1, keepdims=True)

@@ -1,8 +1,11 @@
-"""The stretch of each 1D spectrum around its line, read without the rest of the 50 kB row."""
+"""Tables of 1D spectra. Only what is asked for is read of their rows, which are up to 50 kB long."""
 
 from __future__ import annotations
 
+import functools
+import os
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 
@@ -11,26 +14,67 @@ from hetdex_cnn.errors import InputError
 from hetdex_cnn.hdf5.lookup import RowFinder
 from hetdex_cnn.hdf5.ranges import RangeFile, at_every_byte
 from hetdex_cnn.survey.constants import SPECTRUM_WAVE
-from hetdex_cnn.util.arrays import blocks, match
+from hetdex_cnn.survey.paths import package_folders, root_above
+from hetdex_cnn.util.arrays import blocks
 
 #: Bins of 2 Å: 50 Å on each side of the line.
 BINS = 50
-#: Each table of spectra, and its column. Their units differ, so one map never mixes them.
+#: Each table of spectra, and its column. The first is per 2 Å bin and uncorrected, the second per Å and
+#: corrected, so one map never mixes them.
 TABLES = {"Spectra": "spec1d", "Spec1D": "spec1D"}
 _ROWS_AT_ONCE = 8192
+
+
+def has_spectra(file: RangeFile) -> bool:
+    return any(name in file for name in TABLES)
+
+
+def _find_correction(detections: Path) -> Path | None:
+    """``wdcor.txt``: beside the detection file, as in the public release, or in a checkout of hetdex_api."""
+    checkouts = [
+        root_above(detections) / "hetdex_api",
+        *(home.parent for home in package_folders("hetdex_api")),
+    ]
+    folders = [detections.parent, *(checkout / "known_issues" / "hdr3" for checkout in checkouts)]
+    return next((path for folder in folders if os.path.isfile(path := folder / "wdcor.txt")), None)
 
 
 class Spectra:
     """``/Spectra`` of a detection file, or ``/Spec1D`` of stored cutouts."""
 
     def __init__(self, file: RangeFile) -> None:
-        kind = next((name for name in TABLES if name in file.h5), None)
+        kind = next((name for name in TABLES if name in file), None)
         if kind is None:
             raise InputError(f"{file.path} has no /Spectra or /Spec1D table.")
-        self.kind, self._file, self._column = kind, file, TABLES[kind]
+        self.kind, self.path = kind, file.path
+        self._file, self._column = file, TABLES[kind]
         self._table = file.table(f"/{kind}", ["detectid", self._column])
         if self._table.dtype[self._column].shape != SPECTRUM_WAVE.shape:
             raise InputError(f"{file.path}: {self._column} is not on the survey's grid of 1,036 bins.")
+
+    @functools.cached_property
+    def _correction(self) -> Array | None:
+        """What hetdex_api divides spectra by, from hdr3 on. None if it is called for and cannot be found."""
+        first_ids = self._ids(np.arange(min(1, self._table.nrows)))
+        if self.kind == "Spec1D" or self._file.simulated or not np.any(first_ids >= 3 * 10**9):
+            return np.ones(len(SPECTRUM_WAVE))
+        path = _find_correction(self.path)
+        factors = None if path is None else np.genfromtxt(path, usecols=1)[-len(SPECTRUM_WAVE) :]
+        if factors is not None and not (factors.shape == SPECTRUM_WAVE.shape and np.all(factors > 0)):
+            raise InputError(f"{path} does not have a factor for each of the 1,036 bins.")
+        return factors
+
+    @property
+    def lacks_correction(self) -> bool:
+        return self._correction is None
+
+    def calibrated(self, rows: Array) -> tuple[Array, Array]:
+        """Fluxes and errors, each (n, 1036), as hetdex_api's ``get_spectrum`` gives them: per Å."""
+        names = [name for name in (self._column, f"{self._column}_err") if name in self._table.names]
+        flux, *error = self._table.read(rows, *names).values()
+        divisor = (2 if self.kind == "Spectra" else 1) * (1 if self.lacks_correction else self._correction)
+        divisor = np.float32(divisor)
+        return flux / divisor, error[0] / divisor if error else np.full(flux.shape, np.nan)
 
     def _ids(self, rows: Array) -> Array:
         return self._table.read(rows, "detectid")["detectid"].astype(np.int64)
@@ -41,11 +85,12 @@ class Spectra:
         wrong = rows < 0
         wrong[~wrong] = self._ids(rows[~wrong]) != detectid[~wrong]
         if wrong.any():
-            finder = RowFinder(self._file.library_table(f"/{self.kind}"), "detectid")
-            everything = np.arange(self._table.nrows)
-            ids = detectid[wrong]
-            rows[wrong] = finder.first(ids) if finder.is_indexed else match(ids, self._ids(everything))
+            rows[wrong] = self._finder.first(detectid[wrong])
         return rows
+
+    @functools.cached_property
+    def _finder(self) -> RowFinder:
+        return RowFinder(self._file, f"/{self.kind}", self._table, "detectid")
 
     def around(self, rows: Array, wave: Array, done: Callable[[int], None]) -> Array:
         """(n, 50) float32, with the bin nearest ``wave`` at index 25.

@@ -51,6 +51,10 @@ class FinishedWork:
     def _path(self, key: object) -> Path:
         return self.folder / f"{fingerprint(VERSION, key)[:32]}.npz"
 
+    def exists(self) -> bool:
+        """Whether an earlier run left any pieces."""
+        return self.folder.is_dir()
+
     def get(self, key: object) -> dict[str, Array] | None:
         self._asked.add(self._path(key))
         try:

@@ -24,7 +24,7 @@ _readers: dict[tuple[Any, Callable], Any] = {}
 
 def _reader(owner: Any, kind: Callable[[Any], Reader]) -> Reader:
     for key in [key for key in _readers if not key[0].isopen]:
-        getattr(_readers.pop(key), "close", lambda: None)()
+        _readers.pop(key).close()
     handle = getattr(owner, "hdfile", owner)
     if not getattr(handle, "isopen", False):
         raise InputError(f"Expected an open Detections or Fibers of hetdex_api, not {owner!r:.80}.")
@@ -34,19 +34,41 @@ def _reader(owner: Any, kind: Callable[[Any], Reader]) -> Reader:
 
 
 def get_2Dimage(detectid: int, detects: Any, fibers: Any, width: int = 100, height: int = 50) -> Array:
-    """A drop-in for ``hetdex_tools.get_spec2D.get_2Dimage``: the weighted sum of a detection's fibres.
+    """The weighted sum of a detection's fibres: a drop-in for ``hetdex_tools.get_spec2D.get_2Dimage``.
 
-    ``detects`` and ``fibers`` are hetdex_api's ``Detections`` and ``Fibers``, which stay as they are.
-    The result is a float64 array of shape (height, width). As upstream, a detection with no fibre rows
-    gives zeros. A fibre that is not in the shot raises `InputError`, even where upstream would have
-    cut the same amplifier of the wrong shot.
+    A fibre that is not in the shot raises `InputError`, even where upstream would have cut the same
+    amplifier of the wrong shot.
+
+    Parameters
+    ----------
+    detectid
+        The detection.
+    detects, fibers
+        hetdex_api's ``Detections`` and ``Fibers``, or their files open in PyTables. They stay as they are.
+    width, height
+        The columns (along wavelength) and rows of the image.
+
+    Returns
+    -------
+    numpy.ndarray
+        float64, of shape (height, width). As upstream, a detection with no fibre rows gives zeros.
+
+    Examples
+    --------
+    >>> import tables
+    >>> with (
+    ...     tables.open_file("demo/hdr3/detect/detect_hdr3.h5") as detects,
+    ...     tables.open_file("demo/hdr3/reduction/data/20200101v001.h5") as fibers,
+    ... ):
+    ...     hetdex_cnn.get_2Dimage(3000000007, detects, fibers, width=100, height=9).shape
+    (9, 100)
     """
     ids = as_ids(np.reshape(detectid, 1), "detectid")
     counts, rows = _reader(detects, DetectionFile).fibers(ids)
     shot = _reader(fibers, ShotFile)
-    found = cut(shot, ids, counts, rows, Request(height, width))
-    if counts[0] and found.status[0] & Status.MISSING.value:
+    cutouts = cut(shot, ids, counts, rows, Request(height, width))
+    if counts[0] and cutouts.status[0] & Status.MISSING.value:
         raise InputError(
             f"A fibre or image of detection {ids[0]} is not in {shot.path}. Is it the right shot?"
         )
-    return found.images[0].astype(np.float64)
+    return cutouts.images[0].astype(np.float64)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import zipfile
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -12,17 +13,27 @@ import numpy as np
 
 from hetdex_cnn import plugins
 from hetdex_cnn.aliases import Array, PathLike
+from hetdex_cnn.column_names import STATUS
 from hetdex_cnn.cutouts.inputs import open_source
 from hetdex_cnn.cutouts.stored import StoredCutouts
 from hetdex_cnn.hdf5.files import is_hdf5, open_hdf5
+from hetdex_cnn.hdf5.ranges import RangeFile
+from hetdex_cnn.model.folder import CARD
+from hetdex_cnn.model.locate import load_model
 from hetdex_cnn.provenance import RECORD
 from hetdex_cnn.scores.tables import model_columns
 from hetdex_cnn.status import MEANINGS, count_bits, usable
 from hetdex_cnn.survey.detections import DetectionFile
 from hetdex_cnn.tableio.read import read_table
+from hetdex_cnn.util.files import user_path
+
+Description = dict[str, Any]
+
+#: The parts of a model's card that are too long to read.
+_BULKY = ("curves", "split", "familiar", "files", "intervals")
 
 
-def _status(status: Array) -> dict[str, Any]:
+def _status_counts(status: Array) -> Description:
     counts = {f"{bit.value} ({MEANINGS[bit]})": n for bit, n in count_bits(status).items()}
     return {
         "scored": int(usable(status).sum()),
@@ -30,77 +41,100 @@ def _status(status: Array) -> dict[str, Any]:
     }
 
 
-def _model(path: PathLike) -> dict[str, Any]:
-    from hetdex_cnn.model.locate import load_model
-
-    model = load_model(path)
-    card = {
-        key: value
-        for key, value in model.card.items()
-        if key not in ("curves", "split", "familiar", "files", "intervals")
-    }
-    card["calibration"] = [
-        name for name in ("low", "high") if name in (card.get("calibration") or ())
-    ] or None
-    return {"kind": "model", **model.facts, "folds": len(model.networks), **card}
+def _model(name: PathLike) -> Description:
+    model = load_model(name)
+    card = {key: value for key, value in model.card.items() if key not in _BULKY}
+    calibration = card.get("calibration")
+    if calibration and "version" not in calibration:  # version 1 holds whole histograms
+        calibration = [regime for regime in ("low", "high") if regime in calibration]
+    return {"kind": "model", **model.facts, "folds": len(model.networks), **card, "calibration": calibration}
 
 
-def _hdf5(path: PathLike) -> dict[str, Any] | None:
+def _hdf5(path: Path) -> Description:
+    """With a ``kind`` if it is one of the survey's files; empty if it is not ours either."""
     with open_hdf5(path) as h5:
         tables = {node._v_pathname: int(node.nrows) for node in h5.walk_nodes("/", "Table")}
-        made = json.loads(getattr(h5.root._v_attrs, RECORD, "{}"))
-        if "/Detections" not in tables:
-            kind = "shot file" if "/Data" in h5 else None
-            return {"kind": kind, "tables": tables, "provenance": made} if kind or made else None
-        file = DetectionFile(h5)
-        out = {
+        is_shot = "/Data" in h5
+    if DetectionFile.where in tables:
+        return _detection_file(path, tables)
+    with RangeFile(path) as file:
+        record = json.loads(file.attribute("/", RECORD) or "{}")
+    if is_shot:
+        return {"kind": "shot file", "tables": tables, "provenance": record}
+    return {"tables": tables, "provenance": record} if record else {}
+
+
+def _detection_file(path: Path, tables: dict[str, int]) -> Description:
+    with DetectionFile(path) as file:
+        counts = _status_counts(file.read([STATUS])[STATUS]) if STATUS in file.record else {}
+        return {
             "kind": "detection file",
             "rows": len(file),
             "simulated": file.simulated,
             "tables": tables,
             "columns": file.columns,
+            **counts,
+            "provenance": file.record,
         }
-        if "cnn_status" in file.record:
-            out |= _status(file.read(["cnn_status"])["cnn_status"])
-        return {**out, "provenance": file.record}
 
 
-def _archive(path: PathLike) -> dict[str, Any] | None:
-    """A saved map, or Grad-CAM++ maps."""
-    import zipfile
+def _archive(path: Path) -> Description:
+    """A saved map, or Grad-CAM++ maps; empty for any other file."""
+    if zipfile.is_zipfile(path):
+        with np.load(path) as stored:
+            for key, kind in (("dee_map", "t-SNE map"), ("provenance", "Grad-CAM++ maps")):
+                if key in stored:
+                    record = json.loads(str(stored[key]))
+                    return {"kind": kind, "rows": len(stored["detectid"]), "provenance": record}
+    return {}
 
-    if not zipfile.is_zipfile(path):
-        return None
-    with np.load(path) as stored:
-        for key, kind in (("dee_map", "t-SNE map"), ("provenance", "Grad-CAM++ maps")):
-            if key in stored:
-                return {
-                    "kind": kind,
-                    "rows": len(stored["detectid"]),
-                    "provenance": json.loads(str(stored[key])),
-                }
-    return None
+
+def _cutouts(stored: StoredCutouts) -> Description:
+    with ExitStack() as stack:
+        stored.open(stack)
+        return {
+            "kind": "stored cutouts",
+            "rows": len(stored.detectid),
+            "shape": list(stored.shape),
+            "holds": ["images", *sorted(stored.holds)],
+            "simulated": stored.simulated,
+        }
+
+
+def _table(path: Path) -> Description:
+    table = read_table(path)
+    scores = model_columns(table)
+    counts = _status_counts(scores[STATUS]) if scores else {}
+    record = table.meta if "package_version" in table.meta else {}
+    return {"kind": "table", "rows": len(table.ids()), "columns": table.names, **counts, "provenance": record}
 
 
 def info(path: PathLike) -> dict[str, Any]:
-    """Describe a detection file, shot file, stored cutouts, table, saved map or model."""
-    named = os.fspath(path) in plugins.registered(plugins.MODELS) and not os.path.exists(path)
-    if named or any(Path(path).glob("*.pth")):
+    """Describe a file or a model.
+
+    Parameters
+    ----------
+    path
+        A detection file, shot file, stored cutouts, table, saved map, or a model's name or folder.
+
+    Returns
+    -------
+    dict
+        Its ``kind`` and, as far as they apply, its ``rows``, ``columns``, counts of ``status``, and
+        ``provenance``.
+
+    Examples
+    --------
+    >>> hetdex_cnn.info("demo/hdr3/detect/detect_hdr3.h5")["kind"]
+    'detection file'
+    """
+    if os.fspath(path) in plugins.registered(plugins.MODELS) and not os.path.exists(path):
         return _model(path)
-    out = (_hdf5(path) if is_hdf5(path) else _archive(path)) or {}
-    if out.get("kind"):
-        return out
-    if isinstance(stored := open_source(path), StoredCutouts):
-        with ExitStack() as stack:
-            stored.open(stack)
-            facts = {
-                "rows": len(stored.detectid),
-                "shape": list(stored.shape),
-                "holds": ["images", *sorted(stored.holds)],
-            }
-        return {**out, "kind": "stored cutouts", **facts, "simulated": stored.simulated}
-    table = read_table(path)
-    scores = model_columns(table)
-    counts = _status(scores["cnn_status"]) if scores else {}
-    made = table.meta if "package_version" in table.meta else {}
-    return {"kind": "table", "rows": len(table.ids()), "columns": table.names, **counts, "provenance": made}
+    path = user_path(path)
+    if (path / CARD).is_file() or any(path.glob("*.pth")):
+        return _model(path)
+    description = _hdf5(path) if is_hdf5(path) else _archive(path)
+    if "kind" in description:
+        return description
+    stored = open_source(path).own_cutouts
+    return _table(path) if stored is None else _cutouts(stored) | description

@@ -5,135 +5,238 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array, PathLike, Progress, no_progress
+from hetdex_cnn.aliases import Array, Ids, Input, PathLike, Progress, Shots, no_progress
 from hetdex_cnn.column_names import SCORE, STATUS
 from hetdex_cnn.cutouts.batch import HEIGHT, WIDTH, Cutouts, centre
 from hetdex_cnn.cutouts.inputs import select
 from hetdex_cnn.cutouts.selection import Selection
 from hetdex_cnn.cutouts.stored import ROWS_PER_TASK, native_pixels
 from hetdex_cnn.cutouts.stored_arrays import as_images
+from hetdex_cnn.cutouts.stream import Columns
+from hetdex_cnn.model.ensemble import ModelLike
 from hetdex_cnn.model.inputs import require_size
 from hetdex_cnn.model.locate import load_model
 from hetdex_cnn.provenance import provenance
-from hetdex_cnn.scores.extra_columns import load_columns
-from hetdex_cnn.scores.run import Run, catalog_columns, choose_model, is_chosen, note_drift
+from hetdex_cnn.scores.extra_columns import ExtraColumns, load_columns
+from hetdex_cnn.scores.run import RunOptions, choose_model, estimate_column, note_drift, score_targets
 from hetdex_cnn.summary import Summary
 from hetdex_cnn.tableio.write import write_table
 from hetdex_cnn.util.arrays import blocks
 from hetdex_cnn.util.resume import FinishedWork
 from hetdex_cnn.workflows.outputs import check_table_output
 
+if TYPE_CHECKING:
+    from astropy.table import Table
+
 log = logging.getLogger(__name__)
 
 
 def score_cutouts(
-    images: Any, model: Any = None, *, device: str | None = None, jobs: int | None = None
+    images: Any, model: ModelLike | None = None, *, device: str | None = None, jobs: int | None = None
 ) -> Array:
-    """Scores of cutouts in memory: (..., 9, width) to float32 (...), with NaN for an unusable one.
+    """Score cutouts that are in memory.
 
-    ``images`` is whatever get_spec2D returns, in any float type or byte order: an array, a masked
-    array, a torch tensor or a list; or a `Cutouts`. The line is at the centre, and a taller or wider
-    image is cropped about it. A masked pixel in that window makes the cutout unusable.
+    Parameters
+    ----------
+    images
+        Of shape (..., 9, width), as get_spec2D returns them, in any float type or byte order: an array, a
+        masked array, a torch tensor or a list. Or a `Cutouts`. The line is at the centre, and a taller or
+        wider image is cropped about it. A masked pixel in that window makes the cutout unusable.
+    model
+        A registered name, a model's folder or a `Model`. `load_model` says which is the default.
+    device
+        A torch device, such as ``"cuda"``. The default is the CPU.
+    jobs
+        The cores to use. The default is all that the allocation allows.
+
+    Returns
+    -------
+    numpy.ndarray
+        float32, of shape (...), with NaN for an unusable cutout.
+
+    Examples
+    --------
+    >>> noise = np.random.default_rng(0).normal(size=(5, 9, 100))
+    >>> hetdex_cnn.score_cutouts(noise, "synthetic").shape
+    (5,)
     """
     if isinstance(images, Cutouts):
         return load_model(model, device=device, simulated=images.simulated).predict(images, jobs)[0]
     array = as_images(images)
     require_size(*array.shape[-2:])
-    chosen, array = load_model(model, device=device), centre(array, HEIGHT, WIDTH)
+    chosen = load_model(model, device=device)
+    array = centre(array, HEIGHT, WIDTH)
     stack = array.reshape(-1, *array.shape[-2:])
-    out = np.empty(len(stack), np.float32)
+    scores = np.empty(len(stack), np.float32)
     for part in blocks(len(stack), 4 * ROWS_PER_TASK):
         pixels = native_pixels(stack[part], HEIGHT, WIDTH)
-        out[part] = chosen.predict(
-            Cutouts(np.arange(len(pixels)), pixels, np.zeros(len(pixels), np.int32)), jobs
-        )[0]
-    return out.reshape(array.shape[:-2])[()]
+        batch = Cutouts(np.arange(len(pixels)), pixels, np.zeros(len(pixels), np.int32))
+        scores[part] = chosen.predict(batch, jobs)[0]
+    return scores.reshape(array.shape[:-2])[()]
 
 
 def _score(
-    source: Any, model: Any, selection: Selection, add: str | Iterable[str], device: str | None, **how: Any
-) -> tuple[Any, Summary]:
-    from astropy.table import Table
-
-    extras = load_columns(add)
-    with select(source, selection) as candidates:
-        chosen = choose_model(candidates, model, device)
-        for column in extras:
-            column.check(chosen, candidates.sn, is_chosen(selection), how["jobs"])
-        summary = Summary(model=chosen.name)
-        columns = Run(chosen, extras, **how)(candidates, summary)
-    columns |= catalog_columns(extras, chosen, columns[SCORE], candidates.sn)
+    source: Input, model: ModelLike | None, selection: Selection, extras: ExtraColumns, options: RunOptions
+) -> tuple[Columns, dict[str, Any], Summary]:
+    """The score table's columns and provenance, and the summary of the run."""
+    summary = Summary()
+    with select(source, selection) as targets:
+        chosen = choose_model(targets, model, options.device)
+        extras.check(chosen, targets.sn, selection.chooses_rows, options.jobs)
+        asked = {"source": source, **vars(selection), "add": extras.names or None}
+        record = provenance(asked, simulated=targets.simulated, **chosen.facts)
+        columns = {"detectid": targets.detectid.copy()}
+        columns |= score_targets(targets, chosen, extras.from_pixels, options, summary)
+        for column in extras.from_catalog:
+            estimate = estimate_column(column, chosen, targets, columns[SCORE], record)
+            columns[column.name] = estimate.values
+            record |= estimate.record
+            summary.notes += estimate.notes
     summary.tally(columns[STATUS])
     note_drift(summary)
-    options = {"source": source, **vars(selection), "add": [column.name for column in extras] or None}
-    facts = provenance(options, simulated=candidates.simulated, **chosen.facts)
-    return Table({"detectid": candidates.detectid.copy(), **columns}, meta=facts, copy=False), summary
+    return columns, record, summary
 
 
 def score(
-    source: Any,
-    model: Any = None,
-    detectid: Any = None,
+    source: Input,
+    model: ModelLike | None = None,
+    detectid: Ids = None,
     *,
+    shotid: Shots | None = None,
+    where: str | None = None,
+    root: PathLike | None = None,
+    shots: PathLike | None = None,
+    cutouts: Input = None,
+    selection: Selection | None = None,
     add: str | Iterable[str] = (),
+    shares: Any = None,
     device: str | None = None,
     jobs: int | None = None,
     scheduler: str | None = None,
     progress: Progress = no_progress,
-    **selection: Any,
-) -> Any:
-    """An astropy Table of ``detectid``, ``cnn_score`` and ``cnn_status``, for each selected id in order.
+) -> Table:
+    """Score detections, and return the table.
 
     Parameters
     ----------
     source
-        A detection file (a path, or open in PyTables), stored cutouts, a catalog, an array of ids, or
-        hetdex_api's ``Detections``, whose current selection is scored.
+        A detection file (a path, or open in PyTables), stored cutouts, a catalog, ids, or hetdex_api's
+        ``Detections``, whose current selection is taken.
     model
-        As for `load_model`.
-    detectid, **selection
-        The fields of `Selection`.
+        A registered name, a model's folder or a `Model`. `load_model` says which is the default.
+    detectid, shotid, where, root, shots, cutouts, selection
+        Which rows to take, and where their pixels lie: see `Selection`.
     add
         Further columns: ``"prob"``, ``"uncertainty"``, or a plugin's.
+    shares
+        Pins the real share behind ``"prob"``, which is otherwise fitted to these rows: an earlier table,
+        annotated file or release; a number; or ``"calibration"``.
     device
-        A torch device, such as ``"cuda"``.
+        A torch device, such as ``"cuda"``. The default is the CPU.
     jobs
         The cores to use. The default is all that the allocation allows.
     scheduler
-        The address of a Dask scheduler, whose workers then cut the pixels.
+        The address of a Dask scheduler, whose workers then do the work.
     progress
         Called with the rows done and the total.
+
+    Returns
+    -------
+    astropy.table.Table
+        ``detectid``, ``cnn_score``, ``cnn_status`` and the added columns, for each selected id in order.
+        Its ``meta`` is the provenance.
+
+    Examples
+    --------
+    >>> scores = hetdex_cnn.score([3000000007, 5000000003], root="demo")
+    >>> scores.colnames
+    ['detectid', 'cnn_score', 'cnn_status']
     """
-    how = {"jobs": jobs, "scheduler": scheduler, "progress": progress}
-    table, summary = _score(source, model, Selection(detectid, **selection), add, device, **how)
+    from astropy.table import Table
+
+    selection = Selection.of(
+        selection, detectid=detectid, shotid=shotid, where=where, root=root, shots=shots, cutouts=cutouts
+    )
+    options = RunOptions(device, jobs, scheduler, progress)
+    columns, record, summary = _score(source, model, selection, load_columns(add, shares), options)
     for note in summary.notes:
-        log.warning("%s", note.removeprefix("warning: "))
-    return table
+        log.log(note.level, "%s", note)
+    return Table(columns, meta=record, copy=False)
 
 
 def write_scores(
-    source: Any,
+    source: Input,
     output: PathLike,
-    model: Any = None,
+    model: ModelLike | None = None,
     *,
+    detectid: Ids = None,
+    shotid: Shots | None = None,
+    where: str | None = None,
+    root: PathLike | None = None,
+    shots: PathLike | None = None,
+    cutouts: Input = None,
+    selection: Selection | None = None,
     add: str | Iterable[str] = (),
+    shares: Any = None,
     overwrite: bool = False,
     device: str | None = None,
     jobs: int | None = None,
     scheduler: str | None = None,
     progress: Progress = no_progress,
-    **selection: Any,
 ) -> Summary:
-    """`score`, written in the format of ``output``'s extension. A killed run resumes where it stopped."""
-    start, path = time.monotonic(), check_table_output(output, overwrite, [source, *selection.values()])
-    kept = FinishedWork(path)
-    how = {"kept": kept, "jobs": jobs, "scheduler": scheduler, "progress": progress}
-    table, summary = _score(source, model, Selection(**selection), add, device, **how)
-    write_table(table, path)
-    kept.discard()
+    """Score detections as `score` does, and write the table. A killed run resumes where it stopped.
+
+    Parameters
+    ----------
+    source
+        A detection file (a path, or open in PyTables), stored cutouts, a catalog, ids, or hetdex_api's
+        ``Detections``, whose current selection is taken.
+    output
+        The table to write, in the format of its extension.
+    model
+        A registered name, a model's folder or a `Model`. `load_model` says which is the default.
+    detectid, shotid, where, root, shots, cutouts, selection
+        Which rows to take, and where their pixels lie: see `Selection`.
+    add
+        Further columns: ``"prob"``, ``"uncertainty"``, or a plugin's.
+    shares
+        Pins the real share behind ``"prob"``, which is otherwise fitted to these rows: an earlier table,
+        annotated file or release; a number; or ``"calibration"``.
+    device
+        A torch device, such as ``"cuda"``. The default is the CPU.
+    overwrite
+        Replace ``output`` if it exists.
+    jobs
+        The cores to use. The default is all that the allocation allows.
+    scheduler
+        The address of a Dask scheduler, whose workers then do the work.
+    progress
+        Called with the rows done and the total.
+
+    Returns
+    -------
+    Summary
+        Counts of the selected rows, and notes on the run.
+
+    Examples
+    --------
+    >>> path = "demo/hdr3/detect/detect_hdr3.h5"
+    >>> hetdex_cnn.write_scores(path, "one_shot.fits", shotid=20200101001).complete
+    True
+    """
+    start = time.monotonic()
+    selection = Selection.of(
+        selection, detectid=detectid, shotid=shotid, where=where, root=root, shots=shots, cutouts=cutouts
+    )
+    path = check_table_output(output, overwrite, [source, selection, shares])
+    saved = FinishedWork(path)
+    options = RunOptions(device, jobs, scheduler, progress, saved)
+    columns, record, summary = _score(source, model, selection, load_columns(add, shares), options)
+    write_table(columns, path, record)
+    saved.discard()
     summary.seconds = time.monotonic() - start
     return summary

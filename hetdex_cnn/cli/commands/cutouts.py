@@ -16,7 +16,7 @@ from hetdex_cnn.cli import console, options
 @click.option("--height", "-dy", type=int, default=9, show_default=True, help="Rows, across the fibres.")
 @options.together(options.jobs, options.scheduler, options.common)
 def command(**given: Any) -> None:
-    """Write /FiberImages as get_spec2D does."""
+    """Write /FiberImages and /Spec1D as get_spec2D does."""
     with console.progress_bar("rows") as progress:
         summary = hetdex_cnn.write_cutouts(progress=progress, **given)
     console.conclude(summary, "cut", given["output"])

@@ -11,21 +11,19 @@ import hetdex_cnn
 from hetdex_cnn.cli import options
 
 
-def _show(facts: dict[str, Any], indent: str = "") -> None:
-    for name, value in facts.items():
-        if isinstance(value, dict):
-            if value:
-                click.echo(f"{indent}{name}:")
-                _show(value, indent + "  ")
-        else:
-            text = (
-                " ".join(map(str, value))
-                if isinstance(value, list)
-                else f"{value:.4g}"
-                if isinstance(value, float)
-                else value
-            )
-            click.echo(f"{indent}{name}: {text}")
+def _as_text(value: Any) -> str:
+    if isinstance(value, list):
+        return " ".join(map(str, value))
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def _show(description: dict[str, Any], indent: str = "") -> None:
+    for name, value in description.items():
+        if not isinstance(value, dict):
+            click.echo(f"{indent}{name}: {_as_text(value)}")
+        elif value:
+            click.echo(f"{indent}{name}:")
+            _show(value, indent + "  ")
 
 
 @click.command("info")
@@ -34,8 +32,8 @@ def _show(facts: dict[str, Any], indent: str = "") -> None:
 @options.quiet
 def command(path: str, as_json: bool) -> None:
     """Say what a file or a model holds."""
-    facts = hetdex_cnn.info(path)
+    description = hetdex_cnn.info(path)
     if as_json:
-        click.echo(json.dumps(facts, indent=1, default=str))
+        click.echo(json.dumps(description, indent=1, default=str))
     else:
-        _show(facts)
+        _show(description)

@@ -11,7 +11,9 @@ from hetdex_cnn.cli import console, options
 
 
 @click.command("score")
-@options.together(options.source, options.table_output, options.model, options.selection, options.add)
+@options.together(
+    options.source, options.table_output, options.model, options.selection, options.add, options.shares
+)
 @options.together(options.jobs, options.device, options.scheduler, options.common)
 def command(**given: Any) -> None:
     """Write scores to a table, and leave the input as it is.
