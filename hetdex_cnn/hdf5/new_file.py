@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import errno
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -43,6 +45,7 @@ def new_hdf5(path: Path, record: Mapping[str, Any]) -> Iterator[tables.File]:
         if outcome.h5backtrace:
             raise outcome
     except tables.HDF5ExtError as error:
+        _avoid_crash_at_exit(tables.hdf5_version)
         number = hdf5_errno(error)
         raise OSError(number or errno.EIO, os.strerror(number) if number else CUT_SHORT) from None
     if len(text) > LONGEST_ATTRIBUTE:
@@ -50,3 +53,15 @@ def new_hdf5(path: Path, record: Mapping[str, Any]) -> Iterator[tables.File]:
 
         with guarded_file(path) as file, h5py.File(file, "r+") as reopened:
             reopened.attrs[RECORD] = text  # of variable length, which PyTables can read but not write
+
+
+def _avoid_crash_at_exit(hdf5_version: str) -> None:
+    """After a failed close, HDF5 before 1.14.6 closes the file again at exit, and crashes.
+
+    The C library runs its newest exit handler first. So we add one that ends the process there, with its
+    own status, once Python has finished its own cleaning up.
+    """
+    libc = ctypes.CDLL(None)
+    is_affected = [int(part) for part in re.findall(r"\d+", hdf5_version)[:3]] < [1, 14, 6]
+    if is_affected and hasattr(libc, "on_exit"):
+        libc.on_exit(libc._exit, None)
