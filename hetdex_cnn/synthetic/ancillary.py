@@ -13,6 +13,7 @@ from scipy.special import expit
 
 from hetdex_cnn.aliases import Array
 from hetdex_cnn.labels.votes import KEEP, THROWBACK, WORKFLOW
+from hetdex_cnn.provenance import SIMULATED_MARK
 from hetdex_cnn.survey.constants import redshift
 from hetdex_cnn.synthetic.sources import OII
 from hetdex_cnn.tableio.write import write_table
@@ -121,7 +122,7 @@ def _write_export(path: Path, candidates: Table, rng: np.random.Generator) -> No
     answers = np.where(rng.random(len(subject)) < keep[subject], KEEP, THROWBACK)
     with open(path, "w", newline="") as file:
         writer = csv.writer(file)
-        writer.writerow(_EXPORT_COLUMNS.split())
+        writer.writerow([*_EXPORT_COLUMNS.split(), SIMULATED_MARK])
         for i, (row, who, chance, answer) in enumerate(zip(subject, user, draw, answers, strict=True)):
             name, number = (f"not-logged-in-{who:08x}", "") if who % 10 == 0 else (f"simulated-{who}", who)
             workflow = (2, "Nearby VS Distant") if chance > 0.99 else (1, WORKFLOW)
@@ -130,5 +131,5 @@ def _write_export(path: Path, candidates: Table, rng: np.random.Generator) -> No
             when = "2024-01-01 00:00:00 UTC"
             writer.writerow(
                 [i + 1, name, number, f"{who:08x}", *workflow, 1.1, when, "", "", "{}"]
-                + [json.dumps(task), json.dumps(data), row + 1]
+                + [json.dumps(task), json.dumps(data), row + 1, 1]
             )

@@ -9,6 +9,7 @@ from __future__ import annotations
 import numpy as np
 
 from hetdex_cnn.aliases import Array
+from hetdex_cnn.instrument.psf import APERTURE
 from hetdex_cnn.synthetic import virus
 from hetdex_cnn.synthetic.scene import COLUMNS, ROW, STRENGTH, Scene, X
 
@@ -22,8 +23,8 @@ RIPPLED_SHARE, RIPPLE_HEIGHTS = 0.03, (1.0, 3.0)
 #: Continuum sources, and the range of their brightness in the decimal log of electrons a column.
 STARS_PER_ARCSEC2, STAR_BRIGHTNESS = 1.7e-3, (1.3, 2.8)
 
-#: The distances, in arcsec, at which a stamp may have a continuum source.
-_NEIGHBOURS = (1.0, 3.5)
+#: A star's wings raise the baseline of a spectrum this many arcsec away.
+_STAR_REACH = 7.5
 _ROW = ROW[:, None]
 
 
@@ -33,7 +34,7 @@ def _feature(scene: Scene, at: Array, pattern: Array, weakest: float = 1.5, stro
     A sharp feature can add little: were it stronger, the reduction would mask it or the catalog cut it.
     """
     scene.pattern[at] = pattern
-    scene.prior[at] = np.where((weakest < STRENGTH) & (strongest > STRENGTH), STRENGTH**-5, 0)
+    scene.prior[at] = np.where((weakest < STRENGTH) & (strongest > STRENGTH), STRENGTH**-6, 0)
 
 
 def _block(scene: Scene, at: Array, where: Array, fibers: Array) -> None:
@@ -60,9 +61,9 @@ def _ripples(scene: Scene, at: Array) -> Array:
     return ripples(rows, columns, (len(at), 1, 1, 1), scene.rng) * scene.same_amplifier(at)
 
 
-def _neighbour(scene: Scene, at: Array) -> Array:
-    """The light of a continuum source a few arcsec away."""
-    distance = np.sqrt(scene.rng.uniform(*np.square(_NEIGHBOURS), len(at)))
+def _neighbour(scene: Scene, at: Array, reach: float = APERTURE) -> Array:
+    """The light of a continuum source within ``reach`` arcsec."""
+    distance = reach * np.sqrt(scene.rng.random(len(at)))
     shift = distance * np.exp(2j * np.pi * scene.rng.random(len(at)))
     source = scene.source(at, np.stack([shift.real, shift.imag], axis=-1)[:, None])
     scene.light[at] += source * 10 ** scene.uniform(at, *STAR_BRIGHTNESS)
@@ -134,7 +135,7 @@ def bad_amplifier(scene: Scene, at: Array) -> None:
 
 def continuum(scene: Scene, at: Array) -> None:
     """A bump in a neighbour's spectrum."""
-    _feature(scene, at, _neighbour(scene, at) * scene.line(at, scene.rng.uniform(3, 9, len(at))), strongest=4)
+    _feature(scene, at, _neighbour(scene, at) * scene.line(at, scene.rng.uniform(3, 9, len(at))), strongest=3)
 
 
 def meteor(scene: Scene, at: Array) -> None:
@@ -164,7 +165,7 @@ def background_faults(scene: Scene) -> None:
     scene.light[at] += faint_spots(scene, at, scene.uniform(at, X[0], X[-1]), nearest)
     at = struck(RIPPLED_SHARE)
     scene.light[at] += _ripples(scene, at) * scene.uniform(at, *RIPPLE_HEIGHTS)
-    _neighbour(scene, struck(STARS_PER_ARCSEC2 * np.pi * (_NEIGHBOURS[1] ** 2 - _NEIGHBOURS[0] ** 2)))
+    _neighbour(scene, struck(STARS_PER_ARCSEC2 * np.pi * _STAR_REACH**2), _STAR_REACH)
 
 
 def faint_spots(scene: Scene, at: Array, column: Array | float, among: int) -> Array:

@@ -94,9 +94,14 @@ class Ifu:
         response = self.fiber_to_fiber(exposed, wave) * _tilted(self._amplifier_curve[exposed], wave)
         return response * (self.shot.sky_level * virus.sky(wave)).astype(np.float32)
 
-    def random_positions(self, n: int, rng: np.random.Generator) -> Array:
-        """Points among the fibres."""
-        return self.position[rng.integers(len(self), size=n)] + rng.uniform(-0.75, 0.75, (n, 2))
+    def random_positions(self, n: int, rng: np.random.Generator, reach: float = 0.85) -> Array:
+        """Points spread evenly within ``reach`` arcsec of a fibre. The default leaves no gap between them."""
+        low, high = self.position.min(axis=0) - reach, self.position.max(axis=0) + reach
+        points = np.empty((0, 2))
+        while len(points) < n:
+            tried = rng.uniform(low, high, (4 * n, 2))
+            points = np.r_[points, tried[self._tree.query(tried)[0] < reach]]
+        return points[:n]
 
     def nearest(self, position: Array) -> Array:
         """(n, `MOST_FIBERS`): the exposed fibres about each point, the nearest first."""

@@ -19,7 +19,7 @@ from hetdex_cnn.instrument.extraction import Spectra
 from hetdex_cnn.survey.constants import SPECTRUM_WAVE
 from hetdex_cnn.synthetic import packing, rates, sparse, virus
 from hetdex_cnn.synthetic.candidates import cut_out
-from hetdex_cnn.synthetic.families import NAMES, artifact_mix
+from hetdex_cnn.synthetic.families import NAMES, NOISE, artifact_mix
 from hetdex_cnn.synthetic.frames import Observation
 from hetdex_cnn.synthetic.ifu import Ifu
 from hetdex_cnn.synthetic.sampler import ORDER, Sample, joined, sample
@@ -34,6 +34,8 @@ CUTOUTS_PER_SHOT = 200
 _OFFERED = 330
 #: In one shot of this many, an amplifier has a bad night.
 _BAD_NIGHTS = 25
+#: The search finds noise peaks this many arcsec past the outer fibres, where it finds hardly a line.
+_NOISE_REACH = 1.4
 
 
 @dataclass
@@ -141,7 +143,7 @@ class Plan:
         return observed
 
     def _packed(self, number: int, ifu: Ifu, rng: np.random.Generator) -> Observed:
-        orders = draw_orders(ifu, self.shares[number], _OFFERED, rng)
+        orders = draw_orders(ifu, rng.choice(len(NAMES), _OFFERED, p=self.shares[number]), rng)
         orders["position"], has_room = packing.pack(ifu, orders["wave"], rng)
         orders = self._with_bad_night(number, ifu, orders[has_room], rng)
         extractor, rows = packing.observe(ifu, orders, sample(ifu, orders, rng), rng)
@@ -155,7 +157,10 @@ class Plan:
         samples, centres = [], []
         while missing:
             orders = self._with_bad_night(
-                number, ifu, draw_orders(ifu, self.shares[number], missing, rng), rng
+                number,
+                ifu,
+                draw_orders(ifu, rng.choice(len(NAMES), missing, p=self.shares[number]), rng),
+                rng,
             )
             samples.append(sample(ifu, orders, rng))
             centres.append(orders["wave"][samples[-1].order])
@@ -175,11 +180,13 @@ class Plan:
         return orders
 
 
-def draw_orders(ifu: Ifu, shares: Array, n: int, rng: np.random.Generator) -> Array:
-    """``n`` rows of `ORDER`, from families that are as common as their ``shares``."""
-    orders = np.zeros(n, ORDER)
-    orders["family"] = rng.choice(len(shares), n, p=shares)
-    orders["position"] = ifu.random_positions(n, rng)
+def draw_orders(ifu: Ifu, family: Array, rng: np.random.Generator) -> Array:
+    """A row of `ORDER` for each number in ``family``."""
+    orders = np.zeros(len(family), ORDER)
+    orders["family"] = family
+    is_noise = orders["family"] == NOISE
+    orders["position"][~is_noise] = ifu.random_positions(np.sum(~is_noise), rng)
+    orders["position"][is_noise] = ifu.random_positions(np.sum(is_noise), rng, _NOISE_REACH)
     orders["wave"], orders["width"] = rates.draw_lines(ifu.shot, orders["family"], rng)
     return orders
 

@@ -13,6 +13,7 @@ from scipy.special import ndtr
 
 from hetdex_cnn.aliases import Array
 from hetdex_cnn.instrument.detector import READ_NOISE
+from hetdex_cnn.instrument.extraction import BIN
 from hetdex_cnn.instrument.fit import SEARCH_WIDTH
 from hetdex_cnn.instrument.psf import fwhm_at
 from hetdex_cnn.synthetic import virus
@@ -28,15 +29,15 @@ _NOISE_LIMIT = 4.85
 #: The search's S/N for a peak of one standard deviation.
 _SN_PER_SIGMA = 0.946
 #: The search's independent trials, for each Å and each of the PSF's `_image_area`.
-_TRIALS = 0.02
+_TRIALS = 0.032
 _LOG_FLUX, _LOG_STEP = np.linspace(np.log(FAINTEST), np.log(BRIGHTEST), 48, retstep=True)
 #: For sums over the spectrum, where its finer structure does not matter.
 _COARSE = WAVE[5::12]
 
 
-def _image_area(shot: Shot, wave: Array, size: float = 1.0) -> Array:
-    """The area, in arcsec², of the noise under a source's image as the fibres see it."""
-    return 1.9 + 3.2 * (size * fwhm_at(wave, shot.seeing)) ** 2
+def _image_area(fwhm: Array | float) -> Array | float:
+    """The area, in arcsec², of the noise under an image as the fibres see it."""
+    return 1.9 + 3.2 * fwhm**2
 
 
 def _weighting(wave: Array) -> Array:
@@ -45,20 +46,23 @@ def _weighting(wave: Array) -> Array:
 
 
 def _scatter(shot: Shot, wave: Array) -> Array:
-    """The standard deviation of the search's S/N on blank sky."""
-    return _SN_PER_SIGMA * _weighting(wave) * shot.excess(wave)
+    """The standard deviation of the search's S/N on blank sky.
+
+    Where the columns are narrower than the bins, a line covers more of them than its error allows for.
+    """
+    return _SN_PER_SIGMA * _weighting(wave) * shot.excess(wave) * np.sqrt(virus.dispersion(wave) / BIN)
 
 
 def noise_peaks(shot: Shot, wave: Array) -> Array:
     """Noise peaks in the catalog, for each IFU and Å."""
     height = _NOISE_LIMIT / _scatter(shot, wave)
-    return _TRIALS * virus.IFU_AREA / _image_area(shot, wave) * height**2 * np.exp(-(height**2) / 2)
+    return _TRIALS * virus.IFU_AREA / _image_area(shot.seeing) * height**2 * np.exp(-(height**2) / 2)
 
 
 def lines(shot: Shot, population: Population, wave: Array, width: Array | float) -> Array:
     """Lines in the catalog, for each IFU and Å, were all of the Gaussian sigma ``width``."""
     fiber_area, cell = np.pi * 0.75**2, virus.IFU_AREA / len(virus.FIBERS) / len(virus.DITHERS)
-    shares = fiber_area / np.sqrt(cell * _image_area(shot, wave, population.fwhm(shot) / shot.seeing))
+    shares = fiber_area / np.sqrt(cell * _image_area(fwhm_at(wave, population.fwhm(shot))))
     noise = virus.column_noise(shot.sky_level * virus.sky(wave), READ_NOISE)
     # The search sums six bins of noise, with a template that a line of another width fits less well.
     match = np.sqrt(2 / (1 + (width / SEARCH_WIDTH) ** 2))

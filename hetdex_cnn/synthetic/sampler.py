@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hetdex_cnn.aliases import Array
+from hetdex_cnn.instrument.detector import noise_of
 from hetdex_cnn.instrument.extraction import Patches, bins_about, fill_masks
 from hetdex_cnn.instrument.fit import in_catalog
 from hetdex_cnn.instrument.search import PEAK_SN, measure
@@ -85,6 +86,7 @@ class _Stamps:
         exposed = self.exposed[..., None]
         self.gain = ifu.gain(exposed, scene.wave)
         self.sky = ifu.sky(exposed, scene.wave)
+        self.column_noise = virus.column_noise(self.sky[..., WINDOW], ifu.read_noise[exposed])
 
         scene.rejected |= ifu.dead[exposed]
         background_faults(scene)
@@ -98,7 +100,8 @@ class _Stamps:
         sky_pixels = (scene.own + scene.above)[..., None] * self.sky[:, :, None]
         #: The variance of the pixels that the reduction assumes, and the true one without the pattern.
         self.assumed = sky_pixels + np.square(ifu.read_noise[exposed, None])
-        self.excess_squared = np.square(shot.excess(scene.wave))[:, :, None]
+        self.excess = shot.excess(scene.wave)
+        self.excess_squared = np.square(self.excess)[:, :, None]
         self.variance = (
             self.assumed * np.square(scene.boost) + np.maximum(scene.light, 0)
         ) * self.excess_squared
@@ -155,8 +158,6 @@ class _Stamps:
 
     def _draw_peaks(self) -> Drawn:
         scene = self.scene
-        noise = virus.column_noise(self.sky[..., WINDOW], self.ifu.read_noise[self.exposed, None])
-        lattice = Lattice(scene, self.ifu.shot.pipeline_psf, self.gain[..., WINDOW], noise)
         squares = np.square(self.extraction)
         photons = np.maximum(scene.pattern[..., WINDOW], 0) * self.excess_squared[..., WINDOW]
         columns = Columns(
@@ -165,6 +166,10 @@ class _Stamps:
             variance=sum_rows(squares, self.variance[..., WINDOW]),
             pattern_variance=sum_rows(squares, photons),
         )
+        # The pipeline's errors grow with a neighbour's continuum.
+        sky, continuum = self.sky[..., WINDOW], np.maximum(columns.light.mean(axis=-1, keepdims=True), 0)
+        noise = self.column_noise * noise_of(sky + continuum) / noise_of(sky)
+        lattice = Lattice(scene, self.ifu.shot.pipeline_psf, self.gain[..., WINDOW], noise)
         sn = lattice.at_site(columns.pattern)
         visible = is_visible(scene, sn)
         for name, population in POPULATIONS.items():
@@ -180,10 +185,15 @@ class _Stamps:
         at = drawn.site
         signal = self.scene.pattern[at] * drawn.amplitude[:, None, None, None]
         variance = self.variance[at] + np.maximum(signal, 0) * self.excess_squared[at]
-        pixels = self.rng.standard_normal(variance.shape, np.float32) * np.sqrt(variance)
-        pixels += self.scene.light[at] + signal
-        # Gaussian noise, given a weighted sum of it: each pixel takes its share of what the sum lacks.
+        expected = self.scene.light[at] + signal
         rows = self.extraction[at]
+        # A column that came out high holds more photons, which scatter more among its rows. Without
+        # this, noise peaks would be smoother than lines of the same S/N.
+        surplus = drawn.electrons - sum_rows(rows, expected[..., WINDOW])
+        surplus *= (self.sky[at, :, WINDOW] / np.square(self.column_noise[at])) * self.excess[at, :, WINDOW]
+        variance[..., WINDOW] += self.scene.own[at, ..., None] * surplus[:, :, None]
+        pixels = expected + self.rng.standard_normal(variance.shape, np.float32) * np.sqrt(np.abs(variance))
+        # Gaussian noise, given a weighted sum of it: each pixel takes its share of what the sum lacks.
         direction = rows[..., None] * variance[..., WINDOW]
         lacking = drawn.electrons - sum_rows(rows, pixels[..., WINDOW])
         pixels[..., WINDOW] += direction * (lacking / sum_rows(rows, direction))[:, :, None]

@@ -51,7 +51,7 @@ class Conditions:
     """
 
     real_fraction: float = 0.5
-    artifact_fraction: float = 0.35
+    artifact_fraction: float = 0.25
     artifact_tilt: float = 0.0
     seeing: float = 1.8
     sky: float = 1.0

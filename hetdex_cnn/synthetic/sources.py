@@ -15,8 +15,8 @@ from hetdex_cnn.synthetic import virus
 from hetdex_cnn.synthetic.shot import Shot
 
 OII = 3727.8  # Å
-#: No line is fainter or brighter, 1e-17 erg/s/cm². The faintest have an S/N near 1.5 in a typical shot.
-FAINTEST, BRIGHTEST = 3.0, 500.0
+#: No line is fainter or brighter, 1e-17 erg/s/cm². The faintest have an S/N near 2 in a typical shot.
+FAINTEST, BRIGHTEST = 4.0, 500.0
 
 
 @functools.cache
@@ -38,15 +38,11 @@ def luminosity(wave: Array, flux: Array) -> Array:
 def luminosity_function(erg_per_s: Array, z: Array) -> Array:
     """Lyman-alpha emitters for each Mpc³ and unit of ln L, at `Conditions.density` 1.
 
-    It is a Schechter function, with a power-law tail for AGN and blends.
+    It is a Schechter function, with a power-law tail for AGN and blends. Its knee lies where the
+    candidates' fall with S/N puts it, at a third of the published ones.
     """
-    knee = np.interp(z, [2.06, 3.10], [4.1e42, 5.9e42]) * KNEE
-    density = np.interp(z, [2.06, 3.10], [8.3e-4, 1.05e-3]) * PHI
-    x = erg_per_s / knee
-    return density * x ** (1 - 1.65) * (np.exp(-x) + TAIL / (1 + x) ** 2)
-
-
-KNEE, PHI, TAIL = 0.6, 12, 0.1
+    x = erg_per_s / np.interp(z, [2.06, 3.10], [1.6e42, 1.85e42])
+    return 0.06 * x ** (1 - 1.65) * (np.exp(-x) + 0.02 / (1 + x) ** 1.6)
 
 
 def _lae_counts(wave: Array, flux: Array) -> Array:
@@ -57,7 +53,7 @@ def _lae_counts(wave: Array, flux: Array) -> Array:
 
 def _oii_counts(wave: Array, flux: Array) -> Array:
     """In proportion to the redshift, and falling with flux less steeply than the LAEs."""
-    return 5e-7 * (wave / OII - 1).clip(0, None) * (flux / 10) ** -2 / (1 + (5 / flux) ** 2)
+    return 2.2e-7 * (wave / OII - 1).clip(0, None) * (flux / 10) ** -2 / (1 + (5 / flux) ** 2)
 
 
 class Population(NamedTuple):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hetdex_cnn.aliases import Array
-from hetdex_cnn.instrument.search import SAME_LINE, search
+from hetdex_cnn.instrument.search import search
 from hetdex_cnn.instrument.sky import distance
 from hetdex_cnn.synthetic import artifacts, families, virus
 from hetdex_cnn.synthetic.candidates import Extractor
@@ -33,7 +33,9 @@ PLANTED = np.dtype(
     ]
 )
 #: Artifacts of S/N over `_WEAKEST_ARTIFACT` in an IFU, for each unit of `Conditions.artifact_fraction`.
-_ARTIFACTS_PER_IFU, _WEAKEST_ARTIFACT = 12.0, 2.5
+_ARTIFACTS_PER_IFU, _WEAKEST_ARTIFACT = 30.0, 2.5
+#: A candidate is what was planted within this many arcsec and Å, or within 1.5 sigmas of a broad line.
+_MATCH = (2.0, 4.0)
 #: A source lights the fibres within this many arcsec.
 _LIT = 8.0
 _LOG_FLUX_EDGES = np.linspace(np.log(FAINTEST), np.log(BRIGHTEST), 201)
@@ -73,11 +75,11 @@ def observe(ifu: Ifu, mix: dict[str, float], rng: np.random.Generator) -> Search
 
 
 def _identify(candidates: Array, planted: Array) -> None:
-    """Give each candidate the family of what was planted within 3″ and 4 Å (or its width), else noise.
+    """Give each candidate the family of what was planted within `_MATCH`, else noise.
 
     The candidates must be in order of falling S/N: a source that is found twice keeps the first.
     """
-    radius, reach = SAME_LINE
+    radius, reach = _MATCH
     candidates["family"] = NOISE
     planted["candidate"] = -1
     for number in reversed(range(len(candidates))):

@@ -51,7 +51,7 @@ _WAVE = np.arange(3300.0, 5700.0, 0.5)
 _SKY = np.interp(_WAVE, [3550, 3800, 4500, 5000, 5400], [75, 130, 160, 140, 120]) * (
     1 + bumps(_WAVE, list(SKY_PEAKS), 3.0, list(SKY_PEAKS.values())) - bumps(_WAVE, SKY_DIPS, 6.0, 0.35)
 )
-_EXCESS = np.interp(_WAVE, [3500, 4000, 4300, 4500], [1.035, 1.02, 1.015, 1]) + bumps(
+_EXCESS = np.interp(_WAVE, [3500, 3800, 4300, 4500], [1.025, 1.017, 1.013, 1]) + bumps(
     _WAVE, SKY_DIPS, 9.0, 0.01
 )
 

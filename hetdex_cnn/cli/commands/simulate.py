@@ -11,7 +11,7 @@ from hetdex_cnn.cli import console, options
 
 _CONDITIONS = {
     "--real-fraction": "The share of the candidates that are real; not with --sparse.  [default: 0.5]",
-    "--artifact-fraction": "The artifacts' share of the false ones.  [default: 0.35]",
+    "--artifact-fraction": "The artifacts' share of the false ones.  [default: 0.25]",
     "--artifact-tilt": "Scatter of the artifact mix, in logs.  [default: 0]",
     "--seeing": "The median FWHM, arcsec.  [default: 1.8]",
     "--sky": "The sky level, as a multiple of the typical.  [default: 1]",
