@@ -9,7 +9,6 @@ from __future__ import annotations
 import numpy as np
 
 from hetdex_cnn.aliases import Array
-from hetdex_cnn.instrument.psf import APERTURE
 from hetdex_cnn.synthetic import virus
 from hetdex_cnn.synthetic.scene import COLUMNS, ROW, STRENGTH, Scene, X
 
@@ -61,7 +60,7 @@ def _ripples(scene: Scene, at: Array) -> Array:
     return ripples(rows, columns, (len(at), 1, 1, 1), scene.rng) * scene.same_amplifier(at)
 
 
-def _neighbour(scene: Scene, at: Array, reach: float = APERTURE) -> Array:
+def _neighbour(scene: Scene, at: Array, reach: float) -> Array:
     """The light of a continuum source within ``reach`` arcsec."""
     distance = reach * np.sqrt(scene.rng.random(len(at)))
     shift = distance * np.exp(2j * np.pi * scene.rng.random(len(at)))
@@ -134,8 +133,10 @@ def bad_amplifier(scene: Scene, at: Array) -> None:
 
 
 def continuum(scene: Scene, at: Array) -> None:
-    """A bump in a neighbour's spectrum."""
-    _feature(scene, at, _neighbour(scene, at) * scene.line(at, scene.rng.uniform(3, 9, len(at))), strongest=3)
+    """A bump in the spectrum of a continuum source."""
+    _feature(
+        scene, at, _neighbour(scene, at, 1.0) * scene.line(at, scene.rng.uniform(3, 9, len(at))), strongest=3
+    )
 
 
 def meteor(scene: Scene, at: Array) -> None:

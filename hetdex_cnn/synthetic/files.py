@@ -30,6 +30,20 @@ PATTERNS = (
     "hdr[345]/reduction/data/*v???.h5",
     "cutouts.h5",
 )
+#: The catalog's columns that stored cutouts carry.
+_STORED_COLUMNS = [
+    "shotid",
+    "ra",
+    "dec",
+    "wave",
+    "linewidth",
+    "flux",
+    "flux_noise_1sigma",
+    "continuum",
+    "continuum_err",
+    "chi2",
+    "seeing",
+]
 
 
 def write_cutouts(folder: Path, survey: Iterable[Observed], n: int, record: Mapping[str, Any]) -> None:
@@ -37,23 +51,15 @@ def write_cutouts(folder: Path, survey: Iterable[Observed], n: int, record: Mapp
     written = 0
     with new_hdf5(folder / "cutouts.h5", record) as h5:
         writer = CutoutWriter(h5, n, Request(wave=True, fiber_width=WIDTH))
-        spectra = h5.create_table("/", "Spec1D", formats.SPEC1D, expectedrows=n)
         for observed in survey:
-            cutouts = observed.cutouts
+            cutouts, spectra = observed.cutouts, observed.spectra
             assert cutouts is not None
             if len(cutouts):
                 cutouts.detectid = observed.detectid
-                writer.put(
-                    written + np.arange(len(cutouts)),
-                    cutouts,
-                    np.full(len(cutouts), observed.ifu.shot.shotid),
-                )
-                values = {
-                    "detectid": cutouts.detectid,
-                    "spec1D": observed.spectra.flux / BIN,
-                    "spec1D_err": observed.spectra.error / BIN,
-                }
-                spectra.append(rows_of(formats.SPEC1D, len(cutouts), values))
+                detections = records.detection_records(observed)
+                columns = {name: detections[name] for name in _STORED_COLUMNS}
+                per_angstrom = spectra.flux / BIN, spectra.error / BIN
+                writer.put(written + np.arange(len(cutouts)), cutouts, columns, per_angstrom)
                 written += len(cutouts)
         writer.finish(written)
 

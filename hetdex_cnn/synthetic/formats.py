@@ -34,7 +34,6 @@ SPECTRA = _row(
     """detectid:i8 wave1d spec1d spec1d_err counts1d counts1d_err apsum_counts apsum_counts_err apcor flag_pix
     spec1d_ffsky spec1d_nc spec1d_nc_err:f4*1036"""
 )
-SPEC1D = _row("detectid:i8 spec1D spec1D_err:f4*1036")
 IMAGES = _row(
     """multiframe:S20 amp:S2 clean_image:f4*1032*1032 contid:S8 error:f4*1032*1032 expnum:i4 ifuid ifuslot:S3
     image:f4*1032*1032 obsind:i4 specid:S3"""

@@ -143,7 +143,7 @@ class Plan:
         return observed
 
     def _packed(self, number: int, ifu: Ifu, rng: np.random.Generator) -> Observed:
-        orders = draw_orders(ifu, rng.choice(len(NAMES), _OFFERED, p=self.shares[number]), rng)
+        orders = self._orders(number, ifu, _OFFERED, rng)
         orders["position"], has_room = packing.pack(ifu, orders["wave"], rng)
         orders = self._with_bad_night(number, ifu, orders[has_room], rng)
         extractor, rows = packing.observe(ifu, orders, sample(ifu, orders, rng), rng)
@@ -153,23 +153,22 @@ class Plan:
 
     def _sampled(self, number: int, ifu: Ifu, rng: np.random.Generator) -> Observed:
         assert self.cutouts is not None
-        missing = min(CUTOUTS_PER_SHOT, self.cutouts - number * CUTOUTS_PER_SHOT)
+        n = min(CUTOUTS_PER_SHOT, self.cutouts - number * CUTOUTS_PER_SHOT)
+        orders = self._with_bad_night(number, ifu, self._orders(number, ifu, n, rng), rng)
         samples, centres = [], []
-        while missing:
-            orders = self._with_bad_night(
-                number,
-                ifu,
-                draw_orders(ifu, rng.choice(len(NAMES), missing, p=self.shares[number]), rng),
-                rng,
-            )
+        while len(orders):
             samples.append(sample(ifu, orders, rng))
             centres.append(orders["wave"][samples[-1].order])
-            missing -= len(samples[-1].order)
+            # An order that yielded nothing is placed anew, so that its family keeps its share.
+            orders = draw_orders(ifu, np.delete(orders["family"], samples[-1].order), rng)
         sampled = joined(samples)
         cutouts = cut_out(ifu, sampled.rows, sampled.stamps, np.concatenate(centres))
         return Observed(
             self.release(number), ifu, sampled.rows, _whole_spectra(ifu.shot, sampled, rng), cutouts
         )
+
+    def _orders(self, number: int, ifu: Ifu, n: int, rng: np.random.Generator) -> Array:
+        return draw_orders(ifu, rng.choice(len(NAMES), n, p=self.shares[number]), rng)
 
     def _with_bad_night(self, number: int, ifu: Ifu, orders: Array, rng: np.random.Generator) -> Array:
         """The orders; in a few shots, with most of those on the first amplifier made its artifacts."""

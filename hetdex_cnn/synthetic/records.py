@@ -138,7 +138,8 @@ def planted_records(observed: Observed) -> dict[str, Array]:
     planted, shot = observed.planted, observed.ifu.shot
     assert planted is not None
     ra, dec = shot.coordinates(planted["position"])
-    detected = (planted["candidate"] >= 0) & (planted["candidate"] < len(observed.rows))
+    detected = planted["candidate"] >= 0
+    is_listed = detected & (planted["candidate"] < len(observed.rows))  # `cutouts=` cuts the last IFU short
     is_lae = planted["family"] == NAMES.index("lae")
     return {
         "shotid": np.full(len(planted), shot.shotid),
@@ -151,5 +152,5 @@ def planted_records(observed: Observed) -> dict[str, Array]:
         "z": np.where(is_lae, redshift(planted["wave"]), np.nan),
         "luminosity": np.where(is_lae, luminosity(planted["wave"], planted["flux"]), np.nan),
         "detected": detected.astype(np.int16),
-        "detectid": np.where(detected, observed.first_id + planted["candidate"], -999),
+        "detectid": np.where(is_listed, observed.first_id + planted["candidate"], -999),
     }

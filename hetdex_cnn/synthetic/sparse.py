@@ -33,9 +33,11 @@ PLANTED = np.dtype(
     ]
 )
 #: Artifacts of S/N over `_WEAKEST_ARTIFACT` in an IFU, for each unit of `Conditions.artifact_fraction`.
-_ARTIFACTS_PER_IFU, _WEAKEST_ARTIFACT = 30.0, 2.5
+_ARTIFACTS_PER_IFU, _WEAKEST_ARTIFACT = 25.0, 2.5
 #: A candidate is what was planted within this many arcsec and Å, or within 1.5 sigmas of a broad line.
 _MATCH = (2.0, 4.0)
+#: These light many fibres of their stamp, and may be found anywhere within so many arcsec.
+_WIDE_ARTIFACTS, _STAMP_RADIUS = ("hot_column", "sky_residual", "meteor"), 5.0
 #: A source lights the fibres within this many arcsec.
 _LIT = 8.0
 _LOG_FLUX_EDGES = np.linspace(np.log(FAINTEST), np.log(BRIGHTEST), 201)
@@ -80,11 +82,13 @@ def _identify(candidates: Array, planted: Array) -> None:
     The candidates must be in order of falling S/N: a source that is found twice keeps the first.
     """
     radius, reach = _MATCH
+    is_wide = np.isin(planted["family"], [NAMES.index(name) for name in _WIDE_ARTIFACTS])
+    radii = np.where(is_wide, _STAMP_RADIUS, radius)
     candidates["family"] = NOISE
     planted["candidate"] = -1
     for number in reversed(range(len(candidates))):
         candidate = candidates[number]
-        across = distance(planted["position"] - candidate["position"]) / radius
+        across = distance(planted["position"] - candidate["position"]) / radii
         along = np.abs(planted["wave"] - candidate["wave"]) / np.maximum(reach, 1.5 * planted["linewidth"])
         near = np.flatnonzero((across < 1) & (along < 1))
         if len(near):
