@@ -1,4 +1,4 @@
-"""The local flux limit, as hetdex_api's default model (``v5_simple``, in ``flim_models.py``) defines it."""
+"""The local flux limit and completeness, as hetdex_api's default model (``v5_simple``) defines them."""
 
 from __future__ import annotations
 
@@ -17,3 +17,10 @@ def flux_limit(noise: Array, wave: Array, linewidth: Array, sn_cut: float = SN_L
     """
     correction = 1 - np.polyval(_WAVELENGTH_CORRECTION, wave / 4500 - 1)
     return noise * sn_cut * (linewidth + 3.961) / (wave**0.2346 * correction)
+
+
+def survey_completeness(brightness: Array) -> Array:
+    """The share of lines that the survey detects, at ``brightness`` times `flux_limit`."""
+    from scipy.special import erf
+
+    return erf(brightness) * erf(brightness**1.875) ** 2.472

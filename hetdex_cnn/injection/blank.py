@@ -1,0 +1,62 @@
+"""Blank sky: places that are clear of known lines and of continuum sources."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from hetdex_cnn.aliases import Array
+from hetdex_cnn.errors import InputError
+from hetdex_cnn.injection.known import KnownSources
+from hetdex_cnn.injection.sites import ShotSky
+from hetdex_cnn.instrument import sky
+from hetdex_cnn.util.arrays import blocks
+
+#: A site is not blank within both this many arcsec and this many Å of a known line.
+CLEARANCE = (6.0, 100.0)
+#: Nor within this many arcsec of a fibre whose mean flux is over this share of its error: about g = 24.
+_CONTINUUM_REACH, _CONTINUUM_LEVEL = 3.0, 0.25
+#: Sites scatter about fibres by this many arcsec, which leaves no trace of the fibres' pattern.
+_SCATTER = 0.75
+_MOST_DRAWS = 20
+
+
+def is_blank(shot: ShotSky, known: KnownSources, ra: Array, dec: Array, wave: Array) -> Array:
+    """Which places lie on the fibres, and clear of ``known`` sources and of any continuum in the fibres."""
+    sites = shot.sites(ra, dec, wave, _CONTINUUM_REACH)
+    blank = sites.covered & ~known.any_near(ra, dec, wave, *CLEARANCE)
+    fibers = np.unique(sites.fiber[blank])
+    return blank & ~np.isin(sites.fiber, fibers[_has_continuum(shot, fibers)]).any(axis=1)
+
+
+def _has_continuum(shot: ShotSky, fibers: Array) -> Array:
+    shot.file.require_spectra()
+    level = np.zeros(len(fibers))
+    for part in blocks(len(fibers), 512):
+        flux, error = (shot.file.whole(name, fibers[part]) for name in ("calfib", "calfibe"))
+        good = (error > 0) & np.isfinite(flux)
+        deviations = np.clip(np.where(good, flux, 0) / np.where(good, error, 1), -3, 3)
+        level[part] = deviations.sum(axis=1) / np.maximum(good.sum(axis=1), 1)
+    return level > _CONTINUUM_LEVEL
+
+
+def blank_places(
+    shot: ShotSky, known: KnownSources, wave: Array, rng: np.random.Generator
+) -> tuple[Array, Array, Array]:
+    """For each wavelength a blank place, uniform over the shot's fibres: ``ra``, ``dec`` and the IFU."""
+    fibers = np.concatenate(shot.file.ifus)
+    ifu_of = np.repeat(np.arange(len(shot.file.ifus)), [len(rows) for rows in shot.file.ifus])
+    ra, dec, ifu = np.empty(len(wave)), np.empty(len(wave)), np.empty(len(wave), np.intp)
+    waiting = np.arange(len(wave))
+    for draw in range(_MOST_DRAWS):
+        # A wavelength that is hard to place gets more and more tries.
+        tries = np.repeat(waiting, min(2**draw, max(1, 4096 // len(waiting))))
+        chosen = rng.integers(len(fibers), size=len(tries))
+        centre = (shot.file.index[name][fibers[chosen]] for name in ("ra", "dec"))
+        place = sky.moved(*centre, rng.normal(0, _SCATTER, (len(tries), 2)))
+        good = is_blank(shot, known, *place, wave[tries])
+        for column, values in zip((ra, dec, ifu), (*place, ifu_of[chosen]), strict=True):
+            column[tries[good]] = values[good]
+        waiting = np.setdiff1d(waiting, tries[good])
+        if not len(waiting):
+            return ra, dec, ifu
+    raise InputError(f"{shot.file.path} has no blank sky: sources cover nearly all of its fibres.")

@@ -1,0 +1,97 @@
+"""Which shots a survey has, where their files are, and where they point."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from hetdex_cnn.aliases import Array, PathLike
+from hetdex_cnn.errors import InputError
+from hetdex_cnn.hdf5.ranges import RangeFile
+from hetdex_cnn.survey.fibers import read_observing
+from hetdex_cnn.survey.paths import RELEASES, find_shot, parse_shotid, release_files, root_above, shot_folders
+
+#: No fibre lies farther from a shot's centre, in degrees. hetdex_api looks within 11′.
+SHOT_RADIUS = 12 / 60
+_SHOT_FILE = re.compile(r"\d{8}v\d{3}\.h5")
+
+
+@dataclass(frozen=True)
+class Archive:
+    """A survey's detection files, which may be none, and the folders that hold its shot files."""
+
+    detections: list[Path]
+    folders: list[Path]
+
+    @classmethod
+    def find(cls, root: PathLike | None, shots: PathLike | None) -> Archive:
+        """The releases under ``root``, or where hetdex_api looks; with ``shots``, that folder's shots."""
+        if shots is None:
+            detections = release_files(root)
+            folders = [folder for path in detections for folder in shot_folders(path)]
+            return cls(detections, list(dict.fromkeys(folders)))
+        folders = shot_folders(Path(), shots)
+        if root is not None:
+            return cls(release_files(root), folders)
+        # The catalog only lends its detectids, so shots can be measured without one.
+        for place in (root_above(folders[0]), None):
+            with contextlib.suppress(InputError):
+                return cls(release_files(place), folders)
+        return cls([], folders)
+
+    @property
+    def simulated(self) -> bool:
+        """Whether it bears the simulator's mark, judged by its detection files or else by a shot."""
+        marks = []
+        for path in self.detections or [find_shot(self.folders, min(self._present()))]:
+            with RangeFile(path) as file:
+                marks.append(file.simulated)
+        return all(marks)
+
+    def pointings(self, only: Array | None = None) -> dict[int, tuple[float, float] | str]:
+        """For each shot, or each that is in ``only``: its ``ra`` and ``dec``, or why they are unknown.
+
+        The survey files list most shots. Any other file in the folders is asked for its own pointing.
+        """
+        listed = self._listed_pointings()
+        wanted = sorted(self._present() | set(listed) if only is None else set(only.tolist()))
+        return {shotid: listed.get(shotid) or self._own_pointing(shotid) for shotid in wanted}
+
+    def _present(self) -> set[int]:
+        """The shots whose files are in the folders."""
+        names = [name for folder in self.folders if folder.is_dir() for name in os.listdir(folder)]
+        present = {parse_shotid(name[:-3]) for name in names if _SHOT_FILE.fullmatch(name)}
+        if not present:
+            raise InputError(
+                f"No shot file (such as 20190208v035.h5) is in {self.folders[0]}, so there are no fibres "
+                "to measure. Name their folder with `shots=`."
+            )
+        return present
+
+    def _listed_pointings(self) -> dict[int, tuple[float, float]]:
+        centres = {}
+        for folder in self.folders:
+            for release in RELEASES:
+                path = folder.parent.parent / "survey" / f"survey_{release}.h5"
+                if path.is_file():
+                    with RangeFile(path) as file:
+                        table = file.table("/Survey", ["shotid", "ra", "dec"])
+                        rows = table.read(np.arange(table.nrows), "shotid", "ra", "dec")
+                    centres |= {
+                        shotid: (ra, dec)
+                        for shotid, ra, dec in zip(*(v.tolist() for v in rows.values()), strict=True)
+                    }
+        return centres
+
+    def _own_pointing(self, shotid: int) -> tuple[float, float] | str:
+        try:
+            with RangeFile(find_shot(self.folders, shotid)) as file:
+                observing = read_observing(file)
+        except InputError as error:
+            return str(error)
+        return observing.ra, observing.dec
