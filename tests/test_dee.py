@@ -1,27 +1,68 @@
+"""DEE_mean. The statistical tests use constructed spectra, whose answer is known."""
+
 import numpy as np
 import pytest
 import tables
+from astropy.io import fits
 from astropy.table import Table
 from helpers import detections
 from scipy.spatial.distance import cdist
 
 import hetdex_cnn
+from hetdex_cnn.dee import embedding
+
+GRID = 3470 + 2.0 * np.arange(1036)
+N_SOURCES, N_LATE = 300, 60
+
+
+def write_public_spectra(path, detectid, spectra):
+    """As the release has it: a row of SPEC for each wavelength, and a column for each source."""
+    image = np.float32(spectra).T
+    images = {"SPEC": image, "SPEC_ERR": np.ones_like(image), "WAVELENGTH": np.float32(GRID)}
+    sources = fits.BinTableHDU(Table({"detectid": detectid}), name="INFO")
+    fits.HDUList(
+        [fits.PrimaryHDU(), sources, *(fits.ImageHDU(v, name=k) for k, v in images.items())]
+    ).writeto(path)
+    return path
+
+
+def construct(folder, seed=0):
+    """Lines, of which every third is a spike that the volunteers throw back; and a public file of them."""
+    rng = np.random.default_rng(seed)
+    wave = np.r_[3480, 5530, rng.uniform(3500, 5500, N_SOURCES - 2)].astype("f4")
+    catalog = Table({"detectid": 3_000_000_000 + rng.permutation(N_SOURCES), "wave": wave})
+    catalog["sn"] = 6.0
+    catalog["is_false"] = np.arange(N_SOURCES) % 3 == 2
+    offset = GRID - GRID[np.rint((wave - 3470) / 2).astype(int), None]
+    shape = np.where(catalog["is_false"][:, None], 12 * (offset == 0), 5 * np.exp(-0.5 * (offset / 5) ** 2))
+    spectra = np.float32(shape + rng.standard_normal(shape.shape))
+    order = rng.permutation(N_SOURCES)
+    path = write_public_spectra(folder / "spectra.fits", catalog["detectid"][order], spectra[order])
+    votes = Table({"detectid": catalog["detectid"], "dee_prob": np.where(catalog["is_false"], 0.05, 0.85)})
+    return catalog, votes[: N_SOURCES - N_LATE - 30], path, spectra
 
 
 @pytest.fixture(scope="module")
-def mapped(survey, tmp_path_factory):
-    """The brighter bin of all three releases, but for some rows that come later."""
-    path, truth = tmp_path_factory.mktemp("dee") / "map.npz", Table.read(survey / "truth.fits")
-    votes, truth = (
-        hetdex_cnn.count_votes(survey / "classifications.csv"),
-        truth[truth["sn"] >= np.float32(5.1)],
-    )
-    return hetdex_cnn.dee_table(truth[20:], votes, map=path, root=survey, jobs=1), path, truth, votes
+def public(tmp_path_factory):
+    return construct(tmp_path_factory.mktemp("public"))
+
+
+@pytest.fixture(scope="module")
+def mapped(public):
+    """The result for all but the last sources, which come later; and its saved map."""
+    catalog, votes, spectra, _ = public
+    path = spectra.with_name("map.npz")
+    return hetdex_cnn.dee_table(catalog[:-N_LATE], votes, spectra=spectra, map=path, jobs=1), path
 
 
 def _brute_force(table):
     xy, voted = np.column_stack([table["dee_x"], table["dee_y"]]), np.isfinite(table["dee_prob"])
     return np.asarray(table["dee_prob"])[voted][np.argsort(cdist(xy, xy[voted]), axis=1)[:, :50]].mean(axis=1)
+
+
+def _windows(wave, spectra):
+    padded = np.pad(spectra, ((0, 0), (25, 25)))
+    return [spectrum[round((w - 3470) / 2) :][:50] for w, spectrum in zip(wave, padded, strict=True)]
 
 
 def test_dee_mean_is_the_mean_of_the_50_nearest_votes(mapped):
@@ -31,53 +72,103 @@ def test_dee_mean_is_the_mean_of_the_50_nearest_votes(mapped):
     assert np.array_equal(np.isnan(table["vote_priority"]), np.isfinite(table["dee_prob"]))
 
 
-def test_low_values_pick_out_false_candidates(mapped):
-    table, _, truth, _ = mapped
-    false, lowest = truth["label"][20:] == 0, table["dee_mean"] < np.quantile(table["dee_mean"], 0.15)
-    assert false[lowest].mean() > 1.5 * false.mean()
-    (check,) = table.meta["summary"]["bins"]
-    assert check["auc"] > 0.5 + 2 * check["auc_error"]
+def test_the_cut_picks_out_the_false_candidates(mapped, public):
+    # Over 40 seeds the cut was right for MARGIN_A of the rows or more, and the AUC at least MARGIN_B.
+    table, is_false = mapped[0], public[0]["is_false"][:-N_LATE]
+    assert np.mean((table["dee_mean"] < 0.2) == is_false) > 0.9
+    assert table.meta["summary"]["bins"][0]["auc"] > 0.9
 
 
-def test_the_map_holds_the_50_bins_about_each_line(mapped, original):
-    saved = np.load(mapped[1])
-    with tables.open_file(original) as h5:
-        rows = saved["detectid"][saved["detectid"] < 4 * 10**9] - 3 * 10**9
-        wave, spectra = (
-            h5.root.Detections.col("wave")[rows],
-            np.pad(h5.root.Spectra.col("spec1d")[rows], ((0, 0), (25, 25))),
-        )
-    assert wave.min() < 3520 or wave.max() > 5490
-    expected = [spectrum[round((w - 3470) / 2) :][:50] for w, spectrum in zip(wave, spectra, strict=True)]
-    np.testing.assert_array_equal(saved["spectra"][: len(rows)], expected)
+def test_the_public_file_gives_the_50_bins_about_each_line(mapped, public):
+    catalog, _, _, spectra = public
+    rows = np.argsort(catalog["detectid"][:-N_LATE])
+    np.testing.assert_array_equal(
+        np.load(mapped[1])["spectra"], _windows(catalog["wave"][rows], spectra[rows])
+    )
+    assert "already pass p_cnn" in mapped[0].meta["summary"]["notes"][0]
 
 
-def test_a_saved_map_takes_new_votes_and_new_detections(run, mapped, survey, det, tmp_path):
-    old, path, truth, votes = mapped
-    truth.write(tmp_path / "all.fits")
-    Table({"detect_id": votes["detectid"], "rf_number": 1 - votes["dee_prob"]}).write(tmp_path / "votes.csv")
-    options = [
+def test_a_saved_map_takes_new_votes_and_places_new_detections(run, mapped, public, tmp_path):
+    (old, path), (catalog, votes, spectra, _) = mapped, public
+    catalog = catalog.copy()
+    catalog.add_row([42, 4000, 6, False])
+    catalog.write(tmp_path / "all.fits")
+    Table({"detect_id": votes["detectid"], "rf_number": 0.9 - votes["dee_prob"]}).write(
+        tmp_path / "votes.csv"
+    )
+    team = Table({"detectid": catalog["detectid"], "vis_class": np.where(catalog["is_false"], 5, 0)})[:30]
+    team["flag"] = 1
+    team.write(tmp_path / "team.dat", format="ascii")
+    words = ["dee", tmp_path / "all.fits", "--votes", tmp_path / "votes.csv", "-o", tmp_path / "dee.fits"]
+    words += [
+        "--spectra",
+        spectra,
         "--map",
         path,
-        "--root",
-        survey,
         "--report",
         tmp_path / "report",
         "--team",
-        survey / "team_labels.txt",
+        tmp_path / "team.dat",
     ]
-    err = run(
-        "dee", tmp_path / "all.fits", "--votes", tmp_path / "votes.csv", "-o", tmp_path / "dee.fits", *options
-    ).err
-    assert "voted ids are not among the sources" in err and "the team calls" in err
+    assert "--real-classes" in run(*words, status=1).err
+    err = run(*words, "--real-classes", "5", "--false-classes", "-1,0").err
+    assert "already pass" in err and "1 with no spectrum in spectra.fits" in err
+    assert "the team calls 67% of the 30 inspected in all false" in err
     new = Table.read(tmp_path / "dee.fits", mask_invalid=False)
-    np.testing.assert_array_equal(new["dee_x"][20:], old["dee_x"])
+    assert new[-1]["dee_bin"] == 0 and np.isnan(new[-1]["dee_mean"])
+    new = new[:-1]
+    np.testing.assert_array_equal(new["dee_x"][:-N_LATE], old["dee_x"])
     np.testing.assert_allclose(new["dee_mean"], _brute_force(new), atol=1e-6)
-    assert np.corrcoef(new["dee_mean"][20:], old["dee_mean"])[0, 1] < -0.9
     assert len(Table.read(tmp_path / "report/vote_next.csv")) == np.isnan(new["dee_prob"]).sum()
+    # The votes are now reversed. Over 40 seeds MARGIN_C or more landed among their kind; by chance 0.56 would.
+    assert np.mean((new["dee_mean"] > 0.45)[-N_LATE:] == catalog["is_false"][-N_LATE - 1 : -1]) > 0.85
+
+
+@pytest.mark.parametrize(
+    ("column", "value", "cause"), [("sn", 4.0, "S/N"), ("sn", 7.0, "S/N"), ("wave", 4444, "wave")]
+)
+def test_a_saved_map_is_refused_if_one_row_has_changed(mapped, public, column, value, cause):
+    catalog, votes, spectra, _ = public
+    catalog = catalog.copy()
+    catalog[column][101] = value
+    with pytest.raises(hetdex_cnn.InputError, match=f"1 sources .*{cause}.*{catalog['detectid'][101]}"):
+        hetdex_cnn.dee_table(catalog, votes, spectra=spectra, map=mapped[1])
+
+
+def test_what_is_not_the_public_release_is_refused(public, tmp_path):
+    catalog, votes, spectra, values = public
+    (tmp_path / "cut.fits").write_bytes(spectra.read_bytes()[:500_000])
+    catalog.write(tmp_path / "catalog.fits")
+    fewer = write_public_spectra(tmp_path / "fewer.fits", catalog["detectid"][1:], values)
+    for source, path, cause in [
+        (catalog, tmp_path / "cut.fits", "truncated"),
+        (catalog, tmp_path / "catalog.fits", "no extension INFO"),
+        (catalog, fewer, "shape"),
+        (catalog["detectid", "sn"], spectra, "no wave.*detinfo"),
+        ({"detectid": [1], "sn": [6], "wave": [4000]}, spectra, "None of the 1 ids"),
+    ]:
+        with pytest.raises(hetdex_cnn.InputError, match=cause):
+            hetdex_cnn.dee_table(source, votes, spectra=path)
+
+
+def test_detection_files_give_the_50_bins_and_take_the_result(run, survey, original, det, mapped, tmp_path):
+    truth = Table.read(survey / "truth.fits")
+    truth = truth[truth["sn"] >= np.float32(5.1)]
+    truth = truth[:: len(truth) // 120]
+    votes = {"detectid": truth["detectid"], "dee_prob": truth["label"]}
+    table = hetdex_cnn.dee_table(
+        truth, votes, tmp_path / "dee.fits", map=tmp_path / "map.npz", root=survey, jobs=1
+    )
+    saved = np.load(tmp_path / "map.npz")
+    with tables.open_file(original) as h5:
+        rows = np.flatnonzero(np.isin(h5.root.Detections.col("detectid"), saved["detectid"]))
+        expected = _windows(h5.root.Detections.col("wave")[rows], h5.root.Spectra.col("spec1d")[rows])
+    assert 0 < len(rows) < len(table)
+    np.testing.assert_array_equal(saved["spectra"][: len(rows)], expected)
     run("annotate", det, "--scores", tmp_path / "dee.fits")
-    column = detections(det)["dee_mean"]
-    np.testing.assert_array_equal(column[np.isfinite(column)], new["dee_mean"][new["detectid"] < 4 * 10**9])
+    np.testing.assert_array_equal(detections(det)["dee_mean"][rows], table["dee_mean"][: len(rows)])
+    with pytest.raises(hetdex_cnn.InputError, match="SPEC, which cannot be mixed with Spectra"):
+        hetdex_cnn.dee_table(truth, votes, map=mapped[1], root=survey)
 
 
 @pytest.fixture
@@ -94,14 +185,22 @@ def two_kinds():
 def test_bad_rows_get_nan_with_a_count_and_seeded_runs_repeat(two_kinds, caplog):
     spectra, votes, sn = two_kinds
     spectra[0, 3], spectra[1], spectra[2], sn[4:7] = np.nan, 0, spectra[3], [4.79, np.nan, 5.0]
-    found = hetdex_cnn.dee_mean(spectra, votes, sn, jobs=1)
-    np.testing.assert_allclose(found, np.r_[[np.nan] * 7, np.arange(7, 260) % 2], atol=0.05)
+    means = hetdex_cnn.dee_mean(spectra, votes, sn, jobs=1)
+    np.testing.assert_allclose(means, np.r_[[np.nan] * 7, np.arange(7, 260) % 2], atol=0.05)
     assert "2 with spectrum identical" in caplog.text and "1 with fewer than 91 spectra" in caplog.text
-    np.testing.assert_array_equal(hetdex_cnn.dee_mean(spectra, votes, sn, jobs=1), found)
+    np.testing.assert_array_equal(hetdex_cnn.dee_mean(spectra, votes, sn, jobs=1), means)
+
+
+def test_approximate_neighbours_give_the_same_answer(two_kinds, monkeypatch):
+    monkeypatch.setattr(embedding, "_APPROXIMATE_FROM", 0)
+    monkeypatch.setattr(embedding, "_nearest", None)
+    np.testing.assert_allclose(hetdex_cnn.dee_mean(*two_kinds, jobs=1), np.arange(260) % 2, atol=0.05)
 
 
 def test_votes_that_the_spectra_cannot_foretell_get_a_warning(two_kinds, caplog):
-    hetdex_cnn.dee_mean(two_kinds[0], np.random.default_rng(1).random(260), two_kinds[2], jobs=1)
+    # Each spectrum has a near twin with the opposite vote, so that no chance can make the map foretell them.
+    spectra = np.repeat(two_kinds[0][:70], 2, axis=0) + 0.01 * two_kinds[0][100:240]
+    hetdex_cnn.dee_mean(spectra, np.arange(140) % 2, two_kinds[2][:140], jobs=1)
     assert "no better than chance" in caplog.text
 
 

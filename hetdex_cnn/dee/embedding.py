@@ -35,15 +35,16 @@ def embed(spectra: Array, seed: int, cores: int, done: Callable[[int], None]) ->
     from openTSNE.nearest_neighbors import Annoy
     from threadpoolctl import threadpool_limits
 
-    k, spectra = FEWEST_ROWS - 1, spectra / _scale(spectra)
+    k = FEWEST_ROWS - 1
+    spectra = spectra / _scale(spectra)
     if len(spectra) < _APPROXIMATE_FROM:
-        found = _nearest(spectra, None, k, cores)
+        neighbours = _nearest(spectra, None, k, cores)
     else:
-        found = Annoy(spectra, k, n_jobs=cores, random_state=seed).build()
+        neighbours = Annoy(spectra, k, n_jobs=cores, random_state=seed).build()
     affinities = PrecomputedAffinities(
-        joint_probabilities_nn(*found, [PERPLEXITY], n_jobs=cores), normalize=False
+        joint_probabilities_nn(*neighbours, [PERPLEXITY], n_jobs=cores), normalize=False
     )
-    del found
+    del neighbours
     tsne = TSNE(
         early_exaggeration_iter=_EARLY,
         n_iter=ITERATIONS - _EARLY,

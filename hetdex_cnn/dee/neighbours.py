@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TypedDict
 
 import numpy as np
 from scipy.spatial import cKDTree
@@ -19,6 +20,8 @@ _AT_ONCE = 50_000
 
 @dataclass
 class Verdicts:
+    """What its neighbours say of each source."""
+
     #: The mean ``dee_prob`` of the 50 nearest voted sources. A voted source is the first of its own.
     mean: Array
     #: For a voted source, the mean without its own vote; else NaN.
@@ -28,22 +31,25 @@ class Verdicts:
 
 
 def consult(xy: Array, dee_prob: Array, cores: int) -> Verdicts:
-    """``dee_prob`` is NaN where there are no votes. At least 50 sources have them."""
+    """Ask the neighbours of each point (n, 2). ``dee_prob`` is NaN if unvoted; 50 or more are voted."""
     voted = np.flatnonzero(~np.isnan(dee_prob))
-    tree, votes, k = cKDTree(xy[voted]), dee_prob[voted].astype(float), min(NEIGHBOURS + 1, len(voted))
-    out = Verdicts(*(np.full(len(xy), np.nan, np.float32) for _ in range(3)))
+    tree = cKDTree(xy[voted])
+    votes = dee_prob[voted].astype(float)
+    k = min(NEIGHBOURS + 1, len(voted))
+    verdicts = Verdicts(*(np.full(len(xy), np.nan, np.float32) for _ in range(3)))
     nearest = np.empty(len(xy), np.int64)
     order = cKDTree(xy, balanced_tree=False).indices  # neighbours in turn find the tree in the cache
     for part in blocks(len(xy), _AT_ONCE):
         at = order[part]
         rows = tree.query(xy[at], k, workers=cores)[1]
         near = votes[rows]
-        out.mean[at], nearest[at] = near[:, :NEIGHBOURS].mean(axis=1), rows[:, 0]
-        out.held_out[at] = (near.sum(axis=1) - dee_prob[at]) / (k - 1)
-        out.priority[at] = ndtr(-np.abs(out.mean[at] - CUT) * np.sqrt(NEIGHBOURS) / (near.std(axis=1) + 1e-6))
-    out.priority[voted] = np.nan
-    _share_out(out.priority, nearest)
-    return out
+        nearest[at] = rows[:, 0]
+        verdicts.mean[at] = near[:, :NEIGHBOURS].mean(axis=1)
+        verdicts.held_out[at] = (near.sum(axis=1) - dee_prob[at]) / (k - 1)
+        verdicts.priority[at] = ndtr(-np.abs(verdicts.mean[at] - CUT) * np.sqrt(NEIGHBOURS) / (near.std(axis=1) + 1e-6))
+    verdicts.priority[voted] = np.nan
+    _share_out(verdicts.priority, nearest)
+    return verdicts
 
 
 def _share_out(doubt: Array, nearest: Array) -> None:
@@ -59,29 +65,36 @@ def _share_out(doubt: Array, nearest: Array) -> None:
     doubt[rows] = np.bincount(nearest[rows], doubt[rows])[nearest[rows]] / (1 + rank)
 
 
-def held_out_auc(held_out: Array, dee_prob: Array) -> dict[str, float | None]:
-    """How well the neighbours foretell whether most volunteers kept a source, with its error under chance."""
+def held_out_auc(held_out: Array, dee_prob: Array) -> tuple[float, float] | None:
+    """How well the neighbours foretell whether most volunteers kept a source, and its error under chance.
+
+    None if all the voted sources were kept, or none was.
+    """
     from sklearn.metrics import roc_auc_score
 
     voted = ~np.isnan(held_out)
-    kept = dee_prob[voted] >= 0.5
-    a, b = int(kept.sum()), int((~kept).sum())
-    if not (a and b):
-        return {"auc": None, "auc_error": None}
+    is_kept = dee_prob[voted] >= 0.5
+    n_kept, n_thrown = int(is_kept.sum()), int((~is_kept).sum())
+    if not (n_kept and n_thrown):
+        return None
     # Each pair of neighbours counts on both sides, which about doubles Mann and Whitney's variance.
-    return {
-        "auc": float(roc_auc_score(kept, held_out[voted])),
-        "auc_error": float(np.sqrt((a + b + 1) / (6 * a * b))),
-    }
+    error = np.sqrt((n_kept + n_thrown + 1) / (6 * n_kept * n_thrown))
+    return float(roc_auc_score(is_kept, held_out[voted])), float(error)
 
 
-def team_agreement(dee_mean: Array, vis_class: Array) -> list[dict[str, float | None]]:
-    """Of the inspected sources below each of the paper's cuts, the share that the team too called false."""
-    inspected = ~np.isnan(dee_mean) & ~np.isnan(vis_class) & (vis_class != 0)
-    out: list[dict[str, float | None]] = []
+class TeamCheck(TypedDict):
+    """Of the inspected sources whose ``dee_mean`` is ``below`` a cut, the share that the team calls false."""
+
+    below: float | None
+    inspected: int
+    false: float | None
+
+
+def team_agreement(dee_mean: Array, is_false: Array) -> list[TeamCheck]:
+    """The check at each of the paper's cuts, and at none. Both arrays are of the inspected sources."""
+    checks = []
     for cut in (0.1, CUT, None):
-        false = vis_class[inspected if cut is None else inspected & (dee_mean < np.float32(cut))] <= 2
-        out.append(
-            {"below": cut, "inspected": len(false), "false": float(false.mean()) if len(false) else None}
-        )
-    return out
+        verdicts = is_false[dee_mean < np.float32(cut or np.inf)]
+        share = float(verdicts.mean()) if len(verdicts) else None
+        checks.append(TeamCheck(below=cut, inspected=len(verdicts), false=share))
+    return checks

@@ -3,31 +3,33 @@
 from __future__ import annotations
 
 import logging
-from collections import Counter
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypedDict
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array, Progress, no_progress
+from hetdex_cnn.aliases import Array, Progress
 from hetdex_cnn.dee.embedding import FEWEST_ROWS, ITERATIONS, embed, place
-from hetdex_cnn.dee.neighbours import NEIGHBOURS, consult, held_out_auc
+from hetdex_cnn.dee.neighbours import NEIGHBOURS, TeamCheck, consult, held_out_auc
 from hetdex_cnn.errors import InputError
 from hetdex_cnn.survey.constants import SN_LIMIT
-from hetdex_cnn.util.workers import allowed_cores
+from hetdex_cnn.util.arrays import drop_by_reason
+from hetdex_cnn.util.threads import allowed_cores
 
 log = logging.getLogger(__name__)
 
 _SPLIT = np.float32(5.1)
 #: The bins by their number in ``dee_bin``. 0 stands for a row that is in no map.
 SN_BINS = {1: "S/N 4.8 to 5.1", 2: "S/N 5.1 and above"}
+NO_SN = f"S/N unknown or below {SN_LIMIT}"
 #: Three times the survey's larger bin.
 MOST_ROWS = 2_000_000
 
 
 @dataclass
 class Points:
-    """Spectra, and their places in the maps so far: ``bin`` is 0 and ``xy`` NaN until they have one."""
+    """Spectra (n, 50), and their places in the maps: ``bin`` is 0 and ``xy`` NaN until they have one."""
 
     spectra: Array
     sn: Array
@@ -36,7 +38,33 @@ class Points:
 
     @classmethod
     def unmapped(cls, spectra: Array, sn: Array) -> Points:
+        """Points of which none has a place yet."""
         return cls(spectra, sn, np.zeros(len(sn), np.int16), np.full((len(sn), 2), np.nan, np.float32))
+
+
+class BinSummary(TypedDict):
+    """One bin's map, and how well it foretells the votes."""
+
+    name: str
+    rows: int
+    voted: int
+    #: The rows that were added to a saved map.
+    placed: int
+    auc: float | None
+    auc_error: float | None
+
+
+class DeeSummary(TypedDict):
+    """What `dee_table` says of its result."""
+
+    bins: list[BinSummary]
+    below_cut: int
+    #: The number of rows with no ``dee_mean``, by cause.
+    without: dict[str, int]
+    #: How many voted ids are not among the sources.
+    unknown_votes: int
+    team: list[TeamCheck] | None
+    notes: list[str]
 
 
 @dataclass
@@ -45,116 +73,126 @@ class Spread:
 
     mean: Array
     priority: Array
-    bins: dict[int, dict[str, Any]] = field(default_factory=dict)
-    without: Counter[str] = field(default_factory=Counter)
+    bins: dict[int, BinSummary]
+    without: dict[str, int]
 
 
-def _screen(points: Points, without: Counter[str]) -> Array:
-    """The bin in which each row belongs; 0 for one that cannot be mapped."""
-    spectra, sn, new = points.spectra, points.sn, points.bin == 0
-    with np.errstate(invalid="ignore"):
-        span = np.ptp(spectra, axis=1)
-    faults = {
-        f"S/N unknown or below {SN_LIMIT}": ~(sn >= np.float32(SN_LIMIT)),
-        "spectrum missing or not finite": ~(span < 1e15),
-        "spectrum constant": span == 0,
-    }
-    good = new.copy()
-    for cause, bad in faults.items():
-        without[cause] += int(np.count_nonzero(good & bad))
-        good &= ~bad
-    # Two detections cannot share their noise, and t-SNE would make an island of such copies.
-    rows = np.flatnonzero(good)
-    _, back, counts = np.unique(
-        spectra[rows].view(f"V{spectra.shape[1] * 4}")[:, 0], return_inverse=True, return_counts=True
-    )
-    good[rows[counts[back] > 1]] = False
-    without["spectrum identical to another"] += int(counts[counts > 1].sum())
-    return np.where(good, 1 + (sn >= _SPLIT), points.bin)
+def sn_bin(sn: Array) -> Array:
+    """The number of each S/N's bin; 0 below the catalog's limit, and for NaN."""
+    return (sn >= np.float32(SN_LIMIT)).astype(np.int16) + (sn >= _SPLIT)
 
 
-def spread_votes(points: Points, dee_prob: Array, seed: int, jobs: int | None, progress: Progress) -> Spread:
-    """Map the rows that have no place yet, filling in ``points``, and average the votes around each."""
-    if np.isnan(dee_prob).all():
+def spread_votes(
+    points: Points, dee_prob: Array, without: dict[str, int], seed: int, jobs: int | None, progress: Progress
+) -> Spread:
+    """Map the rows that have no place yet, filling in ``points``, and average the votes around each.
+
+    ``without`` counts, by cause, the sources that were left out before.
+    """
+    if len(dee_prob) and np.isnan(dee_prob).all():
         raise InputError(f"None of the {len(dee_prob):,} sources has votes (-1 and blanks mean none).")
     if not 0 <= seed < 2**31:
         raise InputError(f"The seed must be 0 to {2**31 - 1}, not {seed}.")
-    blank, cores = np.full(len(dee_prob), np.nan, np.float32), allowed_cores(jobs)
-    out = Spread(blank, blank.copy())
-    belongs, members = _screen(points, out.without), {}
-    for number, name in SN_BINS.items():
-        rows = np.flatnonzero(belongs == number)
-        if len(rows) > MOST_ROWS:
-            raise InputError(
-                f"{len(rows):,} rows are at {name}; the limit is {MOST_ROWS:,}. Select the LAE candidates."
-            )
-        if len(rows) < FEWEST_ROWS:
-            out.without[f"fewer than {FEWEST_ROWS} spectra at {name}"] += len(rows)
-        elif np.count_nonzero(~np.isnan(dee_prob[rows])) < NEIGHBOURS:
-            out.without[f"fewer than {NEIGHBOURS} voted sources at {name}"] += len(rows)
-        else:
-            members[number] = rows
-    out.without = +out.without
-    causes = "; ".join(f"{n:,} with {cause}" for cause, n in out.without.items())
-    if not members:
-        raise InputError(f"No map can be made. The rows are: {causes}.")
-    if causes:
-        log.warning("rows with no dee_mean: %s", causes)
-    steps, total = [0], ITERATIONS * len(members)
+    cores = allowed_cores(jobs)
+    members, without = _members(points, dee_prob, without)
+    unknown = np.full(len(dee_prob), np.nan, np.float32)
+    spread = Spread(unknown, unknown.copy(), {}, without)
+    iterations = 0
 
-    def done(iterations: int) -> None:
-        steps[0] += iterations
-        progress(steps[0], total)
+    def advance(steps: int) -> None:
+        nonlocal iterations
+        iterations += steps
+        progress(iterations, ITERATIONS * len(members))
 
     for number, rows in members.items():
-        old, new = rows[points.bin[rows] > 0], rows[points.bin[rows] == 0]
-        if len(old) == 0:
-            points.xy[new] = embed(points.spectra[new], seed, cores, done)
-        elif len(new):
-            points.xy[new] = place(points.spectra[new], points.spectra[old], points.xy[old], cores)
-        points.bin[new] = number
+        placed = _map_bin(points, rows, seed, cores, advance)
+        points.bin[rows] = number
         verdicts = consult(points.xy[rows], dee_prob[rows], cores)
-        out.mean[rows], out.priority[rows] = verdicts.mean, verdicts.priority
-        check = held_out_auc(verdicts.held_out, dee_prob[rows])
-        counts = {"rows": len(rows), "voted": int(np.count_nonzero(~np.isnan(dee_prob[rows])))}
-        out.bins[number] = {"name": SN_BINS[number], **counts, "placed": len(new) if len(old) else 0, **check}
-        if check["auc"] is None or check["auc"] < 0.5 + 2 * (check["auc_error"] or 0):
+        spread.mean[rows] = verdicts.mean
+        spread.priority[rows] = verdicts.priority
+        auc, error = held_out_auc(verdicts.held_out, dee_prob[rows]) or (None, None)
+        voted = int(np.count_nonzero(~np.isnan(dee_prob[rows])))
+        spread.bins[number] = BinSummary(
+            name=SN_BINS[number], rows=len(rows), voted=voted, placed=placed, auc=auc, auc_error=error
+        )
+        if auc is None or error is None or auc < 0.5 + 2 * error:
             log.warning(
                 "at %s the neighbours foretell the votes no better than chance: do not cut on dee_mean",
                 SN_BINS[number],
             )
-    return out
+    return spread
 
 
-def dee_mean(
-    spectra: Any,
-    dee_prob: Any,
-    sn: Any,
-    *,
-    seed: int = 0,
-    jobs: int | None = None,
-    progress: Progress = no_progress,
-) -> Array:
-    """The mean ``dee_prob`` of each source's 50 nearest voted neighbours in a t-SNE map of the spectra.
+def _map_bin(points: Points, rows: Array, seed: int, cores: int, advance: Callable[[int], None]) -> int:
+    """Give each of one bin's ``rows`` a place. Returns how many were added to a map that was there."""
+    old, new = rows[points.bin[rows] > 0], rows[points.bin[rows] == 0]
+    if len(old) == 0:
+        points.xy[new] = embed(points.spectra[new], seed, cores, advance)
+        return 0
+    if len(new):
+        points.xy[new] = place(points.spectra[new], points.spectra[old], points.xy[old], cores)
+    advance(ITERATIONS)
+    return len(new)
 
-    ``spectra`` is (N, 50); ``dee_prob`` is (N,), with NaN or -1 where unvoted; ``sn`` is (N,). S/N 4.8
-    to 5.1 and the rest are mapped apart. A source's own vote counts. The result is float32, and NaN, with
-    a logged count, below S/N 4.8, for a blank, repeated or non-finite spectrum, and in a bin with too
-    few rows or votes. The same seed and ``jobs`` give the same result.
-    """
-    with np.errstate(over="ignore"):
-        spectra, dee_prob, sn = (
-            np.ma.filled(np.ma.asarray(v, np.float32), np.nan) for v in (spectra, dee_prob, sn)
+
+def _members(
+    points: Points, dee_prob: Array, left_out: dict[str, int]
+) -> tuple[dict[int, Array], dict[str, int]]:
+    """The rows of each bin that can be mapped, and the number of the other rows, by cause."""
+    mappable, faulty = _screen(points)
+    without = left_out | faulty
+    bins = np.where(mappable, sn_bin(points.sn), points.bin)
+    members = {}
+    for number, name in SN_BINS.items():
+        rows = np.flatnonzero(bins == number)
+        if len(rows) > MOST_ROWS:
+            raise InputError(
+                f"{len(rows):,} rows are at {name}; the limit is {MOST_ROWS:,}. Select the LAE candidates."
+            )
+        if 0 < len(rows) < FEWEST_ROWS:
+            without[f"fewer than {FEWEST_ROWS} spectra at {name}"] = len(rows)
+        elif len(rows) and np.count_nonzero(~np.isnan(dee_prob[rows])) < NEIGHBOURS:
+            without[f"fewer than {NEIGHBOURS} voted sources at {name}"] = len(rows)
+        elif len(rows):
+            members[number] = rows
+    causes = "; ".join(f"{n:,} with {cause}" for cause, n in without.items())
+    if not members:
+        raise InputError(f"No map can be made. The rows are: {causes or 'none'}.")
+    if causes:
+        log.warning("rows with no dee_mean: %s", causes)
+    return members, without
+
+
+def _screen(points: Points) -> tuple[Array, dict[str, int]]:
+    """The mask of the new points that can be mapped, and the number of the others, by cause."""
+    with np.errstate(invalid="ignore"):
+        span = np.ptp(points.spectra, axis=1)
+    faults = {
+        NO_SN: sn_bin(points.sn) == 0,
+        "spectrum missing or not finite": ~(span < 1e15),
+        "spectrum constant": span == 0,
+    }
+    sound, without = drop_by_reason(faults, among=points.bin == 0)
+    # Two detections cannot share their noise, and t-SNE would make an island of such copies.
+    is_copy = _copies(points.spectra, np.flatnonzero(sound))
+    sound, copies = drop_by_reason({"spectrum identical to another": is_copy}, among=sound)
+    return sound, without | copies
+
+
+def _copies(spectra: Array, rows: Array) -> Array:
+    """The mask of those of ``rows`` that are identical to another."""
+    # One bin rules out nearly all, so that few whole spectra are copied and sorted.
+    middle = spectra.shape[1] // 2
+    for bins in (slice(middle, middle + 1), slice(None)):
+        values = np.ascontiguousarray(spectra[rows, bins])
+        _, group, counts = np.unique(
+            values.view(f"V{values.shape[1] * 4}")[:, 0], return_inverse=True, return_counts=True
         )
-    if spectra.ndim != 2 or spectra.shape[1] < 2 or not dee_prob.shape == sn.shape == spectra.shape[:1]:
-        raise InputError(
-            f"Expected shapes (N, 50), (N,) and (N,), not {spectra.shape}, {dee_prob.shape} and {sn.shape}."
-        )
-    dee_prob = np.where(dee_prob == -1, np.float32(np.nan), dee_prob)
-    if (wrong := (dee_prob < 0) | (dee_prob > 1)).any():
-        raise InputError(
-            f"dee_prob is {dee_prob[wrong][0]:g} in row {wrong.argmax()}; expected 0 to 1, -1 or NaN."
-        )
-    return spread_votes(
-        Points.unmapped(np.ascontiguousarray(spectra), sn), dee_prob, seed, jobs, progress
-    ).mean
+        rows = rows[counts[group] > 1]
+    return np.isin(np.arange(len(spectra)), rows)
+
+
+def __getattr__(name: str) -> object:  # TRANSITIONAL
+    if name != "dee_mean":
+        raise AttributeError(name)
+    return __import__("importlib").import_module("hetdex_cnn.workflows.dee_mean").dee_mean

@@ -12,54 +12,49 @@ from matplotlib.figure import Figure
 from hetdex_cnn.aliases import Array
 from hetdex_cnn.column_names import DEE_MEAN
 from hetdex_cnn.dee.neighbours import CUT
-from hetdex_cnn.dee.statistic import SN_BINS
-from hetdex_cnn.report.drawing import BLUE, ORANGE, finish, panels, steps
+from hetdex_cnn.dee.statistic import SN_BINS, DeeSummary
+from hetdex_cnn.report.drawing import BLUE, ORANGE, finish, own_style, panels, steps
 from hetdex_cnn.report.page import Section, write_page
 from hetdex_cnn.report.populations import REDSHIFT_BINS
 
 
 def _maps(columns: dict[str, Array]) -> Figure:
-    """Each pixel shows the count, or the mean, of the sources in it."""
+    """A row for each bin: where its sources lie, their votes, and their ``dee_mean``."""
     numbers = [number for number in reversed(SN_BINS) if (columns["dee_bin"] == number).any()]
     figure, axes = panels(len(numbers), 3, 11, 3.4 * len(numbers) + 0.5, squeeze=False)
     for row, number in zip(axes, numbers, strict=True):
-        x, y, votes, mean = (
-            columns[name][columns["dee_bin"] == number] for name in ("dee_x", "dee_y", "dee_prob", DEE_MEAN)
-        )
-        extent = (x.min() - 1, x.max() + 1, y.min() - 1, y.max() + 1)
-        for ax, title, values in zip(
-            row, ("sources", "dee_prob", DEE_MEAN), (np.ones(len(x)), votes, mean), strict=True
-        ):
-            known = np.isfinite(values)
-            grid: dict[str, Any] = {
-                "bins": int(np.clip(np.sqrt(known.sum() / 2), 40, 200)),
-                "range": (extent[:2], extent[2:]),
-            }
-            count, total = (
-                np.histogram2d(x[known], y[known], weights=w, **grid)[0].T for w in (None, values[known])
-            )
-            count = np.ma.masked_equal(count, 0)
-            colours = (
-                {"cmap": "Greys", "vmin": -0.2 * count.max()}
-                if title == "sources"
-                else {"cmap": "RdYlBu", "norm": TwoSlopeNorm(CUT, 0, 1)}
-            )
-            image = ax.imshow(
-                count if title == "sources" else total / count,
-                origin="lower",
-                extent=extent,
-                interpolation="none",
-                **colours,
-            )
-            ax.set_axis_off()
-            finish(ax, "", "", f"{title}, {SN_BINS[number]} ({known.sum():,})")
+        in_bin = {name: values[columns["dee_bin"] == number] for name, values in columns.items()}
+        for ax, name in zip(row, (None, "dee_prob", DEE_MEAN), strict=True):
+            values = None if name is None else in_bin[name]
+            image, n_shown = _draw_map(ax, in_bin["dee_x"], in_bin["dee_y"], values)
+            finish(ax, "", "", f"{name or 'sources'}, {SN_BINS[number]} ({n_shown:,})")
     figure.colorbar(image, ax=axes, shrink=0.7, ticks=[0, 0.1, CUT, 0.6, 1])
     return figure
 
 
+def _draw_map(ax: Any, x: Array, y: Array, values: Array | None) -> tuple[Any, int]:
+    """Draw each pixel's mean of ``values``, or else its count. Returns the image, and the sources in it."""
+    extent = (x.min() - 1, x.max() + 1, y.min() - 1, y.max() + 1)
+    shown = np.ones(len(x), bool) if values is None else np.isfinite(values)
+    pixels = int(np.clip(np.sqrt(shown.sum() / 2), 40, 200))
+
+    def total(weights: Array | None) -> Array:
+        return np.histogram2d(x[shown], y[shown], pixels, (extent[:2], extent[2:]), weights=weights)[0].T
+
+    count = np.ma.masked_equal(total(None), 0)
+    layout = {"origin": "lower", "extent": extent, "interpolation": "none"}
+    if values is None:
+        image = ax.imshow(count, cmap="Greys", vmin=-0.2 * count.max(), **layout)
+    else:
+        image = ax.imshow(total(values[shown]) / count, cmap="RdYlBu", norm=TwoSlopeNorm(CUT, 0, 1), **layout)
+    ax.set_axis_off()
+    return image, int(shown.sum())
+
+
 def _redshifts(z: Array, mean: Array) -> Figure:
     figure, ax = panels(1, 1)
-    kept, cut = mean >= np.float32(CUT), mean < np.float32(CUT)
+    kept = mean >= np.float32(CUT)
+    cut = mean < np.float32(CUT)
     scale = kept.sum() / cut.sum() if kept.any() and cut.any() else 1.0
     steps(ax, z[kept], REDSHIFT_BINS, color=BLUE, label=f"dee_mean ≥ {CUT} ({kept.sum():,})")
     steps(
@@ -74,7 +69,10 @@ def _redshifts(z: Array, mean: Array) -> Figure:
     return figure
 
 
-def write_dee_report(folder: Path, table: Any, z: Array, summary: dict[str, Any]) -> None:
+@own_style()
+def write_dee_report(folder: Path, table: Any, z: Array) -> None:
+    """Write ``report.html`` and its figures, for what `dee_table` returns and its rows' redshifts."""
+    summary: DeeSummary = table.meta["summary"]
     columns = {name: np.asarray(table[name]) for name in table.colnames}
     bins = [[b["name"], b["rows"], b["voted"], b["auc"], b["auc_error"]] for b in summary["bins"]]
     sections = [
@@ -98,11 +96,9 @@ def write_dee_report(folder: Path, table: Any, z: Array, summary: dict[str, Any]
             ["any" if r["below"] is None else f"below {r['below']}", r["inspected"], r["false"]]
             for r in summary["team"]
         ]
-        text = (
-            "The share of the inspected sources that the team classed as an artifact, noise or likely noise."
-        )
+        text = "The share of the inspected sources that most of their reviewers classed as false."
         sections.append(
             Section("The team's check", text, tables=[[[DEE_MEAN, "inspected", "classed as false"], *rows]])
         )
     notes = [f"{n:,} rows have no dee_mean: {cause}" for cause, n in summary["without"].items()]
-    write_page(folder, "DEE_mean report", table.meta, notes, sections)
+    write_page(folder, "DEE_mean report", table.meta, [*summary["notes"], *notes], sections)

@@ -10,7 +10,16 @@ from typing import Any
 import numpy as np
 
 from hetdex_cnn.aliases import Array, Progress, no_progress
-from hetdex_cnn.column_names import DEE_MEAN, PROBABILITY, SCATTER, SCORE, STATUS, UPSTREAM_SCORE, from_model
+from hetdex_cnn.column_names import (
+    DEE_MEAN,
+    PROBABILITY,
+    PROBABILITY_FIT,
+    SCATTER,
+    SCORE,
+    STATUS,
+    UPSTREAM_SCORE,
+    from_model,
+)
 from hetdex_cnn.errors import InputError
 from hetdex_cnn.provenance import NO_MODEL, UNKNOWN
 from hetdex_cnn.status import HIGHEST_SCORE, Status, flag, usable
@@ -24,8 +33,6 @@ log = logging.getLogger(__name__)
 
 #: Two runs of one model on the same pixels agree within this.
 SAME = 1e-5
-#: The key, in a table's provenance, of the fit that its ``cnn_prob`` comes from.
-PROBABILITY_FIT = "cnn_prob_fit"
 
 
 @dataclass

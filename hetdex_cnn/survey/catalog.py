@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hetdex_cnn.aliases import Array, TableLike
-from hetdex_cnn.hdf5.files import open_hdf5
 from hetdex_cnn.survey.constants import redshift
 from hetdex_cnn.survey.detections import DetectionFile
 from hetdex_cnn.tableio.read import UserTable, read_table, split_name
@@ -129,17 +128,16 @@ def open_catalog(source: TableLike, soon: Collection[str] = ()) -> UserTable:
     if table is source or table.place != "/Detections" or "detectid" not in table.names:
         return table
     path = split_name(source)[0]
-    with open_hdf5(path) as h5:
-        file = DetectionFile(h5)
-        table.meta = {**file.facts, **table.meta}
+    with DetectionFile(path) as file:
+        table.meta = {**file.score_provenance, **table.meta}
         together = [name for name in table.names if name in ("detectid", *soon, *file.record)]
     loaded: dict[str, Array] = {}
 
     def column(i: int) -> Array:
         name = table.names[i]
         if name not in loaded:
-            with open_hdf5(path) as h5:
-                loaded.update(DetectionFile(h5).read(together if name in together else [name]))
+            with DetectionFile(path) as file:
+                loaded.update(file.read(together if name in together else [name]))
         return loaded[name]
 
     table.column = column

@@ -23,9 +23,9 @@ def fits_entries(path: Path) -> list[Entry]:
     """Each table by its EXTNAME and by its number."""
     from astropy.io import fits
 
-    # A table's data are mapped into memory, and stay valid after the file is closed.
     with parsing(path, "FITS"), fits.open(path, character_as_bytes=True) as units:
-        entries = [
+        require_whole(units, path)
+        return [
             Entry(
                 [unit.name or str(number), str(number)],
                 unit.columns.names,
@@ -34,16 +34,20 @@ def fits_entries(path: Path) -> list[Entry]:
             for number, unit in enumerate(units)
             if type(unit) in (fits.BinTableHDU, fits.TableHDU)
         ]
-        last = units[-1].fileinfo()
-        is_cut = last["file"].compression is None and last["datLoc"] + units[-1].size > path.stat().st_size
-    if is_cut:
+
+
+def require_whole(units: Any, path: Path) -> None:
+    """Refuse an open FITS file that ends before its last header says it does."""
+    last = units[len(units) - 1]
+    where = last.fileinfo()
+    if where["file"].compression is None and where["datLoc"] + last.size > path.stat().st_size:
         raise InputError(f"{path} is truncated: its last header promises more data. Copy it again.")
-    return entries
 
 
 def _read(path: Path, number: int) -> UserTable:
     from astropy.io import fits
 
+    # The data are mapped into memory, and stay valid after the file is closed.
     with parsing(path, "FITS"), fits.open(path, character_as_bytes=True) as units:
         unit = units[number]
         header, data, is_ascii = unit.header, unit.data, isinstance(unit, fits.TableHDU)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -19,6 +20,10 @@ from hetdex_cnn.util.arrays import first_few
 
 #: What a row of units or of types may have under the column by which the header was found.
 _UNIT_OF_KEY = re.compile(r"-*|[(\[].*[)\]]|N|n/a|none|units?|id|u?int\d*|long|deg\w*|hours?|h.?m.?s|°", re.I)
+#: An id has no fraction, though it may have been saved as a float, or with its digits in groups.
+_ONE_ID = re.compile(r"[\"'=]*(\d+([.,]0*)?|\d{1,3}([,.' \u00a0\u202f]\d{3})+|\d[.,]\d+[eE]\+?\d+)\"?")
+_BEGINS_AS_ID = re.compile(rf"{_ONE_ID.pattern}([,;|\s][^a-df-zA-DF-Z]*)?$")
+_OTHER_IDS = re.compile(r"(shot|source|target|obs|subject)id")
 
 
 class TextTable(UserTable):
@@ -66,7 +71,9 @@ def _row_lines(lines: list[str]) -> list[str]:
 def _is_title(header: Header, below: list[str]) -> bool:
     """Whether the supposed header is a few words, such as "list of detectid values", above one column."""
     is_words = header.separator == " " or is_comment(header.line)
-    return is_words and bool(below) and len(header.names) > 1 == len(split(below[0], header.separator))
+    return (
+        is_words and bool(below) and len(header.names) > 1 == len(split(_content(below[0]), header.separator))
+    )
 
 
 def _is_remark(cells: list[str], header: Header) -> bool:
@@ -94,31 +101,28 @@ def _has_unnamed_index(header: Header, sample: list[list[str]]) -> bool:
 
 
 def _bare_list(path: Path, lines: list[str]) -> Array | None:
-    """The cells of a file that has only one column or one row, under any titles; else None."""
-
-    def content(line: str) -> str:
-        return (
-            line.partition("#")[0].strip(",; \t\n")
-            if is_comment(line) or " #" in line.expandtabs()
-            else line.strip(",; \t\n")
-        )
-
-    start = next(
-        (n for n, line in enumerate(lines) if re.match(r"[\"'=]*\d[^a-df-z]*$", content(line), re.I)), None
-    )
+    """The cells of a file that has only ids, in one column under any titles or on one line; else None."""
+    start = next((n for n, line in enumerate(lines) if _BEGINS_AS_ID.match(_content(line))), None)
     if start is None:
         return None
+    titles = _row_lines(lines[:start])
+    # Nothing says which of several columns holds the ids, and a column such as shotid holds others.
+    if any(re.match(r"\W*\d{8}", line) or _OTHER_IDS.fullmatch(plain(line)) for line in titles):
+        return None
     with open_text(path) as file:
-        cells = (content(line) for number, line in enumerate(file) if number >= start)
+        cells = map(_content, itertools.islice(file, start, None))
         rows = [cell for cell in cells if not NOTHING.fullmatch(cell)]
-    if len(rows) == 1 and not re.fullmatch(r'"?\d{1,3}([, ]\d{3})+"?', rows[0]):
-        rows = re.split(r"[,;\s]+", rows[0])
-    if re.search(r"\d{4}[,;|\s]+[-+]?\d|\d[;|\t]|[,\s]\d{4}", rows[0]):
-        return None  # several columns, and nothing says which holds the ids
-    # A title has no long number at its start. A line that has is a row of some other table.
-    if any(re.match(r"\W*\d{8}", line) for line in _row_lines(lines[:start])):
+    first = [rows[0]] if _ONE_ID.fullmatch(rows[0]) else re.split(r"[,;|\s]+", rows[0])
+    if len(rows) == 1 and not titles and len(set(map(len, first))) == 1:
+        rows = first
+    elif len(first) > 1:
         return None
     return np.array([row.strip('"').encode() for row in rows], "S")
+
+
+def _content(line: str) -> str:
+    """A line of a list, without a comment at its end or the separators of empty columns."""
+    return re.sub(r"(^|\s)#(?!N/A|[A-Z/0]+[!?]).*", "", line).strip(",; \t\n")
 
 
 def _no_header(path: Path, lines: list[str], key: str) -> InputError:

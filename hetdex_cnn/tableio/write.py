@@ -120,7 +120,9 @@ def _is_ascii(text: Array) -> bool:
 def _printable(value: Any) -> Any:
     """A header's value, with escapes for the characters that FITS forbids."""
     if isinstance(value, str) and not (value.isascii() and value.isprintable()):
-        return value.encode("unicode_escape").decode()
+        value = value.encode("unicode_escape").decode()
+    if isinstance(value, str) and value.startswith(("{", "[")):
+        return re.sub("(' *)/", r"\1\\/", value)  # astropy ends a string at '/, and JSON reads \/ as /
     return value
 
 

@@ -3,147 +3,195 @@
 from __future__ import annotations
 
 import logging
-import os
-from contextlib import ExitStack
-from typing import Any
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array, PathLike, Progress, no_progress
+from hetdex_cnn.aliases import Array, Ids, Input, PathLike, Progress, Shots, TableLike, no_progress
 from hetdex_cnn.column_names import DEE_MEAN
 from hetdex_cnn.cutouts.selection import Selection
-from hetdex_cnn.dee.inputs import Lines, open_lines
-from hetdex_cnn.dee.maps import SavedMap, read_map, write_map
-from hetdex_cnn.dee.neighbours import CUT, team_agreement
-from hetdex_cnn.dee.statistic import Points, spread_votes
+from hetdex_cnn.dee.inputs import read_lines, read_public_lines
+from hetdex_cnn.dee.maps import all_points, read_map, write_map
+from hetdex_cnn.dee.neighbours import CUT, TeamCheck, team_agreement
+from hetdex_cnn.dee.statistic import DeeSummary, Points, Spread, spread_votes
 from hetdex_cnn.errors import InputError
-from hetdex_cnn.labels.votes import read_dee_prob
+from hetdex_cnn.labels.team import Classes, TeamLabels, meaning_of, read_team
+from hetdex_cnn.labels.votes import DEE_PROB_NAMES, read_dee_prob
 from hetdex_cnn.provenance import provenance
-from hetdex_cnn.survey.constants import SN_LIMIT, redshift
-from hetdex_cnn.survey.spectra import BINS
-from hetdex_cnn.tableio.read import read_table
+from hetdex_cnn.survey.catalog import open_catalog
+from hetdex_cnn.survey.constants import redshift
+from hetdex_cnn.tableio.read import each_table
 from hetdex_cnn.tableio.write import write_table
 from hetdex_cnn.util.arrays import match, take
+from hetdex_cnn.util.files import user_path
 from hetdex_cnn.util.outputs import new_folder
 from hetdex_cnn.workflows.outputs import check_output, check_table_output
 
+if TYPE_CHECKING:
+    from astropy.table import Table
+
 log = logging.getLogger(__name__)
 
+#: How many sources ``vote_next.csv`` lists.
 VOTE_NEXT = 1000
-
-
-def _require_same_spectra(saved: SavedMap, lines: Lines, path: object) -> None:
-    kind, at = lines.stores[0].kind, match(lines.detectid, saved.detectid)
-    if saved.facts["spectra"] != kind:
-        raise InputError(f"{path} is a map of /{saved.facts['spectra']}, which cannot be mixed with /{kind}.")
-    known = np.flatnonzero(at >= 0)
-    sample = known[:: len(known) // 50 + 1]
-    differ = np.abs(lines.spectra(sample) - saved.points.spectra[at[sample]]).max(axis=1) > 0
-    if differ.any() or saved.facts["simulated"] != lines.simulated:
-        raise InputError(f"{path} was made from other spectra than these. Name another map.")
-
-
-def _points(lines: Lines, saved: SavedMap | None, progress: Progress) -> tuple[Array, Points]:
-    """Each id once: those of the saved map, whose votes count even if unselected, then the rest."""
-    distinct, first = np.unique(lines.detectid, return_index=True)
-    new = first if saved is None else first[match(distinct, saved.detectid) < 0]
-    spectra = np.full((len(new), BINS), np.nan, np.float32)
-    wanted = lines.sn[new] >= np.float32(SN_LIMIT)
-    spectra[wanted] = lines.spectra(new[wanted], progress)
-    points = Points.unmapped(spectra, lines.sn[new])
-    if saved is None:
-        return lines.detectid[new], points
-    both = [
-        np.concatenate(pair) for pair in zip(vars(saved.points).values(), vars(points).values(), strict=True)
-    ]
-    return np.r_[saved.detectid, lines.detectid[new]], Points(*both)
+_ALREADY_CUT = (
+    "the public spectra are of sources that already pass p_cnn and p_conf of 0.5, so the map lacks most "
+    "false candidates: its dee_mean is not comparable with the whole catalog's, nor with the cut of 0.2"
+)
 
 
 def dee_table(
-    source: Any,
-    votes: Any,
+    source: Input,
+    votes: TableLike,
     output: PathLike | None = None,
     *,
+    spectra: PathLike | None = None,
     map: PathLike | None = None,
     report: PathLike | None = None,
-    team: Any = None,
+    team: TableLike | Sequence[TableLike] | None = None,
+    real_classes: Classes = None,
+    false_classes: Classes = None,
+    detectid: Ids = None,
+    shotid: Shots | None = None,
+    where: str | None = None,
+    root: PathLike | None = None,
+    shots: PathLike | None = None,
+    cutouts: Input = None,
+    selection: Selection | None = None,
     seed: int = 0,
     overwrite: bool = False,
     jobs: int | None = None,
     progress: Progress = no_progress,
-    **selection: Any,
-) -> Any:
-    """A Table of ``dee_mean``, map coordinates and vote priorities, with a row for each selected id.
-
-    ``meta["summary"]`` holds each bin's held-out AUC, and counts the rows with no value.
+) -> Table:
+    """Spread volunteers' votes over a catalog, as the ``dee_mean`` of House et al. 2024.
 
     Parameters
     ----------
-    votes
-        A table of ``detectid`` and ``dee_prob``.
-    map
+    source : path or table
+        A catalog of LAE candidates, a detection file, or stored cutouts that hold 1D spectra.
+    votes : table
+        ``detectid`` and ``dee_prob``.
+    output : path, optional
+        A table to write.
+    spectra : path, optional
+        The public release's ``hetdex_sc2_spec`` file, in place of the detection files. ``source`` is then a
+        catalog with ``wave`` and ``sn``, such as ``hetdex_sc2_detinfo``.
+    map : path, optional
         Where the map is kept. If it exists it is used: new votes count, and new detections are placed
-        in it without refitting.
-    report
+        in it without refitting. It is refused if its sources' spectra or S/N have changed.
+    report : path, optional
         A folder for ``report.html``, the paper's figures 3 to 5, and ``vote_next.csv``.
-    team
-        A table of ``detectid`` and the team's ``vis_class``, to check the cut against.
+    team : table or list of tables, optional
+        The team's verdicts, to check the cut against.
+    real_classes, false_classes : list of int, optional
+        What ``vis_class`` means, if those files are not from today's ``cls`` widget.
+    detectid, shotid, where, root, shots, cutouts, selection : optional
+        Which rows, and where their files are: see `Selection`.
+    seed : int
+        The same seed and ``jobs`` give the same map on one machine.
+    overwrite : bool
+        Replace ``output`` and ``report`` if they exist.
+    jobs : int, optional
+        Cores to use. The default is all that are allowed.
+    progress : callable, optional
+        Called with the work done and its total: for reading the spectra, then for the maps.
+
+    Returns
+    -------
+    astropy.table.Table
+        ``detectid``, ``dee_mean``, ``dee_x``, ``dee_y``, ``dee_bin``, ``dee_prob`` and ``vote_priority``,
+        for each selected row. ``meta["summary"]`` holds each bin's held-out AUC, the team's check, the
+        number of rows with no value, and notes.
+
+    Examples
+    --------
+    >>> votes = hetdex_cnn.count_votes("demo/classifications.csv")
+    >>> means = hetdex_cnn.dee_table("demo/source_catalog.fits", votes, root="demo")  # doctest: +SKIP
+    >>> rejected = means[means["dee_mean"] < 0.2]  # doctest: +SKIP
     """
     from astropy.table import Table
 
-    target = None if output is None else check_table_output(output, overwrite, [source, votes, team, map])
+    selection = Selection.of(
+        selection, detectid=detectid, shotid=shotid, where=where, root=root, shots=shots, cutouts=cutouts
+    )
+    inputs = [source, votes, spectra, selection, *each_table(team)]
+    target = None if output is None else check_table_output(output, overwrite, [*inputs, map])
     folder = None if report is None else check_output(report, overwrite, folder=True)
-    saved = read_map(map) if map is not None and os.path.exists(map) else None
+    saved = read_map(user_path(map)) if map is not None and user_path(map).exists() else None
     map_path = None if map is None else check_output(map, saved is not None)
     if map_path and map_path in (target, folder):
-        raise InputError("--map needs a name of its own, or the other output would replace it.")
+        raise InputError("`map=` needs a name of its own, or the other output would replace it.")
+    vote_table = open_catalog(votes)
+    vote_table.require(*DEE_PROB_NAMES)
+    team_files = [open_catalog(one) for one in each_table(team)]
+    verdicts = read_team(team_files, meaning_of(real_classes, false_classes)) if team_files else None
+
+    if spectra is None:
+        lines = read_lines(source, selection, progress)
+    else:
+        lines = read_public_lines(source, spectra, selection, progress)
+    notes = [] if spectra is None else [_ALREADY_CUT]
+    for note in notes:
+        log.warning(note)
     if saved:
+        saved.require_unchanged(lines)
         log.info("%s is used as it is, without refitting", map)
-    ballots, inspected = read_table(votes), None if team is None else read_table(team)
-    with ExitStack() as stack:
-        lines = open_lines(source, Selection(**selection), stack)
-        if inspected:
-            vis_class = take(inspected.numbers("vis_class"), match(lines.detectid, inspected.ids()))
-        if saved:
-            _require_same_spectra(saved, lines, map)
-        ids, points = _points(lines, saved, progress)
-    dee_prob, unknown = read_dee_prob(ballots, ids)
+    ids, points = all_points(lines, saved)
+    dee_prob, unknown = read_dee_prob(vote_table, np.concatenate([ids, lines.detectid]))
+    mapped_votes, own_votes = np.split(dee_prob, [len(ids)])
     if unknown:
         log.warning("%s voted ids are not among the sources, so their votes are not used", f"{unknown:,}")
-    spread = spread_votes(points, dee_prob, seed, jobs, progress)
-    options = {"source": source, "votes": votes, "map": map, "seed": seed, **selection}
-    facts = provenance(options, simulated=lines.simulated)
-    if map_path and (saved is None or set(spread.bins) - set(np.unique(saved.points.bin).tolist())):
-        write_map(map_path, ids, points, {**facts, "spectra": lines.stores[0].kind})
+    spread = spread_votes(points, mapped_votes, lines.without, seed, jobs, progress)
 
-    columns = {
-        DEE_MEAN: spread.mean,
-        "dee_x": points.xy[:, 0],
-        "dee_y": points.xy[:, 1],
-        "dee_bin": points.bin,
-    }
-    columns |= {"dee_prob": dee_prob, "vote_priority": spread.priority}
-    at = match(lines.detectid, ids)
-    table = Table(
-        {"detectid": lines.detectid, **{name: values[at] for name, values in columns.items()}}, meta=facts
-    )
+    options = {"source": source, "votes": votes, "spectra": spectra, "map": map, "seed": seed}
+    options |= vars(selection)
+    if map_path and (saved is None or set(spread.bins) - set(np.unique(saved.points.bin).tolist())):
+        record = provenance(options, simulated=lines.simulated, stored_as="map", spectra=lines.kind)
+        write_map(map_path, ids, points, record)
+    columns = _columns(lines.detectid, own_votes, match(lines.detectid, ids), points, spread)
+    table = Table(columns, meta=provenance(options, simulated=lines.simulated))
     if target:
         write_table(table, target)
-    mean = spread.mean[at]
-    table.meta["summary"] = summary = {
-        "bins": list(spread.bins.values()),
-        "below_cut": int(np.count_nonzero(mean < np.float32(CUT))),
-        "without": dict(spread.without),
-        "unknown_votes": unknown,
-        "team": team_agreement(mean, vis_class) if inspected else None,
-    }
+    table.meta["summary"] = DeeSummary(
+        bins=list(spread.bins.values()),
+        below_cut=int(np.count_nonzero(columns[DEE_MEAN] < np.float32(CUT))),
+        without=spread.without,
+        unknown_votes=unknown,
+        team=None if verdicts is None else _team_check(columns, verdicts),
+        notes=notes,
+    )
     if folder:
-        from hetdex_cnn.report.dee import write_dee_report
-
-        best = np.argsort(-spread.priority[at], kind="stable")[
-            : min(VOTE_NEXT, np.isfinite(spread.priority[at]).sum())
-        ]
-        with new_folder(folder) as partial:
-            write_table(table["detectid", DEE_MEAN, "vote_priority"][best], partial / "vote_next.csv")
-            write_dee_report(partial, table, redshift(lines.wave), summary)
+        _write_report(folder, table, lines.wave)
     return table
+
+
+def _columns(detectid: Array, dee_prob: Array, at: Array, points: Points, spread: Spread) -> dict[str, Array]:
+    """The result's columns. ``at`` is each id's index among the points, or -1."""
+    return {
+        "detectid": detectid,
+        DEE_MEAN: take(spread.mean, at),
+        "dee_x": take(points.xy[:, 0], at),
+        "dee_y": take(points.xy[:, 1], at),
+        "dee_bin": take(points.bin, at, 0),
+        "dee_prob": dee_prob,
+        "vote_priority": take(spread.priority, at),
+    }
+
+
+def _team_check(columns: dict[str, Array], verdicts: TeamLabels) -> list[TeamCheck]:
+    at = match(verdicts.detectid, columns["detectid"])
+    if not (at >= 0).any():
+        log.warning("the team has reviewed none of these sources")
+    return team_agreement(columns[DEE_MEAN][at[at >= 0]], verdicts.label[at >= 0] == 0)
+
+
+def _write_report(folder: Path, table: Table, wave: Array) -> None:
+    from hetdex_cnn.report.dee import write_dee_report
+
+    priority = np.asarray(table["vote_priority"])
+    best = np.argsort(-priority, kind="stable")[: min(VOTE_NEXT, np.isfinite(priority).sum())]
+    with new_folder(folder) as partial:
+        write_table(table["detectid", DEE_MEAN, "vote_priority"][best], partial / "vote_next.csv")
+        write_dee_report(partial, table, redshift(wave))

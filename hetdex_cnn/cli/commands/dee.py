@@ -8,15 +8,20 @@ import click
 
 import hetdex_cnn
 from hetdex_cnn.cli import console, options
+from hetdex_cnn.cli.team_options import team_classes
 
 
 @click.command("dee")
 @options.source
 @click.option("--votes", required=True, metavar="TABLE", help="detectid and dee_prob.")
 @options.table_output
+@click.option(
+    "--spectra", metavar="FILE", help="The public release's hetdex_sc2_spec file, in place of detection files."
+)
 @click.option("--map", metavar="PATH", help="Keep the map here; if it exists, use it without refitting.")
 @click.option("--report", metavar="DIR", help="Also write the figures, and the sources to vote on next.")
-@click.option("--team", metavar="TABLE", help="The team's vis_class, to check the cut against.")
+@options.several("--team", metavar="FILE", help="The team's verdicts, to check the cut against.")
+@team_classes
 @options.together(options.seed, options.selection, options.jobs, options.common)
 def command(**given: Any) -> None:
     """Spread volunteers' votes over a catalog, as dee_mean."""
