@@ -114,9 +114,9 @@ class Shot:
         return (self.noise_excess * virus.blue_excess(wave)).astype(np.float32)
 
     def on_sky(self, x: Array | float, y: Array | float) -> Array:
-        """Offsets along the IFUs' axes as offsets east and north."""
+        """Offsets along the IFUs' axes as offsets east and north. With x to the north, y is to the east."""
         sin, cos = np.sin(np.radians(self.pa)), np.cos(np.radians(self.pa))
-        return np.stack([x * sin - y * cos, x * cos + y * sin], axis=-1)
+        return np.stack([x * sin + y * cos, x * cos - y * sin], axis=-1)
 
     def coordinates(self, position: Array) -> tuple[Array, Array]:
         """Right ascension and declination in degrees."""
