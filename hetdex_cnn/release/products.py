@@ -3,81 +3,126 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from astropy.table import Table
+from astropy.table import Column, MaskedColumn, Table
 
 from hetdex_cnn.aliases import Array
-from hetdex_cnn.column_names import DEE_MEAN, SCORE, STATUS, UPSTREAM_SCORE
+from hetdex_cnn.column_names import DEE_MEAN, PROBABILITY, SCATTER, SCORE, STATUS, UPSTREAM_SCORE
+from hetdex_cnn.errors import InputError
+from hetdex_cnn.release.passing import P_CNN
 from hetdex_cnn.release.selection import is_line
+from hetdex_cnn.summary import Note
 from hetdex_cnn.survey.catalog import FIELDS, Catalog, Field
 from hetdex_cnn.tableio.write import write_table
 
-PASSES, CHECKSUMS = "flag_pass", "SHA256SUMS"
-JOINABLE = ("cnn_lae.txt", "cnn_oii.txt", "cnn_scores.txt")
-CATALOG = "catalog.fits"
+PASSES, CHANGE, PREVIOUS = "flag_pass", "pass_change", "p_cnn_previous"
+CATALOG, CHECKSUMS = "catalog.fits", "SHA256SUMS"
+JOINABLE = LAE_TABLE, OII_TABLE, UNTYPED_TABLE = "cnn_lae.txt", "cnn_oii.txt", "cnn_scores.txt"
+#: In the two-column tables 0 means unscored, so no score is written below this.
+LOWEST_SCORE = np.float32(1e-7)
 #: The columns that the selection has made constant.
-_SPENT = ("source_type", "det_type", "selected_det", "flag_best", "agn_flag")
+_SPENT = ("source_type", "det_type", "selected_det", "flag_seldet", "flag_best", "agn_flag")
 _OURS = {
-    "p_cnn": Field("CNN score, not a probability; NaN if unscored"),
+    P_CNN: Field("CNN score, not a probability; NaN if unscored"),
     STATUS: Field("Bits: 1-8 unscored, 16 edge, 32 unfamiliar, 64 narrow"),
-    "cnn_prob": Field("Calibrated probability that the line is real"),
-    "cnn_score_err": Field("Standard deviation of p_cnn under fresh noise"),
+    PROBABILITY: Field("Calibrated probability, as the input had it"),
+    SCATTER: Field("Standard deviation of p_cnn under fresh noise"),
     DEE_MEAN: Field("Mean dee_prob of the 50 nearest voted spectra"),
     PASSES: Field("1 if the row passes the cuts on the scores, else 0"),
+    PREVIOUS: Field("The input catalog's own score; 1 usually means unscored"),
+    CHANGE: Field("Against the input's own score cut at 0.5: 1 gained, -1 lost"),
 }
 
 
-def set_column(table: Any, name: str, values: Array) -> None:
-    """Add or replace a column, with its unit and description."""
-    field = (FIELDS | _OURS).get(name, Field("Added by a plugin"))
-    table[name] = values
-    table[name].unit, table[name].description = field.unit, field.description
+def selected_columns(catalog: Catalog, scores: Mapping[str, Array], rows: Array) -> dict[str, Array]:
+    """The catalog's columns and the scores, for the selected rows, by the release's names."""
+    columns = {**catalog.columns, **scores}
+    return {P_CNN if name == SCORE else name: columns[name][rows] for name in columns if name not in _SPENT}
 
 
-def catalog_table(catalog: Catalog, scores: dict[str, Array], rows: Array) -> Any:
-    table = Table()
-    for name, values in (catalog.columns | scores).items():
-        if name not in _SPENT:
-            set_column(table, "p_cnn" if name == SCORE else name, values[rows])
+def carried_columns(catalog: Catalog, names: Sequence[str], rows: Array) -> list[Column]:
+    """Further columns of the input's selected rows, with their types, nulls, units and descriptions."""
+    table, columns = catalog.table, []
+    for name in dict.fromkeys(table.require(name) for name in names):
+        values = table.raw(name)[rows]
+        if values.dtype.kind in "OU":
+            values = table.text(name)[rows]
+        if not name.isascii():
+            raise InputError(
+                f"FITS cannot hold a column named {name!r}. Rename it, or leave it out of `keep=`."
+            )
+        kind = MaskedColumn if np.ma.is_masked(values) else Column
+        description = table.descriptions.get(name, "From the input catalog")
+        columns.append(kind(values, name, unit=table.units.get(name), description=description))
+    return columns
+
+
+def catalog_table(columns: Mapping[str, Array], carried: Sequence[Column], meta: Mapping[str, Any]) -> Table:
+    """Our columns, with units and descriptions, then the ``carried`` ones that are not among them."""
+    table = Table(dict(columns), meta=dict(meta), copy=False)
+    for column in table.itercols():
+        field = (FIELDS | _OURS).get(column.name, Field("Added by a plugin"))
+        column.unit, column.description = field.unit, field.description
+    for column in carried:
+        # FITS ignores the case of names. The public catalog's RA is the source's, and ours the detection's.
+        if column.name.lower() not in columns:
+            table.add_column(column, copy=False)
+        elif not np.array_equal(column, columns[column.name.lower()].astype(column.dtype, copy=False)):
+            table.add_column(column, name=f"{column.name}_input", copy=False)
     return table
 
 
-def write_catalog(folder: Path, table: Any) -> None:
+def write_catalog(folder: Path, table: Table) -> None:
     """``catalog.fits``. FITS has no standard keyword for a description; TOPCAT reads TCOMM."""
-    table = table.copy(copy_data=False)
-    table.meta |= {f"TCOMM{i}": column.description for i, column in enumerate(table.itercols(), start=1)}
-    write_table(table, folder / CATALOG)
+    descriptions = {f"TCOMM{i}": column.description for i, column in enumerate(table.itercols(), start=1)}
+    write_table(table, folder / CATALOG, table.meta | descriptions)
 
 
-def joinable_rows(catalog: Catalog) -> dict[str, Array]:
-    """The rows of each two-column table that the collaboration's script joins.
+def joinable_tables(catalog: Catalog, score: Array) -> tuple[dict[str, dict[str, Array]], list[Note]]:
+    """The two-column tables that the collaboration's script joins, and notes on their unscored rows.
 
-    That script gives 1.0 to an absent or negative score. So every line detection is listed, once, cut or
-    not, and an unscored one as ``nan``. Continuum sources are left out, as the script expects.
+    That script gives 1.0 to an absent or negative score, and a NaN passes the public cut. So every line is
+    listed once, selected or not, and an unscored one gets 0. Continuum sources and AGN are left out: the
+    network is not meant for them, and a low score would take them out of the public catalog.
     """
-    lines = catalog.first_of_each_id(is_line(catalog))
-    if "source_type" not in catalog.columns:
-        return {JOINABLE[2]: lines}
-    nearby = catalog.is_type("oii", "lzg")
-    return {JOINABLE[0]: lines & ~nearby, JOINABLE[1]: lines & nearby}
-
-
-def write_joinable(folder: Path, parts: dict[str, Array], ids: Array, score: Array) -> None:
-    for name, mask in parts.items():
+    ids, lines = catalog.columns["detectid"], catalog.first_of_each_id(is_line(catalog) & ~catalog.is_agn)
+    if "source_type" in catalog.columns:
+        nearby = catalog.is_type("oii", "lzg")
+        masks = {LAE_TABLE: lines & ~nearby, OII_TABLE: lines & nearby}
+    else:
+        masks = {UNTYPED_TABLE: lines}
+    tables, notes = {}, []
+    for name, mask in masks.items():
         rows = np.flatnonzero(mask)[np.argsort(ids[mask])]
-        write_table(Table({"detectid": ids[rows], UPSTREAM_SCORE: score[rows]}), folder / name)
+        unscored = np.isnan(score[rows])
+        written = np.where(unscored, np.float32(0), np.maximum(score[rows], LOWEST_SCORE))
+        tables[name] = {"detectid": ids[rows], UPSTREAM_SCORE: written}
+        if unscored.any():
+            notes.append(
+                Note.warning(
+                    f"{unscored.sum():,} of the {len(rows):,} rows of {name} are unscored. They get 0, and "
+                    "will fail the collaboration's cut"
+                )
+            )
+    return tables, notes
 
 
-def write_readme(folder: Path, table: Any, summary: dict[str, Any]) -> None:
+def write_joinable(folder: Path, tables: Mapping[str, Mapping[str, Array]]) -> None:
+    for name, columns in tables.items():
+        write_table(columns, folder / name)
+
+
+def write_readme(folder: Path, table: Table, summary: Mapping[str, Any]) -> None:
     from jinja2 import Environment, PackageLoader
 
     templates = Environment(
         loader=PackageLoader("hetdex_cnn.release"), trim_blocks=True, keep_trailing_newline=True
     )
-    text = templates.get_template("README.txt").render(columns=table.itercols(), facts=table.meta, **summary)
+    text = templates.get_template("README.txt").render(columns=table.itercols(), **summary)
     (folder / "README.txt").write_text(text, encoding="utf-8")
 
 

@@ -21,14 +21,23 @@ from hetdex_cnn.report.drawing import (
     SCORE_BINS,
     SKY,
     finish,
+    own_style,
     panels,
     steps,
 )
-from hetdex_cnn.stats.calibration import reliability
-from hetdex_cnn.stats.metrics import Metrics, confusion
+from hetdex_cnn.stats.estimate import thinned
+from hetdex_cnn.stats.metrics import (
+    FEWEST_FOR_A_RATE,
+    Metrics,
+    confusion,
+    ranking,
+    reliability,
+    wilson_interval,
+)
 from hetdex_cnn.survey.constants import regimes
 
 _TWO = ("high", "low")
+_FEWEST_FOR_A_MEAN = 5
 
 
 def histograms(
@@ -40,7 +49,12 @@ def histograms(
         steps(ax, values[rows & real], SCORE_BINS, color=BLUE, label="real")
         steps(ax, values[rows & ~real], SCORE_BINS, color=ORANGE, label="false")
         if metrics and metrics[name]["threshold"] is not None:
-            ax.axvline(metrics[name]["threshold"], color=GREY, ls="--", label="threshold")
+            ax.axvline(
+                metrics[name]["threshold"],
+                color=GREY,
+                ls="--",
+                label=f"threshold, {metrics[name]['threshold']:.3f}",
+            )
         finish(ax, xlabel, "sources", REGIME_NAMES[name])
     return figure
 
@@ -55,33 +69,57 @@ def confusion_matrices(real: Array, score: Array, sn: Array, metrics: Mapping[st
             continue
         masks, keys = confusion(real[rows], score[rows], threshold), np.array([["TP", "FN"], ["FP", "TN"]])
         counts = np.array([[masks[key].sum() for key in row] for row in keys])
-        shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
+        enough = counts.sum(axis=1, keepdims=True) >= FEWEST_FOR_A_RATE
+        shares = np.where(enough, counts / np.maximum(counts.sum(axis=1, keepdims=True), 1), 0)
         ax.imshow(shares, cmap="Blues", vmin=0, vmax=1)
         for (i, j), key in np.ndenumerate(keys):
-            text = f"{key} {shares[i, j]:.1%}\n({counts[i, j]:,})" if counts[i].any() else "no rows"
+            share = f" {shares[i, j]:.1%}" if enough[i, 0] else ""
+            text = f"{key}{share}\n({counts[i, j]:,})"
             ax.text(j, i, text, ha="center", va="center", color="white" if shares[i, j] > 0.6 else "black")
         ax.set(xticks=[0, 1], yticks=[0, 1], xticklabels=["real", "false"], yticklabels=["real", "false"])
         finish(ax, "predicted", "label", f"{REGIME_NAMES[name]}, at {threshold:.3f}")
     return figure
 
 
-def curves(real: Array, score: Array, sn: Array, metrics: Mapping[str, Metrics]) -> Figure:
-    from sklearn.metrics import precision_recall_curve, roc_curve
-
-    figure, (roc, pr, by_cut) = panels(1, 3, 11, 3.6)
+def curves(real: Array, score: Array, sn: Array, metrics: Mapping[str, Any]) -> Figure:
+    """ROC and precision curves. A dot marks each regime's threshold, with its 95% intervals."""
+    figure, (roc, by_recall, by_cut) = panels(1, 3, 11, 3.6)
     for name, rows in regimes(sn).items():
-        found, label, colour = metrics[name], REGIME_NAMES[name], REGIME_COLOURS[name]
-        if found["auc"] is not None:
-            roc.plot(
-                *roc_curve(real[rows], score[rows])[:2], color=colour, label=f"{label}: {found['auc']:.3f}"
+        values, intervals = metrics[name], metrics["errors"][name]
+        label, colour = REGIME_NAMES[name], REGIME_COLOURS[name]
+        if min(values["n_real"], values["n"] - values["n_real"]) < FEWEST_FOR_A_RATE:
+            continue
+        ranks = ranking(real[rows], score[rows])
+        auc, auprc = (f"{values[key]:.3f} ± {np.ptp(intervals[key]) / 2:.3f}" for key in ("auc", "auprc"))
+        roc.plot(np.r_[0, ranks.false_rate], np.r_[0, ranks.recall], color=colour, label=f"{label}: {auc}")
+        passing = ranks.real + ranks.false
+        shown = thinned(np.flatnonzero(passing >= FEWEST_FOR_A_RATE), 1000)
+        precision = ranks.precision[shown]
+        by_recall.plot(ranks.recall[shown], precision, color=colour, label=f"{label}: {auprc}")
+        by_recall.axhline(real[rows].mean(), color=colour, ls=":", lw=1)
+        by_cut.plot(ranks.threshold[shown], precision, color=colour, label=label)
+        by_cut.fill_between(
+            ranks.threshold[shown],
+            *wilson_interval(precision, passing[shown]),
+            color=colour,
+            alpha=0.15,
+            lw=0,
+        )
+        passed = score[rows] >= np.float32(values["threshold"])
+        if passed.sum() >= FEWEST_FOR_A_RATE:
+            bars = {
+                key: np.abs(np.subtract(intervals[key], values[key]))[:, None]
+                for key in ("precision", "recall")
+            }
+            dot = {"color": colour, "marker": "o", "ms": 5}
+            roc.errorbar(passed[~real[rows]].mean(), values["recall"], bars["recall"], **dot)
+            by_recall.errorbar(
+                values["recall"], values["precision"], bars["precision"], bars["recall"], **dot
             )
-            precision, recall, cuts = precision_recall_curve(real[rows], score[rows])
-            pr.plot(recall, precision, color=colour, label=f"{label}: {found['auprc']:.3f}")
-            pr.axhline(real[rows].mean(), color=colour, ls=":", lw=1)
-            by_cut.plot(cuts, precision[:-1], color=colour, label=label)
+            by_cut.errorbar(values["threshold"], values["precision"], bars["precision"], **dot)
     roc.plot([0, 1], [0, 1], color=GREY, ls=":", lw=1)
     finish(roc, "false positive rate", "true positive rate", "ROC, with AUC", "lower right")
-    finish(pr, "recall", "precision", "Precision and recall, with AUPRC", "lower left")
+    finish(by_recall, "recall", "precision", "Precision and recall, with AUPRC", "lower left")
     finish(by_cut, "threshold", "precision", "Precision against threshold", "lower right")
     for ax in figure.axes:
         ax.set(xlim=(0, 1), ylim=(0, 1.02))
@@ -108,37 +146,35 @@ def learning_curves(folds: Sequence[Mapping[str, list[float]]]) -> Figure:
     return figure
 
 
-def recovery_figure(score: Array, sn: Array, z: Array, found: Mapping[str, Metrics]) -> Figure:
+def recovery_figure(score: Array, sn: Array, z: Array, recovered: Mapping[str, Metrics]) -> Figure:
     plots = [(score, SCORE_BINS, "score"), (sn, np.linspace(4.8, 15, 35), "S/N")]
-    plots += [(z, np.linspace(1.9, 3.5, 17), "redshift")] * bool(np.isfinite(z).any())
+    if np.isfinite(z).any():
+        plots.append((z, np.linspace(1.9, 3.5, 17), "redshift"))
     figure, axes = panels(1, len(plots))
     for ax, (values, bins, xlabel) in zip(axes, plots, strict=True):
         for name in _TWO:
             steps(ax, values[regimes(sn)[name]], bins, color=REGIME_COLOURS[name], label=REGIME_NAMES[name])
-            if values is score and found[name]["threshold"] is not None:
-                ax.axvline(found[name]["threshold"], color=REGIME_COLOURS[name], ls="--", lw=1)
+            if values is score and recovered[name]["threshold"] is not None:
+                ax.axvline(recovered[name]["threshold"], color=REGIME_COLOURS[name], ls="--", lw=1)
         finish(ax, xlabel, "confirmed sources")
     return figure
 
 
-def reliability_figure(probability: Array, label: Array, sn: Array) -> Figure:
+@own_style()
+def reliability_figure(probability: Array, label: Array, sn: Array, meaning: str = "labelled real") -> Figure:
+    """The share of rows that are ``meaning``, with its 95% interval, in each well-filled bin."""
     figure, axes = panels(1, 2, 8, 4)
     for ax, name in zip(axes, _TWO, strict=True):
         rows, title = regimes(sn)[name] & np.isfinite(probability), REGIME_NAMES[name]
         ax.plot([0, 1], [0, 1], color=GREY, ls=":")
-        if rows.any():
-            expected, found, count, error = reliability(probability[rows], label[rows])
-            ax.errorbar(
-                expected,
-                found,
-                np.sqrt(expected * (1 - expected) / count),
-                color=REGIME_COLOURS[name],
-                marker="o",
-                ms=4,
-            )
+        if rows.sum() >= FEWEST_FOR_A_RATE:
+            expected, observed, count, error = reliability(probability[rows], label[rows])
+            shown = count >= FEWEST_FOR_A_RATE
+            bars = np.abs(np.array(wilson_interval(observed, count)) - observed)[:, shown]
+            ax.errorbar(expected[shown], observed[shown], bars, color=REGIME_COLOURS[name], marker="o", ms=4)
             title += f": calibration error {error:.3f}"
         ax.set(xlim=(0, 1), ylim=(0, 1))
-        finish(ax, "cnn_prob", "share labelled real", title)
+        finish(ax, "cnn_prob", f"share {meaning}", title)
     return figure
 
 
@@ -147,7 +183,7 @@ def scatter_by_sn(sn: Array, scatter: Array) -> Figure:
     number = np.digitize(sn, SN_EDGES)
     points: list[Any] = [
         (SN_EDGES[k - 1 : k + 1].mean(), scatter[number == k].mean(), scatter[number == k].std())
-        for k in np.unique(number)
+        for k in np.flatnonzero(np.bincount(number) >= _FEWEST_FOR_A_MEAN)
     ]
     ax.errorbar(*np.reshape(points, (-1, 3)).T, color=BLUE, marker="o", ms=4, capsize=2)
     ax.set_ylim(0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import dataclasses
 import io
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +13,10 @@ from typing import Any
 from jinja2 import Environment, PackageLoader
 from matplotlib.figure import Figure
 
-from hetdex_cnn.report.drawing import mark_simulated
+from hetdex_cnn.report.drawing import DPI, mark_simulated
+
+#: What stands in a table for a rate that would rest on a handful of rows.
+TOO_FEW = "too few rows"
 
 
 def figure_files(*names: str) -> list[str]:
@@ -38,40 +42,35 @@ def cell(value: Any) -> str:
 
 
 def with_interval(value: float | None, interval: Sequence[float] | None) -> str:
-    return (
-        f"{cell(value)} ({interval[0]:.3f} to {interval[-1]:.3f})"
-        if interval and value is not None
-        else cell(value)
-    )
+    if value is None or not interval:
+        return cell(value)
+    return f"{cell(value)} ({interval[0]:.3f} to {interval[-1]:.3f})"
 
 
 def _embedded(figure: Figure, pdf: Path, simulated: bool) -> str:
     if simulated:
         mark_simulated(figure)
     png = io.BytesIO()
-    figure.savefig(png, format="png", dpi=110)
+    figure.savefig(png, format="png", dpi=DPI)
     figure.set_layout_engine("none")  # the layout is the slow part, and it is done
     figure.savefig(pdf, dpi=200)
     return base64.b64encode(png.getvalue()).decode()
 
 
 def write_page(
-    folder: Path, title: str, facts: Mapping[str, Any], notes: Sequence[str], sections: Iterable[Section]
+    folder: Path, title: str, record: Mapping[str, Any], notes: Sequence[str], sections: Iterable[Section]
 ) -> None:
-    """``report.html`` and ``figures/``. ``facts`` is the provenance."""
+    """Write ``report.html`` and ``figures/``. ``record`` is the provenance."""
     (folder / "figures").mkdir()
-    drawn = [
-        (
-            s,
-            {
-                name: _embedded(f, folder / "figures" / f"{name}.pdf", facts["simulated"])
-                for name, f in s.figures.items()
-            },
-        )
-        for s in sections
-    ]
+    drawn = []
+    for section in sections:
+        images = {
+            name: _embedded(figure, folder / "figures" / f"{name}.pdf", record["simulated"])
+            for name, figure in section.figures.items()
+        }
+        drawn.append((dataclasses.replace(section, figures={}), images))  # the figures are large, and done
     templates = Environment(loader=PackageLoader("hetdex_cnn.report"), autoescape=True, trim_blocks=True)
     page = templates.get_template("report.html").render(
-        title=title, facts=facts, notes=notes, sections=drawn, cell=cell
+        title=title, record=record, notes=notes, sections=drawn, cell=cell
     )
     (folder / "report.html").write_text(page, encoding="utf-8", errors="replace")

@@ -1,147 +1,256 @@
 """From scores to probabilities.
 
-A calibration is two histograms for each S/N regime: the scores of real and of false detections that
-the model never trained on. A catalog is taken to be a mixture of the two, in shares of its own.
+A calibration is a sample of scored rows whose classes are known, with their measurements. A catalog is
+taken to be a mixture of the same classes, in shares of its own. The sample itself is what is stored, so
+that its curves can be fitted for whichever measurements a catalog has, and for its own selection.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-import itertools
-from collections.abc import Mapping
+import hashlib
+import zlib
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from zipfile import BadZipFile
 
 import numpy as np
-from scipy.special import expit, log_expit, logit
 
 from hetdex_cnn.aliases import Array
-from hetdex_cnn.errors import ModelError
-from hetdex_cnn.survey.constants import regimes
+from hetdex_cnn.errors import InputError, ModelError
+from hetdex_cnn.stats.curves import fit_curve
+from hetdex_cnn.stats.estimate import FEWEST_TO_FIT, OWN_SHARES, Estimate, Pin
+from hetdex_cnn.stats.estimation import estimate
+from hetdex_cnn.stats.measurements import measurements_from, well_known
+from hetdex_cnn.survey.constants import SN_LIMIT, regimes
 
-#: The centres of the histograms' bins, as logits. They are part of the model folder's format.
-LOGITS = np.linspace(-12, 12, 241)
-REGIMES = ("low", "high")
-#: A regime with fewer of either class is not calibrated.
+if TYPE_CHECKING:
+    from hetdex_cnn.model.ensemble import Model
+    from hetdex_cnn.stats.calibration_v1 import HistogramCalibration
+
+FILE = "calibration.npz"
+#: An S/N regime is calibrated if it has this many real rows, and this many false ones.
 FEWEST = 20
-_REDSHIFTS = (1.9, 2.3, 2.7, 3.1, 3.5)
-_GROUPS = 10
-_FRACTIONS = np.linspace(0.0005, 0.9995, 1000)
+#: For each kind of calibration: what its real rows are, and the word for their share of a selection.
+#: Only a share of real lines is a purity.
+KINDS = {
+    "truth": ("real", "purity"),
+    "templates": ("real", "purity"),
+    "votes": ("kept by a volunteer", "agreement with volunteers"),
+    "rules": ("labelled real", "agreement with the labels"),
+    "team": ("called real by the team", "agreement with the team"),
+}
+#: More rows than this would only slow the fits, so a random part is kept.
+_MOST_ROWS = 200_000
 
 
-def histogram(score: Array, weights: Array | None = None) -> Array:
-    edges = expit((LOGITS[1:] + LOGITS[:-1]) / 2)
-    return np.bincount(np.searchsorted(edges, score), weights, len(LOGITS)).astype(float)
+@dataclass(frozen=True, eq=False)
+class Calibration:
+    """Make one with `from_labels` or `from_templates`; apply it with `estimate`."""
 
+    score: Array
+    #: (classes, rows), adding up to 1 in each row. The first class is the real one.
+    membership: Array
+    #: Those of `measurements.MEASUREMENTS` that the sample has.
+    measured: dict[str, Array]
+    classes: tuple[str, ...]
+    #: One of `KINDS`, and a phrase that tells users what the sample was.
+    kind: str
+    made_of: str
+    simulated: bool
+    #: The rows that pass each of a release's cuts, as far as the sample's catalog showed it.
+    cuts: dict[str, Array] = field(default_factory=dict)
+    #: The rows of each alternative set of templates.
+    variants: dict[str, Array] = field(default_factory=dict)
+    #: For templates, which have no shares of their own: the record of a fit that stands in for them.
+    own_fit: dict[str, Any] | None = None
 
-@dataclass(frozen=True)
-class Classes:
-    """The histograms of one regime."""
+    @classmethod
+    def from_labels(
+        cls,
+        score: Array,
+        label: Array,
+        columns: Mapping[str, Array],
+        *,
+        made_of: str,
+        kind: str = "truth",
+        simulated: bool = False,
+        cuts: Mapping[str, Array] | None = None,
+    ) -> Calibration:
+        """Two classes, from labels between 0 (false) and 1 (real), and `measurements.COLUMNS`."""
+        membership = np.array([label, 1 - label], np.float32)
+        measured, classes = measurements_from(columns), ("real", "false")
+        return cls(
+            score, membership, measured, classes, kind, made_of, simulated, dict(cuts or {})
+        )._checked()
 
-    real: Array
-    false: Array
-    #: The same for each of the `redshift_slices` that has enough rows. The noise depends on wavelength,
-    #: so each class scores differently in each.
-    slices: Mapping[str, Classes] = field(default_factory=dict)
+    @classmethod
+    def from_templates(
+        cls,
+        score: Array,
+        member: Array,
+        columns: Mapping[str, Array],
+        *,
+        classes: Sequence[str],
+        made_of: str,
+        simulated: bool = False,
+        variants: Mapping[str, Array] | None = None,
+    ) -> Calibration:
+        """Any number of classes, each a sample of its own. ``member`` indexes ``classes``; 0 is real.
 
-    def resampled(self, rng: np.random.Generator) -> Classes:
-        return Classes(rng.gamma(self.real), rng.gamma(self.false))
+        A class's size, and its spread in S/N, wavelength and width, may be arbitrary. Each of the
+        ``variants`` masks the rows of one alternative calibration, for a range of purity.
+        """
+        present = [number for number in range(len(classes)) if number == 0 or np.any(member == number)]
+        membership = (member == np.array(present)[:, None]).astype(np.float32)
+        names, measured = tuple(classes[number] for number in present), measurements_from(columns)
+        templates = cls(score, membership, measured, names, "templates", made_of, simulated)
+        return dataclasses.replace(templates, variants=dict(variants or {}))._checked()
+
+    def _checked(self) -> Calibration:
+        """Without the rows and the measurements that cannot be used."""
+        rows = np.flatnonzero(np.isfinite(self.score) & (self.measured["sn"] >= np.float32(SN_LIMIT)))
+        if len(rows) > _MOST_ROWS:
+            rows = np.sort(np.random.default_rng(0).choice(rows, _MOST_ROWS, replace=False))
+        sample = self.subset(rows)
+        if not len(rows) or not sample.regimes:
+            raise InputError(
+                f"Of {len(self.score):,} rows, no S/N regime has {FEWEST} real and {FEWEST} false ones. Each "
+                f"row needs a score, and an sn of {SN_LIMIT} or more."
+            )
+        known = well_known(sample.measured)
+        return dataclasses.replace(sample, measured={k: v for k, v in sample.measured.items() if k in known})
+
+    def subset(self, rows: Array) -> Calibration:
+        """The calibration from some of the rows, given as a mask or as indices."""
+        measured, cuts, variants = (
+            {name: values[rows] for name, values in columns.items()}
+            for columns in (self.measured, self.cuts, self.variants)
+        )
+        score, membership = np.asarray(self.score, np.float32)[rows], self.membership[:, rows]
+        return dataclasses.replace(
+            self, score=score, membership=membership, measured=measured, cuts=cuts, variants=variants
+        )
+
+    def alternatives(self) -> dict[str, Calibration]:
+        """The calibration from each alternative set of templates."""
+        return {name: self.subset(rows) for name, rows in self.variants.items()}
+
+    @property
+    def regimes(self) -> list[str]:
+        """The S/N regimes that have enough real and false rows."""
+        masks, real = regimes(self.measured["sn"]), self.membership[0]
+        fewest = {
+            name: min(real[masks[name]].sum(), (1 - real[masks[name]]).sum()) for name in ("low", "high")
+        }
+        return [name for name, count in fewest.items() if count >= FEWEST]
+
+    def own_probabilities(self) -> Array:
+        """The probabilities of the sample's own rows, at its own shares."""
+        return 1 - fit_curve(self.score, self.measured, self.membership).chance.sum(axis=0)
+
+    def require_usable(self, shares: Pin | None) -> None:
+        """Refuse a pin that this calibration cannot take."""
+        if isinstance(shares, dict):
+            if shares.get("calibration") != self.sha256[:16] or "shift" not in shares:
+                raise InputError(
+                    f"The fit in `shares=` belongs to another calibration, of {shares.get('made_of')}."
+                )
+        elif shares is not None and self.kind == "templates" and (shares != OWN_SHARES or not self.own_fit):
+            raise ModelError(
+                f"A calibration of {self.made_of} needs {FEWEST_TO_FIT} rows or more to fit their shares, "
+                "or the fit of a whole catalog in `shares=FILE`."
+            )
+
+    def estimate(
+        self, score: Array, columns: Mapping[str, Array], shares: Pin | None = None, cuts: Sequence[str] = ()
+    ) -> Estimate:
+        """Probabilities for a catalog with these scores and `measurements.COLUMNS`, NaN where unknown.
+
+        Its shares are fitted, unless ``shares`` pins them. ``cuts`` names those of a release's cuts that
+        the rows have been through; the sample then goes through them too.
+        """
+        self.require_usable(shares)
+        return estimate(self, np.asarray(score, np.float32), measurements_from(columns), shares, cuts)
+
+    def _arrays(self) -> dict[str, Array]:
+        masks = {"cuts": self.cuts, "variants": self.variants}
+        stacked = {name: np.array(list(rows.values()), bool) for name, rows in masks.items()}
+        return {"score": self.score, "membership": self.membership, **self.measured, **stacked}
 
     @functools.cached_property
-    def log_ratio(self) -> Array:
-        """The log of the likelihood ratio at `LOGITS`: a beta calibration, which never falls."""
-        from sklearn.linear_model import LogisticRegression
+    def sha256(self) -> str:
+        """The SHA-256 of the sample's numbers."""
+        return hashlib.sha256(b"".join(values.tobytes() for values in self._arrays().values())).hexdigest()
 
-        features = np.column_stack([log_expit(LOGITS), -log_expit(-LOGITS)])
-        fit = LogisticRegression(C=10, solver="newton-cholesky").fit(
-            np.vstack([features, features]), np.repeat([1, 0], len(LOGITS)), np.r_[self.real, self.false]
-        )
-        curve, middle = (
-            fit.decision_function(features) - np.log(self.real.sum() / self.false.sum()),
-            len(LOGITS) // 2,
-        )
-        return np.r_[np.minimum.accumulate(curve[middle::-1])[:0:-1], np.maximum.accumulate(curve[middle:])]
+    def save(self, folder: Path) -> dict[str, Any]:
+        """Write the sample into a model's folder, and return the description that its card must hold."""
+        np.savez_compressed(folder / FILE, **self._arrays())  # type: ignore[arg-type]
+        counts = self.membership.sum(axis=1, dtype=float).round().astype(int).tolist()
+        return {
+            "version": 2,
+            "made_of": self.made_of,
+            "kind": self.kind,
+            "simulated": self.simulated,
+            "soft_labels": bool(np.any((self.membership > 0) & (self.membership < 1))),
+            "rows": len(self.score),
+            "classes": dict(zip(self.classes, counts, strict=True)),
+            "measurements": list(self.measured),
+            "regimes": self.regimes,
+            "cuts": list(self.cuts),
+            "variants": list(self.variants),
+            "own_fit": self.own_fit,
+            "sha256": self.sha256,
+        }
 
-    def _grouped(self, catalog: Array) -> Array:
-        """Real, false and catalog counts in a few groups of bins, each with a like share of the sample."""
-        mass = self.real / self.real.sum() + self.false / self.false.sum()
-        group = np.minimum((np.cumsum(mass) - mass / 2) * _GROUPS / 2, _GROUPS - 1).astype(int)
-        counts = np.array(
-            [np.bincount(group, values, _GROUPS) for values in (self.real, self.false, catalog)]
-        )
-        counts[:2] = (counts[:2] + 0.1) / (counts[:2] + 0.1).sum(axis=1, keepdims=True)
-        return counts
-
-    def fraction(self, catalog: Array, rng: np.random.Generator | None = None) -> float:
-        """The real share of a catalog's histogram: the mean of its posterior, or with ``rng`` a draw."""
-        real, false, counts = self._grouped(catalog)
-        likelihood = np.log(np.outer(_FRACTIONS, real) + np.outer(1 - _FRACTIONS, false)) @ counts
-        posterior = np.exp(likelihood - likelihood.max())
-        posterior /= posterior.sum()
-        return float(posterior @ _FRACTIONS if rng is None else rng.choice(_FRACTIONS, p=posterior))
-
-    def misfit(self, catalog: Array) -> float:
-        """The share of a catalog that the best mixture of the two classes puts at the wrong score."""
-        (real, false, counts), fraction = self._grouped(catalog), self.fraction(catalog)
-        return float(np.abs(counts / counts.sum() - fraction * real - (1 - fraction) * false).sum() / 2)
-
-    def probability(self, score: Array, fraction: float) -> Array:
-        return expit(np.interp(logit(score), LOGITS, self.log_ratio) + logit(fraction))
-
-
-def redshift_slices(z: Array) -> dict[str, Array]:
-    return {f"z {low} to {high}": (z >= low) & (z < high) for low, high in itertools.pairwise(_REDSHIFTS)}
-
-
-def _counted(score: Array, label: Array, rows: Array) -> dict[str, Any] | None:
-    counts = {"real": histogram(score[rows], label[rows]), "false": histogram(score[rows], 1 - label[rows])}
-    enough = min(values.sum() for values in counts.values()) >= FEWEST
-    return {kind: values.round(2).tolist() for kind, values in counts.items()} if enough else None
+    @classmethod
+    def load(cls, folder: Path, description: Mapping[str, Any]) -> Calibration:
+        """What `save` wrote."""
+        try:
+            with np.load(folder / FILE) as arrays:
+                calibration = cls(
+                    arrays["score"],
+                    arrays["membership"],
+                    {name: arrays[name] for name in description["measurements"]},
+                    tuple(description["classes"]),
+                    description["kind"],
+                    description["made_of"],
+                    description["simulated"],
+                    dict(zip(description["cuts"], arrays["cuts"], strict=True)),
+                    dict(zip(description["variants"], arrays["variants"], strict=True)),
+                    description["own_fit"],
+                )
+        except (OSError, ValueError, KeyError, EOFError, BadZipFile, zlib.error) as error:
+            raise ModelError(f"{folder / FILE} is missing or damaged: {error}") from error
+        if calibration.sha256 != description["sha256"]:
+            raise ModelError(f"{folder / FILE} is not the calibration that the model's card describes.")
+        return calibration
 
 
-def fit_calibration(score: Array, label: Array, sn: Array, z: Array) -> dict[str, Any] | None:
-    """A calibration as a model's card holds it; None if no regime has enough rows. Labels may be soft."""
-    out = {}
-    for name in REGIMES:
-        rows = regimes(sn)[name] & np.isfinite(score)
-        if whole := _counted(score, label, rows):
-            slices = {key: _counted(score, label, rows & at) for key, at in redshift_slices(z).items()}
-            out[name] = {**whole, "slices": {key: counts for key, counts in slices.items() if counts}}
-    return {"soft_labels": bool(np.any((label > 0) & (label < 1))), **out} if out else None
-
-
-def _classes(stored: Mapping[str, Any]) -> Classes:
-    slices = {name: _classes(counts) for name, counts in stored.get("slices", {}).items()}
-    return Classes(np.array(stored["real"]), np.array(stored["false"]), slices)
-
-
-def calibration_of(card: Mapping[str, Any], name: str) -> dict[str, Classes]:
-    stored = card.get("calibration")
-    if not stored:
+def calibration_of(model: Model) -> Calibration | HistogramCalibration:
+    """A model's calibration, in whichever version it was stored."""
+    description = model.card.get("calibration")
+    if not description or ("version" in description and model.folder is None):
         raise ModelError(
-            f"The model {name} has no calibration, so it gives no probabilities. Run `hetdex-cnn "
+            f"The model {model.name} has no calibration, so it gives no probabilities. Run `hetdex-cnn "
             "calibrate` on a sample that was not chosen by eye: a follow-up sample, injected sources, or all "
             "voted sources with their dee_prob."
         )
-    return {regime: _classes(stored[regime]) for regime in REGIMES if regime in stored}
+    if model.folder is not None and "version" in description:
+        return Calibration.load(model.folder, description)
+    from hetdex_cnn.stats.calibration_v1 import HistogramCalibration
+
+    return HistogramCalibration.from_card(model.card)
 
 
-def probabilities(
-    calibration: Mapping[str, Classes], score: Array, sn: Array
-) -> tuple[Array, dict[str, float]]:
-    """Each row's probability of being real, NaN where uncalibrated; and each regime's real share."""
-    out, fractions = np.full(len(score), np.nan, np.float32), {}
-    for name, classes in calibration.items():
-        rows = regimes(sn)[name] & np.isfinite(score)
-        if rows.any():
-            fractions[name] = classes.fraction(histogram(score[rows]))
-            out[rows] = classes.probability(score[rows], fractions[name])
-    return out, fractions
+def fit_calibration(*arguments: Any) -> None:  # TRANSITIONAL
+    return None
 
 
-def reliability(probability: Array, label: Array, bins: int = 10) -> tuple[Array, Array, Array, float]:
-    """For each bin that has rows: mean probability, mean label and count; and the calibration error."""
-    group = np.minimum(probability * bins, bins - 1).astype(int)
-    count, expected, found = (np.bincount(group, values, bins) for values in (None, probability, label))
-    used, error = count > 0, float(np.abs(expected - found).sum() / len(label))
-    return expected[used] / count[used], found[used] / count[used], count[used], error
+def reliability(*arguments: Any) -> Any:  # TRANSITIONAL
+    from hetdex_cnn.stats import metrics
+
+    return metrics.reliability(*arguments)

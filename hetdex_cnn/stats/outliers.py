@@ -23,13 +23,13 @@ def standing_out(keys: dict[str, Array], score: Array, sn: Array) -> list[dict[s
     frame["expected"] = frame.groupby(np.digitize(sn, [5.0, 5.2, 5.5, 6, 7, 10]))["score"].transform("mean")
     frame = frame[np.isfinite(score)]
     scatter = (frame["score"] - frame["expected"]).std()
-    what = {
+    summaries = {
         "rows": ("score", "size"),
         "score": ("score", "mean"),
         "expected": ("expected", "mean"),
         "row": ("row", "first"),
     }
-    table = frame.groupby(list(keys)).agg(**what)
+    table = frame.groupby(list(keys)).agg(**summaries)
     table = table[table["rows"] >= FEWEST_ROWS]
     if len(table) < 2 or not scatter > 0:
         return []
@@ -39,12 +39,12 @@ def standing_out(keys: dict[str, Array], score: Array, sn: Array) -> list[dict[s
     table["sigma"] = (gap - gap.median()) / np.sqrt(chance + excess)
     table = table[table["sigma"].abs() > -ndtri(_FALSE_ALARM / 2 / len(table))]
     table = table.iloc[np.argsort(-table["sigma"].abs().to_numpy())[:MOST_LISTED]]
-    out = []
+    listed = []
     for record in table.to_dict("records"):
         row = record.pop("row")
         names = {name: values[row].item() for name, values in keys.items()}
-        out.append(
+        listed.append(
             {name: v.decode(errors="replace") if isinstance(v, bytes) else v for name, v in names.items()}
             | record
         )
-    return out
+    return listed

@@ -5,94 +5,208 @@ from __future__ import annotations
 import dataclasses
 import logging
 import shutil
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.aliases import PathLike, Progress, no_progress
+from hetdex_cnn.aliases import Ids, Input, PathLike, Progress, Shots, TableLike, no_progress
+from hetdex_cnn.cutouts.batch import Cutouts
+from hetdex_cnn.cutouts.inputs import select
 from hetdex_cnn.cutouts.selection import Selection
+from hetdex_cnn.cutouts.stream import gather
 from hetdex_cnn.errors import InputError
 from hetdex_cnn.labels.tables import read_labels
+from hetdex_cnn.labels.team import Classes
 from hetdex_cnn.model import folder as stored
-from hetdex_cnn.model.ensemble import Model
+from hetdex_cnn.model.ensemble import Model, ModelLike
 from hetdex_cnn.model.familiarity import fit_limits
 from hetdex_cnn.model.inputs import standardise
 from hetdex_cnn.model.locate import load_model
 from hetdex_cnn.provenance import provenance
+from hetdex_cnn.release.selection import CUT_COLUMNS, cuts_passed
 from hetdex_cnn.report.classification import reliability_figure
 from hetdex_cnn.report.drawing import save
-from hetdex_cnn.stats.calibration import FEWEST, REGIMES, calibration_of, fit_calibration, probabilities
-from hetdex_cnn.training.sample import labelled_candidates, load_sample
+from hetdex_cnn.scores.probability import describe, labelled_calibration
+from hetdex_cnn.scores.run import RunOptions, choose_model
+from hetdex_cnn.stats.calibration import KINDS, Calibration
+from hetdex_cnn.stats.estimate import thinned
+from hetdex_cnn.stats.measurements import COLUMNS
+from hetdex_cnn.survey.catalog import read_catalog
 from hetdex_cnn.util.outputs import new_folder
+from hetdex_cnn.workflows.labelled import Scored, score_pixels, take_scores
 from hetdex_cnn.workflows.outputs import check_output
 
 log = logging.getLogger(__name__)
 
+#: Of a larger catalog, this many rows are scored to give a calibration from injections its own shares.
+_MOST_FOR_OWN_SHARES = 20_000
+
 
 def calibrate(
-    source: Any,
-    labels: Any,
-    output: PathLike,
-    model: Any = None,
+    source: Input,
+    labels: TableLike | None = None,
+    output: PathLike | None = None,
+    model: ModelLike | None = None,
     *,
+    scores: TableLike | list[TableLike] | None = None,
+    injected: PathLike | None = None,
+    catalog: TableLike | None = None,
+    real_classes: Classes = None,
+    false_classes: Classes = None,
+    detectid: Ids = None,
+    shotid: Shots | None = None,
+    where: str | None = None,
+    root: PathLike | None = None,
+    shots: PathLike | None = None,
+    cutouts: Input = None,
+    selection: Selection | None = None,
     device: str | None = None,
     overwrite: bool = False,
     jobs: int | None = None,
     progress: Progress = no_progress,
-    **selection: Any,
 ) -> Model:
-    """Write a copy of ``model`` that is calibrated on a labelled sample, and return it.
+    """Write a copy of a model that is calibrated, so that its scores give probabilities.
 
-    The sample must not have been chosen by how its cutouts look. ``labels`` has ``label``, or the
-    volunteers' ``dee_prob`` as a soft label; the probability is then that of a vote to keep. Rows that
-    the model trained on are left out. Status bit 32 then marks cutouts unlike this sample.
+    The sample must not have been chosen by its scores, or by how its cutouts look. Rows that the model
+    trained on are left out. Status bit 32 then marks cutouts that are unlike the sample.
+
+    Parameters
+    ----------
+    source
+        A catalog, a detection file or stored cutouts, as for `score`. With ``scores`` it needs no pixels,
+        and may be None if the score table or the labels have ``sn``.
+    labels
+        A table with ``label``, a team's file, or all the volunteers' ``dee_prob``. The probability is then
+        that of such a label.
+    output
+        The new model's folder.
+    model
+        As for `load_model`.
+    scores
+        Calibrate these finished scores, such as the published ``p_cnn``. Without ``model`` the folder has
+        no weights: it serves `make_release`, and `annotate` with ``scores``.
+    injected
+        In place of ``labels``: a file from `inject`, made in the shots of ``source``. Its planted lines,
+        negative peaks and artifacts are the three classes.
+    catalog
+        A catalog of the same rows, if ``source`` is none. It tells which of them a release would keep.
+    real_classes, false_classes
+        Which values of a team's ``vis_class`` are real, and which false.
+    detectid, shotid, where, root, shots, cutouts, selection
+        Which rows to take, and where their pixels are: see `Selection`.
+    device, jobs, progress
+        As for `score`.
+    overwrite
+        Replace an earlier model in ``output``.
+
+    Returns
+    -------
+    Model
+        The new model. ``card["calibration"]`` describes its calibration.
+
+    Examples
+    --------
+    >>> model = hetdex_cnn.calibrate("demo/source_catalog.fits", "demo/truth.fits", "my_model", root="demo")
+    >>> model.card["calibration"]["measurements"]
+    ['sn', 'wave', 'linewidth', 'continuum_sn']
     """
-    path, known = (
-        check_output(output, overwrite, folder=True, inputs=[source]),
-        read_labels(labels, soft=True),
+    chosen = Selection.of(
+        selection, detectid=detectid, shotid=shotid, where=where, root=root, shots=shots, cutouts=cutouts
     )
-    if known.by_eye:
-        raise InputError(
-            f"{known.table.origin} comes from `label`, which drops the doubtful sources, so it would promise "
-            "more purity than there is. Calibrate on a follow-up sample, on injected sources, or on all "
-            "voted sources with their dee_prob."
+    if output is None:
+        raise InputError("`output=` must name the new model's folder.")
+    path = check_output(output, overwrite, folder=True, inputs=[source, scores])
+    options = {"source": source, "labels": labels, "scores": scores, "injected": injected, "catalog": catalog}
+    options |= vars(chosen)
+    if injected is not None:
+        if source is None or any(value is not None for value in (labels, scores, catalog)):
+            raise InputError("`injected=` needs an input, and takes no `labels=`, `scores=` or `catalog=`.")
+        _write(
+            path,
+            *_from_injections(source, chosen, injected, model, RunOptions(device, jobs, None, progress)),
+            options,
         )
-    with labelled_candidates(source, known, Selection(**selection)) as candidates:
-        chosen = load_model(model, device=device, simulated=candidates.simulated)
-        sample = load_sample(candidates, known, chosen.request, jobs, progress)
-    seen = stored.trained_on(chosen, sample.cutouts)
-    if seen is None:
-        log.warning(
-            "the rows that %s trained on are unknown: make sure that none is in this sample", chosen.name
-        )
-    elif seen.any():
-        log.info("%s rows that the model trained on are left out", f"{seen.sum():,}")
-        sample = sample[~seen]
-    score = chosen.predict(sample.cutouts, jobs)[0]
-    calibration = fit_calibration(score, sample.label, sample.sn, sample.redshift)
-    if calibration is None:
-        raise InputError(
-            f"Of {len(score):,} rows that the model never trained on, no S/N regime has {FEWEST} real and "
-            f"{FEWEST} false ones. Each row needs an sn of 4.8 or more."
-        )
-    for regime in set(REGIMES) - set(calibration):
-        log.warning("too few rows of a class at %s S/N, which stays uncalibrated", regime)
-    made = provenance({"source": source, "labels": labels, **selection}, simulated=sample.cutouts.simulated)
-    card = {
-        **(chosen.card or {**made, "simulated": False}),
-        "calibration": calibration,
-        "calibrated_on": {**made, "rows": len(score), "model": chosen.name},
-        "familiar": fit_limits(standardise(sample.cutouts.images[np.isfinite(score)])[0]),
-    }
-    with new_folder(path, stored.CONTENTS) as partial:
-        stored.write_model(partial, dataclasses.replace(chosen, card=card))
-        chance = probabilities(calibration_of(card, path.name), score, sample.sn)[0]
-        save(
-            reliability_figure(chance, sample.label, sample.sn),
-            partial / stored.RELIABILITY,
-            sample.cutouts.simulated,
-        )
-        for name in (stored.SPLIT, stored.SCATTER, stored.SEEDS):
-            if chosen.folder and (original := chosen.folder / name).exists():
-                (shutil.copytree if original.is_dir() else shutil.copyfile)(original, partial / name)
+        return load_model(path)
+    if labels is None or (source is None and scores is None):
+        raise InputError("`calibrate` needs an input or `scores=`, with `labels=` or `injected=`.")
+    fair = read_labels(
+        labels, soft=True, real_classes=real_classes, false_classes=false_classes
+    ).for_calibration()
+    if scores is None:
+        how = {"catalog": catalog, "every_seed": False, "device": device, "jobs": jobs, "progress": progress}
+        scored = score_pixels(source, fair, chosen, [model], **how)
+    else:
+        scored = take_scores(source, fair, chosen, scores, model, catalog)
+    for note in scored.notes:
+        log.log(note.level, "%s", note)
+    nameless = Model(scored.made_by["model"], [], {"model_sha256": scored.made_by["model_sha256"]})
+    _write(path, scored.model or nameless, _from_labels(scored), scored.cutouts, options)
     return load_model(path)
+
+
+def _from_labels(scored: Scored) -> Calibration:
+    index, columns = scored.index[scored.held_out], scored.held_out_columns
+    ids = scored.labels.detectid[index]
+    # The label table, and at last the input's own columns, may know of a cut that no catalog does.
+    others = [
+        read_catalog(table, CUT_COLUMNS) for table in (scored.labels.table, {"detectid": ids, **columns})
+    ]
+    cuts = cuts_passed(ids, [*scored.catalogs, *others])
+    calibration = labelled_calibration(
+        scored.score, scored.labels, index, columns, scored.made_by["simulated"], cuts
+    )
+    for regime in {"low", "high"} - set(calibration.regimes):
+        log.warning("too few rows of a class at %s S/N, which stays uncalibrated", regime)
+    return calibration
+
+
+def _from_injections(
+    source: Input, selection: Selection, injected: PathLike, name: ModelLike | None, how: RunOptions
+) -> tuple[Model, Calibration, Cutouts]:
+    """The model; its calibration from the injections; and some of the catalog's usable cutouts.
+
+    Templates have no shares of their own, so those of the catalog are fitted now, and kept for inputs of a
+    few rows. That also refuses templates of which the catalog is no mixture.
+    """
+    from hetdex_cnn.scores.injected import injected_calibration
+
+    with select(source, selection) as targets:
+        model = choose_model(targets, name, how.device)
+        calibration, notes = injected_calibration(injected, model, targets, how)
+        some = targets[thinned(np.arange(len(targets)), _MOST_FOR_OWN_SHARES)]
+        batch, columns = gather(some, model.request, how.jobs, None, how.progress), some.columns(*COLUMNS)
+    score = model.predict(batch, how.jobs)[0]
+    estimate = calibration.estimate(score, columns)
+    for note in notes + describe(estimate, calibration.simulated, batch.simulated):
+        log.log(note.level, "%s", note)
+    return model, dataclasses.replace(calibration, own_fit=estimate.record), batch[np.isfinite(score)]
+
+
+def _write(
+    path: Path, model: Model, calibration: Calibration, seen: Cutouts | None, options: dict[str, Any]
+) -> None:
+    """Write the calibrated copy. ``seen`` are cutouts of the kind that it is to count as familiar."""
+    record = provenance(options, simulated=calibration.simulated, stored_as="model")
+    card = {
+        **record,
+        "simulated": False,  # of the weights' training, unless their own card says otherwise
+        **model.card,
+        "format_version": record["format_version"],
+        "calibrated_on": {**record, "rows": len(calibration.score), "model": model.name},
+    }
+    if seen is not None:
+        card["familiar"] = fit_limits(standardise(seen.images)[0])
+    with new_folder(path, stored.CONTENTS) as partial:
+        card["calibration"] = calibration.save(partial)
+        stored.write_model(partial, dataclasses.replace(model, card=card))
+        figure = reliability_figure(
+            calibration.own_probabilities(),
+            calibration.membership[0],
+            calibration.measured["sn"],
+            KINDS[calibration.kind][0],
+        )
+        save(figure, partial / stored.RELIABILITY, calibration.simulated)
+        for name in (stored.SPLIT, stored.SCATTER, stored.SEEDS):
+            if model.folder and (original := model.folder / name).exists():
+                (shutil.copytree if original.is_dir() else shutil.copyfile)(original, partial / name)

@@ -4,151 +4,78 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array, PathLike, Progress, no_progress
-from hetdex_cnn.cutouts.catalogs import CatalogSource, DetectionsSource
-from hetdex_cnn.cutouts.gather import gather
-from hetdex_cnn.cutouts.inputs import open_source, select
+from hetdex_cnn.aliases import Array, Ids, Input, PathLike, Progress, Shots, TableLike, no_progress
+from hetdex_cnn.column_names import SCORE
+from hetdex_cnn.cutouts.inputs import select
 from hetdex_cnn.cutouts.selection import Selection
-from hetdex_cnn.errors import InputError
-from hetdex_cnn.labels.tables import Labels, read_labels
-from hetdex_cnn.model.ensemble import Model
-from hetdex_cnn.model.folder import other_seeds, trained_on
+from hetdex_cnn.cutouts.stream import gather
+from hetdex_cnn.errors import InputError, ModelError
+from hetdex_cnn.labels.tables import read_labels
+from hetdex_cnn.labels.team import Classes
+from hetdex_cnn.model.ensemble import ModelLike
+from hetdex_cnn.model.folder import trained_on
 from hetdex_cnn.model.gradcam import grad_cam
-from hetdex_cnn.model.locate import load_model
 from hetdex_cnn.model.uncertainty import subsample
-from hetdex_cnn.provenance import provenance
-from hetdex_cnn.report.evaluation import EXAMPLES, OPTIONAL_FIGURES, Evidence, write_evaluation_report
+from hetdex_cnn.provenance import model_facts, provenance
+from hetdex_cnn.report.evaluation import OPTIONAL_FIGURES, Evidence, pick_examples, write_evaluation_report
 from hetdex_cnn.scores.extra_columns import Uncertainty
+from hetdex_cnn.scores.probability import calibration_for
+from hetdex_cnn.scores.tables import read_scores
 from hetdex_cnn.stats import comparison
-from hetdex_cnn.stats.calibration import calibration_of, probabilities, reliability
-from hetdex_cnn.stats.metrics import confusion, intervals, recovery, table6
+from hetdex_cnn.stats.metrics import intervals, recovery, reliability, sampling_intervals, table6
+from hetdex_cnn.summary import Note
 from hetdex_cnn.survey.catalog import read_catalog
 from hetdex_cnn.survey.constants import redshift, regimes
-from hetdex_cnn.training.sample import Sample, labelled_candidates, load_sample
-from hetdex_cnn.util.arrays import match
 from hetdex_cnn.util.outputs import new_folder
+from hetdex_cnn.workflows.labelled import Scored, score_pixels, take_scores
 from hetdex_cnn.workflows.outputs import check_output
-
-_COLUMNS = (*comparison.FOREST_COLUMNS, "plya_classification")
-
-
-def _held_out(models: list[Model], sample: Sample, notes: list[str]) -> tuple[Array, bool]:
-    """The rows that no model trained on, and whether that is known of every model."""
-    seen, known = np.zeros(len(sample.label), bool), True
-    for model in models:
-        rows = trained_on(model, sample.cutouts)
-        if rows is None:
-            known = False
-            notes.append(
-                f"the rows that {model.name} trained on are unknown; any that are here flatter these figures"
-            )
-        else:
-            seen |= rows
-    if seen.all():
-        raise InputError(f"All {len(seen):,} labelled rows were trained on, so none is left to evaluate.")
-    if seen.any():
-        notes.append(f"{seen.sum():,} rows that were trained on are left out")
-    return ~seen, known
-
-
-def _catalog_columns(
-    source: Any, catalog: Any, labels: Labels, sample: Sample
-) -> tuple[dict[str, Array], dict[str, Array]]:
-    """Columns of the labelled rows; and of the whole catalog, if there is one."""
-    if catalog is None:
-        opened = open_source(source)
-        is_file = isinstance(opened, DetectionsSource) and isinstance(source, str | os.PathLike)
-        catalog = opened.table if isinstance(opened, CatalogSource) else source if is_file else None
-    ids, whole = sample.cutouts.detectid, None if catalog is None else read_catalog(catalog, _COLUMNS)
-    columns = read_catalog(labels.table, _COLUMNS).numbers_for(ids) | (
-        whole.numbers_for(ids) if whole else {}
-    )
-    columns = {name: values for name, values in columns.items() if np.isfinite(values).any()}
-    return columns | {"sn": sample.sn}, whole.columns if whole else {}
-
-
-def _baselines(
-    columns: dict[str, Array], real: Array, test: Array, jobs: int | None
-) -> dict[str, list[Array]]:
-    """What needs no pixels. The forest learns from the rows that the models did, or else fold by fold."""
-    from sklearn.model_selection import cross_val_predict
-
-    names = {"S/N alone": "sn", "ELiXer": "plya_classification"}
-    out = {name: [np.nan_to_num(columns[key][test])] for name, key in names.items() if key in columns}
-    features = comparison.forest_features(columns)
-    if features.shape[1] > 2 and min(real.sum(), (~real).sum()) >= 10:
-        if min(real[~test].sum(), (~real[~test]).sum()) >= 10 and (~test).sum() >= test.sum():
-            chance = (
-                comparison.forest(jobs=jobs).fit(features[~test], real[~test]).predict_proba(features[test])
-            )
-        else:
-            chance = cross_val_predict(
-                comparison.forest(jobs=jobs), features, real, cv=3, method="predict_proba"
-            )[test]
-        out["random forest"] = [chance[:, 1]]
-    return out
-
-
-def _examples(
-    real: Array, score: Array, sn: Array, metrics: dict[str, Any]
-) -> tuple[Array, dict[str, Array]]:
-    """A few rows of each outcome in each regime; and where each outcome is among them."""
-    rng, picks, masks = np.random.default_rng(0), {}, regimes(sn)
-    for name in [name for name in ("high", "low") if masks[name].any()] or ["combined"]:
-        threshold = metrics[name]["threshold"]
-        for outcome, rows in confusion(real, score, 0.5 if threshold is None else threshold).items():
-            picks[f"{outcome}\n{name} S/N"] = rng.permutation(np.flatnonzero(rows & masks[name]))[:EXAMPLES]
-    rows = np.concatenate(list(picks.values()))
-    return rows, {name: match(some, rows) for name, some in picks.items()}
-
-
-def _confirmed(
-    source: Any, selection: Selection, confirmed: Any, model: Model, jobs: int | None, notes: list[str]
-) -> tuple[Array, Array, Array]:
-    table = read_catalog(confirmed, ["sn", "wave"])
-    ids = np.unique(table.columns["detectid"])
-    with select(source, dataclasses.replace(selection, detectid=ids, shotid=None, where=None)) as candidates:
-        cutouts = gather(candidates, model.request, jobs)
-    score, seen, known = model.predict(cutouts, jobs)[0], trained_on(model, cutouts), table.numbers_for(ids)
-    keep = np.isfinite(score) & (True if seen is None else ~seen)
-    if not keep.all():
-        notes.append(
-            f"{np.count_nonzero(~keep):,} confirmed sources were trained on or unscored, and are left out"
-        )
-    own, wave = (known.get(name, np.full(len(ids), np.nan)) for name in ("sn", "wave"))
-    return score[keep], np.where(np.isnan(own), candidates.sn, own)[keep], redshift(wave)[keep]
 
 
 def evaluate(
-    source: Any,
-    labels: Any,
+    source: Input,
+    labels: TableLike,
     output: PathLike | None = None,
-    model: Any = None,
+    model: ModelLike | Sequence[ModelLike] | None = None,
     *,
+    scores: TableLike | list[TableLike] | None = None,
     threshold: float | None = None,
-    catalog: Any = None,
-    confirmed: Any = None,
+    catalog: TableLike | None = None,
+    confirmed: TableLike | None = None,
     add: str | Iterable[str] = (),
+    real_classes: Classes = None,
+    false_classes: Classes = None,
+    detectid: Ids = None,
+    shotid: Shots | None = None,
+    where: str | None = None,
+    root: PathLike | None = None,
+    shots: PathLike | None = None,
+    cutouts: Input = None,
+    selection: Selection | None = None,
     device: str | None = None,
     overwrite: bool = False,
     jobs: int | None = None,
     progress: Progress = no_progress,
-    **selection: Any,
 ) -> dict[str, Any]:
-    """The paper's Table 6 under ``high``, ``low`` and ``combined``, on rows that were not trained on.
-
-    With ``output``, the result is written there as ``metrics.json``, with ``report.html`` and its figures.
+    """Measure models, or finished scores, against labels, on rows that were not trained on.
 
     Parameters
     ----------
+    source
+        A catalog, a detection file or stored cutouts, as for `score`. With ``scores`` it needs no pixels,
+        and may be None.
+    labels
+        A table with ``detectid`` and ``label``, or a team's file.
+    output
+        A folder for ``metrics.json``, ``report.html`` and the figures.
     model
         One model, or a list to compare. The report is about the first.
+    scores
+        Measure these finished scores, such as the published ``p_cnn``. A catalog may be its own table.
     threshold
         The default is each regime's threshold of best F1.
     catalog
@@ -157,88 +84,170 @@ def evaluate(
         A table of ids that are all real, such as DESI's, whose recovery is reported.
     add
         ``"uncertainty"`` adds figure C.1, at 1,000 scorings for each of up to 13,000 rows.
+    real_classes, false_classes
+        Which values of a team's ``vis_class`` are real, and which false.
+    detectid, shotid, where, root, shots, cutouts, selection
+        Which rows to take, and where their pixels are: see `Selection`.
+    device, jobs, progress
+        As for `score`.
+    overwrite
+        Replace an earlier report in ``output``.
+
+    Returns
+    -------
+    dict
+        What ``metrics.json`` holds: the paper's Table 6 under ``high``, ``low`` and ``combined``, its 95%
+        intervals under ``errors``, and each model and baseline under ``comparison``.
+
+    Examples
+    --------
+    >>> scores = hetdex_cnn.score("demo/source_catalog.fits", root="demo")
+    >>> metrics = hetdex_cnn.evaluate("demo/source_catalog.fits", "demo/truth.fits", scores=scores)
+    >>> low, high = metrics["errors"]["combined"]["auc"]
+    >>> low < metrics["combined"]["auc"] < high
+    True
     """
-    path = None if output is None else check_output(output, overwrite, folder=True)
-    if threshold is not None and not 0 <= threshold <= 1:
-        raise InputError(f"--threshold must be 0 to 1, not {threshold}.")
-    if set([add] if isinstance(add, str) else add) - {"uncertainty"}:
-        raise InputError("`evaluate` can add only uncertainty.")
-    known, chosen, notes = read_labels(labels), Selection(**selection), list[str]()
-    with labelled_candidates(source, known, chosen) as candidates:
-        names = (list(model) or [None]) if isinstance(model, list | tuple) else [model]
-        models = [load_model(name, device=device, simulated=candidates.simulated) for name in names]
-        request = max((one.request for one in models), key=lambda request: request.needs_fibers)
-        labelled = load_sample(candidates, known, request, jobs, progress)
-    test, split_known = _held_out(models, labelled, notes)
-    columns, whole = _catalog_columns(source, catalog, known, labelled)
-    scores = {}
-    for number, one in enumerate(models, start=1):
-        name = one.name if [other.name for other in models].count(one.name) == 1 else f"{one.name} ({number})"
-        scores[name] = np.array(
-            [seed.predict(labelled.cutouts[test], jobs)[0] for seed in [one, *other_seeds(one)]]
-        )
-    scorable = np.all([np.isfinite(values[0]) for values in scores.values()], axis=0)
-    test[test] = scorable
-    entries, sample, first = (
-        {name: list(values[:, scorable]) for name, values in scores.items()},
-        labelled[test],
-        models[0],
+    chosen = Selection.of(
+        selection, detectid=detectid, shotid=shotid, where=where, root=root, shots=shots, cutouts=cutouts
     )
-    real, seeds = sample.label == 1, next(iter(entries.values()))
-    tables = [table6(real, score, sample.sn, threshold) for score in seeds]
-    entries |= _baselines(columns, labelled.label == 1, test, jobs)
-    family = known.table.text("family")[sample.row] if known.table.find("family") else None
-    notes += [f"{n:,} labelled rows are left out: {cause}" for cause, n in sample.dropped.items()]
-    notes += [
-        f"undefined at {name} S/N are {row['undefined']}"
+    path = None if output is None else check_output(output, overwrite, folder=True)
+    names: list[Any] = (list(model) or [None]) if isinstance(model, list | tuple) else [model]
+    extras = {add} if isinstance(add, str) else set(add)
+    _check_options(source, scores, len(names), threshold, extras)
+    given = read_labels(labels, real_classes=real_classes, false_classes=false_classes)
+    if scores is None:
+        how = {"catalog": catalog, "every_seed": True, "device": device, "jobs": jobs, "progress": progress}
+        scored = score_pixels(source, given, chosen, names, **how)
+    else:
+        scored = take_scores(source, given, chosen, scores, names[0], catalog)
+
+    options = {"source": source, "labels": labels, "scores": scores, "threshold": threshold, **vars(chosen)}
+    record = provenance(options, simulated=scored.made_by["simulated"], **model_facts(scored.made_by))
+    evidence = Evidence(
+        real=given.label[scored.index[scored.held_out]] == 1,
+        score=scored.score,
+        columns=scored.held_out_columns,
+        catalog=scored.catalogs[0].columns if scored.catalogs else {},
+        curves=scored.model.card.get("curves", []) if scored.model else [],
+    )
+    metrics = {**_measure(scored, evidence.real, threshold, jobs), **record}
+    _check_calibration(scored, evidence, metrics)
+    if confirmed is not None:
+        evidence.confirmed = _confirmed(source, chosen, confirmed, scores, scored, jobs)
+        thresholds = {name: metrics[name]["threshold"] for name in regimes(np.zeros(0))}
+        metrics["recovery"] = recovery(*evidence.confirmed[:2], thresholds)
+    if path:
+        _look_at_pixels(scored, evidence, metrics, "uncertainty" in extras, jobs)
+        with new_folder(path, OPTIONAL_FIGURES) as partial:
+            (partial / "metrics.json").write_text(json.dumps(metrics, indent=1, allow_nan=False))
+            write_evaluation_report(partial, evidence, metrics)
+    return metrics
+
+
+def _check_options(
+    source: Input, scores: Any, models: int, threshold: float | None, extras: set[str]
+) -> None:
+    if source is None and scores is None:
+        raise InputError("`evaluate` needs an input with pixels, or finished scores in `scores=`.")
+    if threshold is not None and not 0 <= threshold <= 1:
+        raise InputError(f"`threshold=` must be 0 to 1, not {threshold}.")
+    if extras - {"uncertainty"}:
+        raise InputError("`evaluate` can add only uncertainty.")
+    if scores is not None and (extras or models > 1):
+        raise InputError(
+            "Uncertainty, and a comparison of models, need pixels. They do not go with `scores=`."
+        )
+
+
+def _measure(scored: Scored, real: Array, threshold: float | None, jobs: int | None) -> dict[str, Any]:
+    """Table 6 of the first model, and the comparison of all with the baselines."""
+    labels, sn = scored.labels, scored.held_out_columns["sn"]
+    tables = [table6(real, score, sn, threshold) for score in next(iter(scored.scores.values()))]
+    baselines = comparison.baselines(scored.columns, labels.label[scored.index] == 1, scored.held_out, jobs)
+    rows = labels.row[scored.index[scored.held_out]]
+    family = labels.table.text("family")[rows] if labels.table.find("family") else None
+    scored.notes += [
+        Note(f"undefined at {name} S/N are {row['undefined']}")
         for name, row in tables[0].items()
         if "undefined" in row
     ]
-
-    options = {"source": source, "labels": labels, "threshold": threshold, **selection}
-    metrics = {
+    return {
         **tables[0],
-        **provenance(options, simulated=sample.cutouts.simulated, **first.facts),
-        "threshold_given": threshold is not None,
-        "training_rows_known": split_known,
-        "left_out": int(np.count_nonzero(~test)),
-        "seeds": len(seeds),
-        **({"intervals": intervals(tables)} if len(seeds) > 1 else {}),
-        "comparison": {
-            name: comparison.compare(real, sample.sn, values, family) for name, values in entries.items()
+        "errors": {
+            name: sampling_intervals(real[rows], scored.score[rows], tables[0][name]["threshold"])
+            for name, rows in regimes(sn).items()
         },
-        "notes": notes,
+        "labels": labels.meaning,
+        "threshold_given": threshold is not None,
+        "training_rows_known": scored.split_known,
+        "left_out": int(np.count_nonzero(~scored.held_out)),
+        "seeds": len(tables),
+        **({"intervals": intervals(tables)} if len(tables) > 1 else {}),
+        "comparison": {
+            name: comparison.compare(real, sn, list(values), family)
+            for name, values in (scored.scores | baselines).items()
+        },
+        "notes": scored.notes,
     }
-    rows, outcomes = _examples(real, seeds[0], sample.sn, metrics)
-    maps = grad_cam(first, sample.cutouts[rows], jobs)
-    found = Evidence(
-        real,
-        seeds[0],
-        sample.sn,
-        {k: v[test] for k, v in columns.items()},
-        whole,
-        maps,
-        outcomes,
-        first.card.get("curves", []),
-    )
-    if first.card.get("calibration") and not known.by_eye:
-        chance = probabilities(calibration_of(first.card, first.name), seeds[0], sample.sn)[0]
-        if (has := np.isfinite(chance)).any():
-            found.probability, metrics["calibration_error"] = (
-                chance,
-                reliability(chance[has], sample.label[has])[3],
+
+
+def _check_calibration(scored: Scored, evidence: Evidence, metrics: dict[str, Any]) -> None:
+    """Add the calibration error, if the model is calibrated and the labels are a fair sample."""
+    fair = scored.labels.may_calibrate[scored.index[scored.held_out]]
+    if scored.model is None or not scored.model.card.get("calibration") or not fair.any():
+        return
+    try:
+        calibration = calibration_for(scored.model, scored.made_by)
+        probability = calibration.estimate(
+            np.where(fair, evidence.score, np.nan), evidence.columns
+        ).probability
+    except (InputError, ModelError) as error:
+        scored.notes.append(Note(f"the calibration is not checked. {str(error).rstrip('.')}"))
+        return
+    if (known := np.isfinite(probability)).any():
+        evidence.probability = probability
+        metrics["calibration"] = calibration.made_of
+        metrics["calibration_error"] = reliability(probability[known], evidence.real[known])[3]
+
+
+def _confirmed(
+    source: Input, selection: Selection, confirmed: TableLike, scores: Any, scored: Scored, jobs: int | None
+) -> tuple[Array, Array, Array]:
+    """Score, S/N and redshift of those of an all-real sample that have a score and were not trained on."""
+    table = read_catalog(confirmed, ["sn", "wave"])
+    ids = np.unique(table.columns["detectid"])
+    columns = {name: np.full(len(ids), np.nan) for name in ("sn", "wave")}
+    if scores is None and scored.model is not None:
+        with select(source, dataclasses.replace(selection, detectid=ids, shotid=None, where=None)) as targets:
+            batch, columns = gather(targets, scored.model.request, jobs), targets.columns("sn", "wave")
+        score, seen = scored.model.predict(batch, jobs)[0], trained_on(scored.model, batch)
+        score = score if seen is None else np.where(seen, np.nan, score)
+    else:
+        score = next(one for one in read_scores(scores) if SCORE in one.columns).for_ids(ids)[SCORE]
+    for catalog in [*scored.catalogs, table]:
+        for name, values in catalog.numbers_for(ids).items():
+            if name in columns:
+                columns[name] = np.where(np.isnan(values), columns[name], values)
+    keep = np.isfinite(score)
+    if not keep.all():
+        scored.notes.append(
+            Note(
+                f"{np.count_nonzero(~keep):,} confirmed sources were trained on or unscored, and are left out"
             )
-    if confirmed is not None:
-        found.confirmed = _confirmed(source, chosen, confirmed, first, jobs, notes)
-        metrics["recovery"] = recovery(
-            *found.confirmed[:2], {name: row["threshold"] for name, row in tables[0].items()}
         )
-    if add:
-        rows = subsample(sample.sn)
-        Uncertainty().check(first, sample.sn[rows], True, jobs)
-        found.scatter = sample.sn[rows], Uncertainty().compute(first, sample.cutouts[rows], jobs)
-    if path:
-        with new_folder(path, OPTIONAL_FIGURES) as partial:
-            (partial / "metrics.json").write_text(json.dumps(metrics, indent=1, allow_nan=False))
-            write_evaluation_report(partial, found, metrics)
-    return metrics
+    return score[keep], columns["sn"][keep], redshift(columns["wave"])[keep]
+
+
+def _look_at_pixels(
+    scored: Scored, evidence: Evidence, metrics: dict[str, Any], with_scatter: bool, jobs: int | None
+) -> None:
+    """Add what only the cutouts can show: examples with their maps, and the scatter under noise."""
+    if scored.model is None or scored.cutouts is None:
+        return
+    sn = evidence.columns["sn"]
+    rows, outcomes = pick_examples(evidence, metrics)
+    evidence.examples = grad_cam(scored.model, scored.cutouts[rows], jobs), outcomes
+    if with_scatter:
+        rows = subsample(sn)
+        Uncertainty().check(scored.model, sn[rows], True, jobs)
+        evidence.scatter = sn[rows], Uncertainty().compute(scored.model, scored.cutouts[rows], jobs)

@@ -1,0 +1,174 @@
+"""From a catalog and its scores to everything that a release holds, in memory."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from hetdex_cnn.aliases import Array
+from hetdex_cnn.column_names import DEE_MEAN, PROBABILITY, PROBABILITY_FIT, SCORE, STATUS
+from hetdex_cnn.errors import InputError, ModelError
+from hetdex_cnn.model.locate import model_behind
+from hetdex_cnn.provenance import model_facts, provenance
+from hetdex_cnn.release import expectation, products
+from hetdex_cnn.release.passing import P_CNN, Criteria, changes, choose_passing
+from hetdex_cnn.release.selection import Candidates, select_candidates
+from hetdex_cnn.scores.into_catalog import CatalogScores, join_scores
+from hetdex_cnn.scores.probability import ForeignScoresError
+from hetdex_cnn.stats.estimate import NoMixtureError, Pin
+from hetdex_cnn.stats.outliers import standing_out
+from hetdex_cnn.status import Status
+from hetdex_cnn.summary import Note
+from hetdex_cnn.survey.catalog import Catalog
+
+if TYPE_CHECKING:
+    from astropy.table import Table
+
+    from hetdex_cnn.model.ensemble import ModelLike
+
+_GROUPINGS = {
+    "shots": ["shotid"],
+    "amplifiers": ["multiframe"],
+    "amplifiers in one shot": ["shotid", "multiframe"],
+}
+
+
+@dataclass
+class Release:
+    #: ``catalog.fits``, with its provenance.
+    table: Table
+    #: The columns of each two-column table, by its file's name.
+    joinable: dict[str, dict[str, Array]]
+    #: ``release.json``.
+    summary: dict[str, Any]
+
+
+def assemble(
+    catalog: Catalog,
+    criteria: Criteria,
+    *,
+    scores: Any,
+    where: str | None,
+    keep: Sequence[str],
+    model: ModelLike | None,
+    pin: Pin | None,
+    n_ifu: int | None,
+    options: Mapping[str, Any],
+) -> Release:
+    """See `make_release`. ``options`` are recorded in the provenance."""
+    joined, candidates = join_scores(catalog, scores), select_candidates(catalog, where)
+    if criteria.min_dee_mean is not None and DEE_MEAN not in joined.columns:
+        catalog.table.refuse_renamed(DEE_MEAN)
+    columns = products.selected_columns(catalog, joined.columns, candidates.keep)
+    carried = products.carried_columns(catalog, keep, candidates.keep)
+    if np.isnan(columns[P_CNN]).all():
+        raise InputError(f"None of the {len(columns[P_CNN]):,} selected rows has a score.")
+    notes = joined.notes + _selection_notes(catalog, candidates, columns)
+
+    if model is not None:
+        model_behind(joined.made_by, model, joined.made_by["simulated"])  # a wrong name is never only a note
+    try:
+        probabilities = expectation.estimate_probabilities(columns, candidates, joined.made_by, model, pin)
+    except (InputError, ModelError) as error:
+        # A release can do without a purity, unless the user counts on one.
+        is_misuse = model is not None and isinstance(error, NoMixtureError | ForeignScoresError)
+        if criteria.needs_probabilities or pin is not None or is_misuse:
+            raise
+        probabilities, fit = None, joined.made_by.get(PROBABILITY_FIT)
+        notes += _without_purity(error, PROBABILITY in columns, fit)
+    else:
+        columns[PROBABILITY], fit = (
+            probabilities.estimate.probability,
+            json.dumps(probabilities.estimate.record),
+        )
+        notes += probabilities.notes + probabilities.caveats(criteria)
+
+    passing = choose_passing(columns, criteria, probabilities.measures if probabilities else "purity")
+    columns[products.PASSES] = passing.mask.astype(np.int16)
+    changed = _add_changes(columns, joined, candidates, criteria)
+    joinable, gaps = products.joinable_tables(catalog, joined.columns[SCORE])
+    record = provenance(options, simulated=joined.made_by["simulated"], **model_facts(joined.made_by))
+    summary = {
+        **record,
+        "kind": "LAE candidates" if "source_type" in catalog.columns else "line candidates",
+        "selected": len(passing.mask),
+        "passed": int(passing.mask.sum()),
+        "threshold": passing.threshold,
+        "slice_thresholds": passing.slice_thresholds,
+        "cut_on": criteria.cut_on,
+        "rule": passing.rule,
+        "per_ifu": None if n_ifu is None else int(passing.mask.sum()) / n_ifu,
+        "cuts": candidates.counts,
+        **dict.fromkeys(["purity", "agreement", "weights"]),
+        "changes": changed,
+        "standing_out": _outliers(columns),
+        "notes": notes + passing.notes + gaps,
+        "tables": {name: len(table["detectid"]) for name, table in joinable.items()},
+    }
+    if probabilities:
+        summary[probabilities.key] = expectation.expect(probabilities, columns, passing, criteria)
+        summary["weights"] = expectation.compare_choices(columns[PROBABILITY], columns[P_CNN], passing.mask)
+    table = products.catalog_table(columns, carried, record | ({PROBABILITY_FIT: fit} if fit else {}))
+    if probabilities:
+        table[
+            PROBABILITY
+        ].description = f"Probability that the line is {probabilities.real_means}; its weight"
+    return Release(table, joinable, summary)
+
+
+def _selection_notes(catalog: Catalog, candidates: Candidates, columns: Mapping[str, Array]) -> list[Note]:
+    notes = []
+    if skipped := [cut["cut"] for cut in candidates.counts if not cut["applied"]]:
+        notes.append(f"the input has no values for these cuts, which are not made: {', '.join(skipped)}")
+    if "source_type" not in catalog.columns:
+        notes.append("without source_type the rows are line candidates, not LAEs")
+    if repeated := len(catalog) - len(np.unique(catalog.columns["detectid"])):
+        notes.append(f"{repeated:,} rows of the catalog repeat an id")
+    if unscored := np.count_nonzero(np.isnan(columns[P_CNN])):
+        absent = np.count_nonzero(columns[STATUS] & Status.UNSELECTED.value)
+        notes.append(
+            f"{unscored:,} selected rows have no score and do not pass; {absent:,} were never scored"
+        )
+    return [Note.warning(note) for note in notes]
+
+
+def _without_purity(cause: Exception, has_probability: bool, fit: str | None) -> list[Note]:
+    notes = [Note(f"no purity is given. {str(cause).rstrip('.')}")]
+    if has_probability:
+        origin = json.loads(fit)["made_of"] if fit else "unknown rows"
+        notes.append(
+            Note.warning(f"cnn_prob is the input's own, from a calibration of {origin}, and is not refitted")
+        )
+    return notes
+
+
+def _add_changes(
+    columns: dict[str, Array], joined: CatalogScores, candidates: Candidates, criteria: Criteria
+) -> dict[str, int] | None:
+    """Where the catalog has scores, mark and count the sources that are gained and lost over its own cut."""
+    if joined.previous is None:
+        return None
+    previous, passes = joined.previous[candidates.keep], columns[products.PASSES] == 1
+    columns[products.CHANGE] = change = changes(columns, previous, passes, criteria)
+    if joined.replaced:
+        columns[products.PREVIOUS] = previous
+    counts = {
+        "gained": change > 0,
+        "lost": change < 0,
+        "kept": passes & (change == 0),
+        "lost_for_lack_of_a_score": (change < 0) & np.isnan(columns[P_CNN]),
+    }
+    return {name: int(np.count_nonzero(rows)) for name, rows in counts.items()}
+
+
+def _outliers(columns: Mapping[str, Array]) -> dict[str, list[dict[str, Any]]]:
+    sn = columns.get("sn", np.full(len(columns[P_CNN]), np.nan))
+    return {
+        name: standing_out({key: columns[key] for key in keys}, columns[P_CNN], sn)
+        for name, keys in _GROUPINGS.items()
+        if set(keys) <= set(columns)
+    }

@@ -1,0 +1,148 @@
+"""Figures and tables of what a calibration expects of a release: purity, completeness and weights."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from hetdex_cnn.aliases import Array
+from hetdex_cnn.column_names import PROBABILITY
+from hetdex_cnn.report.drawing import BLUE, GREY, ORANGE, finish, panels
+from hetdex_cnn.report.page import TOO_FEW, Section, with_interval
+from hetdex_cnn.report.populations import mark_thresholds, over_the_sky, thresholds_of
+from hetdex_cnn.stats.estimate import thinned
+from hetdex_cnn.stats.metrics import FEWEST_FOR_A_RATE
+from hetdex_cnn.stats.purity import REDSHIFT_EDGES, running_purity
+
+FIGURES = ("purity", "trade_off", "contamination", "weights")
+Row = Mapping[str, Any]
+
+
+def by_subset(expected: Sequence[Row], key: str, goal: float | None) -> Figure:
+    figure, axes = panels(1, 2, height=3.0, sharey=True)
+    for ax, name in zip(axes, (key, "completeness"), strict=True):
+        for y, row in enumerate(expected):
+            if row[name] is not None:
+                ax.plot(row[f"{name}_interval"], [y, y], color=BLUE)
+                ax.plot(row[name], y, "o", color=BLUE)
+        finish(ax, f"expected {name}, with its 95% interval", "")
+    if goal is not None:
+        axes[0].axvline(goal, color=GREY, ls="--")
+        axes[0].set_title(f"dashed: the goal, {goal:g}", fontsize=10)
+    names = [row["subset"] for row in expected]
+    axes[0].set(yticks=range(len(names)), yticklabels=names, ylim=(len(names) - 0.5, -0.5))
+    return figure
+
+
+def trade_off(columns: Mapping[str, Array], summary: Row, key: str) -> Figure:
+    """Purity and completeness against the threshold, without any further cut."""
+    rows = thinned(np.flatnonzero(np.isfinite(columns[PROBABILITY])), 200_000)
+    chance = columns[PROBABILITY][rows]
+    thresholds, count, purity = running_purity(columns[summary["cut_on"]][rows], chance)
+    shown = thinned(np.flatnonzero(count >= FEWEST_FOR_A_RATE), 2000)
+    figure, ax = panels(1, 1, 7.5, 3.4)
+    ax.plot(thresholds[shown], purity[shown], color=BLUE, label=key)
+    ax.plot(thresholds[shown], (count * purity / chance.sum())[shown], color=ORANGE, label="completeness")
+    mark_thresholds(ax, thresholds_of(summary))
+    ax.set(xlim=(0, 1), ylim=(0, 1.02))
+    finish(ax, f"threshold on {summary['cut_on']}", "expected share", legend="lower left")
+    return figure
+
+
+def _binned(ax: Any, bins: Sequence[Row], name: str, colour: str, label: str | None = None) -> None:
+    """One value for each redshift bin, with its interval if it has one. Bins with none stay empty."""
+    ax.stairs(
+        np.array([row[name] for row in bins], float),
+        REDSHIFT_EDGES,
+        baseline=None,
+        color=colour,
+        label=label,
+        lw=1.5,
+    )
+    ends = np.array([row.get(f"{name}_interval") or [np.nan] * 2 for row in bins])
+    known = np.isfinite(ends[:, 0])
+    width = REDSHIFT_EDGES[1] - REDSHIFT_EDGES[0]
+    low, high = ends[known].T
+    ax.bar(REDSHIFT_EDGES[:-1][known], high - low, width, low, align="edge", color=colour, alpha=0.22, lw=0)
+
+
+def contamination(bins: Sequence[Row], key: str) -> Figure:
+    figure, (above, below) = over_the_sky(2, 5.6)
+    _binned(above, bins, "contamination", ORANGE)
+    _binned(below, bins, "completeness", BLUE)
+    above.set_ylim(0)
+    below.set_ylim(0, 1.02)
+    finish(above, "", "contamination" if key == "purity" else "disagreement")
+    finish(below, "", "completeness")
+    return figure
+
+
+def mean_weights(bins: Sequence[Row]) -> Figure:
+    figure, (ax,) = over_the_sky(1, 4.2)
+    _binned(ax, bins, "mean_weight_of_real", BLUE, "of the real lines")
+    _binned(ax, bins, "mean_weight", GREY, "of all candidates")
+    ax.set_ylim(0, 1)
+    finish(ax, "", "mean weight", legend="lower right")
+    return figure
+
+
+def _rate(row: Row, name: str) -> str:
+    return TOO_FEW if row[name] is None else with_interval(row[name], row[f"{name}_interval"])
+
+
+def _explanation(expectation: Row, each_slice: bool) -> str:
+    sentences = [
+        f"The calibration ({expectation['calibration']}) is of {expectation['made_of']}.",
+        f"By it, the mean probability of the candidates is {expectation['real_share']:.3f} "
+        f"± {expectation['real_share_error']:.3f}.",
+        "The 95% intervals cover the calibration's sample, this catalog's shares and the rows' own chance.",
+    ]
+    if expectation["templates"]:
+        sentences.append(f"They also span these sets of templates: {', '.join(expectation['templates'])}.")
+    sentences.append("Completeness is the share that passes of the real lines among the candidates.")
+    if expectation["goal"] is not None:
+        place = "in each slice of redshift" if each_slice else "over the whole catalog"
+        sentences.insert(
+            0, f"The cut meets the goal of {expectation['goal']:g} {place} with the most sources."
+        )
+    return " ".join(sentences)
+
+
+def sections(columns: Mapping[str, Array], summary: Row) -> Iterator[Section]:
+    """The sections of the survey report that need probabilities; none if the release has none."""
+    key = "purity" if summary["purity"] else "agreement"
+    expectation = summary[key]
+    if not expectation:
+        return
+    bins = expectation["by_redshift"]
+    subsets = [row for row in expectation["expected"] if bins or not row["subset"].startswith("z")]
+    rows = [[row["subset"], row["selected"], _rate(row, key), _rate(row, "completeness")] for row in subsets]
+    yield Section(
+        expectation["measures"].capitalize(),
+        _explanation(expectation, bool(summary["slice_thresholds"])),
+        {
+            "purity": by_subset(subsets, key, expectation["goal"]),
+            "trade_off": trade_off(columns, summary, key),
+        },
+        [[["subset", "passing", key, "completeness"], *rows]],
+    )
+    if any(row["contamination"] is not None for row in bins):
+        text = (
+            "The passing rows in bins of 0.025, with 95% intervals. A bin that has fewer than "
+            f"{FEWEST_FOR_A_RATE} is left empty."
+        )
+        yield Section("By redshift", text, {"contamination": contamination(bins, key)})
+    text = (
+        "The effective density is that of a perfect catalog with the same shot noise, as a share of that "
+        f"of all the real lines. The best cut on p_cnn is at {summary['weights']['best_threshold']:.3f}. "
+        "Weights change the mean density with wavelength, so the randoms must follow them."
+    )
+    densities = [
+        ["use of the catalog", "expected effective density"],
+        *summary["weights"]["effective_density"].items(),
+    ]
+    has_weights = any(row["mean_weight"] is not None for row in bins)
+    yield Section("Weights", text, {"weights": mean_weights(bins)} if has_weights else {}, [densities])

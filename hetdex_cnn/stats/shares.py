@@ -1,0 +1,122 @@
+"""A catalog's own shares of the classes, given its measurements.
+
+The shares are the calibration's, times a smooth factor for each false class: the *shift*, in log odds.
+How many rows have which S/N, wavelength or width never enters its fit, so a selection on those changes
+nothing but the error.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from hetdex_cnn.aliases import Array
+from hetdex_cnn.stats import mixture
+from hetdex_cnn.stats.curves import Baseline, Curve, fit_baseline, log_odds
+from hetdex_cnn.stats.design import Points
+from hetdex_cnn.stats.estimate import MOST_MISFIT, NoMixtureError
+from hetdex_cnn.stats.logistic import MOST_STEPS, Prior, chances, damping, posterior, response, root
+
+#: The expected size of a shift's constant, in log odds.
+CONSTANT_WIDTH = 1.5
+#: The expected size of its other coefficients, as a share of the calibration's own. A labelled sample
+#: shows how the shares run with the measurements; templates, whose numbers are arbitrary, do not.
+LABELLED_FREEDOM, TEMPLATE_FREEDOM = 0.1, 1.0
+#: The error in log odds for each unit of misfit. Other mixes of artifacts than the calibration's show as
+#: a misfit; in simulations, this covers the bias that they bring.
+_ERROR_PER_MISFIT = 4
+_CONTINUUM = "continuum_sn"
+
+
+class Shift(NamedTuple):
+    """Coefficients, (false classes, columns), of the design's columns for the ``given`` measurements."""
+
+    given: list[str]
+    coefficients: Array
+    #: As in `curves`: its first columns go with the curve's own error.
+    error: Array
+    #: The share of the rows that the mixture misplaces, where that is more than chance.
+    misfit: float = 0.0
+
+    @property
+    def doubt(self) -> float:
+        """The further error, in every row's log odds, that the misfit stands for."""
+        return _ERROR_PER_MISFIT * self.misfit
+
+
+def fixed_shift(curve: Curve, given: list[str], coefficients: Array, constant_error: Array | float) -> Shift:
+    """A shift that owes nothing to the rows in hand, with a standard error for each class's constant."""
+    classes, columns = coefficients.shape
+    error = np.zeros((classes, columns, len(curve.error) + classes))
+    error[:, 0, len(curve.error) :] = np.eye(classes) * constant_error
+    return Shift(given, coefficients, error.reshape(coefficients.size, -1))
+
+
+def fit_shift(curve: Curve, points: Points, freedom: float) -> Shift:
+    """The shift for a catalog's rows. It is refused if their scores are no mixture of the classes.
+
+    The continuum tells noise peaks from lines about as well as the score does, and few select on it. So
+    it counts as evidence of the shares, beside the score, unless the rows show a selection on it.
+    """
+    matrix, names = curve.design.matrix(points), list(curve.design.typical)
+    given = [name for name in names if name != _CONTINUUM]
+    coefficients, error, weights = _fit_given(curve, given, matrix, freedom)
+    misfit = 0.0
+    if _CONTINUUM in names:
+        continuum = mixture.compare(points.levels[_CONTINUUM], curve.points.levels[_CONTINUUM], weights)
+        misfit = continuum.misfit
+        if continuum.cut_away or misfit > MOST_MISFIT:
+            given, misfit = names, 0.0
+            coefficients, error, weights = _fit_given(curve, given, matrix, freedom)
+    scores = mixture.compare(points.score, curve.points.score, weights)
+    if scores.cut_away:
+        raise NoMixtureError(
+            f"they run from {points.score.min():.3g} to {points.score.max():.3g}, and a mixture has "
+            f"{scores.cut_away:.0%} of its rows beyond"
+        )
+    if scores.misfit > MOST_MISFIT:
+        raise NoMixtureError(f"{scores.misfit:.0%} of them lie elsewhere, where {MOST_MISFIT:.0%} may")
+    return Shift(given, coefficients, error, max(misfit, scores.misfit))
+
+
+def _fit_given(curve: Curve, given: list[str], matrix: Array, freedom: float) -> tuple[Array, Array, Array]:
+    """A shift's coefficients and error, and the weights that make the sample like the catalog."""
+    baseline = fit_baseline(curve, given)
+    coefficients, error = _maximise(curve, baseline, matrix, freedom)
+    return coefficients, error, mixture.matching_weights(curve, baseline, coefficients, matrix)
+
+
+def _maximise(curve: Curve, baseline: Baseline, matrix: Array, freedom: float) -> tuple[Array, Array]:
+    """The most probable shift, by Fisher scoring of the likelihood given the baseline's measurements."""
+    given = matrix.take(baseline.columns, axis=1)
+    full_odds, baseline_odds = log_odds(curve.coefficients, matrix), log_odds(baseline.coefficients, given)
+    group, width = (values[baseline.columns] for values in curve.design.prior)
+    prior = Prior(group, np.r_[CONSTANT_WIDTH, width[1:] * freedom]).for_classes(len(full_odds))
+    shift, moved, precision = np.zeros_like(baseline.coefficients), np.zeros_like(full_odds), None
+    for _ in range(MOST_STEPS):
+        # At the right shift, the evidence raises the chance of a class as much as it lowers it.
+        after, before = chances(full_odds + moved), chances(baseline_odds + moved)
+        gradients = np.hstack([given * surprise[:, None] for surprise in after - before])
+        information = (gradients.T @ gradients).astype(float)
+        gradient = gradients.sum(axis=0, dtype=float)
+
+        # The calibration's errors upset that balance too, and no number of rows averages them away.
+        # Counting them as noise keeps a large catalog from fitting its shares to them.
+        inherited = -response(given, before, given) @ baseline.error
+        inherited[:, : len(curve.error)] += response(given, after, matrix) @ curve.error
+        noise = information + inherited @ inherited.T + 0.1 * np.eye(len(gradient))
+        trust = np.linalg.solve(noise, information).T
+        fit = posterior(
+            trust @ information, trust @ (information @ shift.ravel() + gradient), prior, precision
+        )
+
+        step, precision = fit.coefficients.reshape(shift.shape) - shift, fit.precision
+        change = log_odds(step, given)
+        share, last = damping(change)
+        shift += share * step
+        moved += share * change
+        if last:
+            break
+    own = root(trust @ information @ trust.T + np.diag(precision))
+    return shift, fit.covariance @ np.hstack([trust @ inherited, own])

@@ -1,0 +1,216 @@
+"""Labelled rows with their scores, from pixels or from tables, for `calibrate` and `evaluate`."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from hetdex_cnn.aliases import Array, Input, Progress, TableLike
+from hetdex_cnn.column_names import SCORE
+from hetdex_cnn.cutouts.batch import Cutouts
+from hetdex_cnn.cutouts.inputs import select
+from hetdex_cnn.cutouts.places import CatalogRows
+from hetdex_cnn.cutouts.selection import Selection
+from hetdex_cnn.cutouts.targets import Targets
+from hetdex_cnn.errors import InputError
+from hetdex_cnn.labels.tables import Labels
+from hetdex_cnn.model.ensemble import Model, ModelLike
+from hetdex_cnn.model.folder import other_seeds, trained_on
+from hetdex_cnn.model.locate import load_model, model_behind
+from hetdex_cnn.provenance import model_facts
+from hetdex_cnn.release.selection import CUT_COLUMNS
+from hetdex_cnn.scores.tables import read_scores
+from hetdex_cnn.simulation_mark import require_same_sky
+from hetdex_cnn.stats.comparison import FOREST_COLUMNS
+from hetdex_cnn.stats.measurements import COLUMNS
+from hetdex_cnn.summary import Note
+from hetdex_cnn.survey.catalog import Catalog, read_catalog
+from hetdex_cnn.survey.detections import require_some
+from hetdex_cnn.training.sample import labelled_candidates, load_sample
+from hetdex_cnn.util.arrays import match
+from hetdex_cnn.util.files import is_path, user_path
+
+_NUMBERS = tuple(dict.fromkeys([*COLUMNS, *FOREST_COLUMNS, "plya_classification"]))
+
+
+@dataclass
+class Scored:
+    """Labelled rows, and the scores of those that no model trained on."""
+
+    labels: Labels
+    #: For each row: its place in the arrays of ``labels``; its catalog columns; whether it has scores.
+    index: Array
+    columns: dict[str, Array]
+    held_out: Array
+    #: By model, (seeds, held-out rows).
+    scores: dict[str, Array]
+    #: The provenance of the first model's scores; that model, if it is at hand; the held-out rows' pixels.
+    made_by: dict[str, Any]
+    model: Model | None
+    cutouts: Cutouts | None
+    #: Tables that describe these rows among others, the best first.
+    catalogs: list[Catalog]
+    #: Whether it is known which rows each model trained on.
+    split_known: bool
+    notes: list[Note]
+
+    @property
+    def score(self) -> Array:
+        """The first model's."""
+        return next(iter(self.scores.values()))[0]
+
+    @property
+    def held_out_columns(self) -> dict[str, Array]:
+        return {name: values[self.held_out] for name, values in self.columns.items()}
+
+
+def _catalogs(targets: Targets, catalog: TableLike | None) -> list[Catalog]:
+    """The catalog that the user named, and the input if it is a table."""
+    listing = targets.places.listing
+    tables = [catalog, listing.table if isinstance(listing, CatalogRows) else None]
+    return [read_catalog(table, [*_NUMBERS, *CUT_COLUMNS]) for table in tables if table is not None]
+
+
+def _columns(targets: Targets, labels: Labels, catalogs: Sequence[Catalog]) -> dict[str, Array]:
+    """Each target's numbers: the label table's, else a catalog's, else the input's; ``sn`` always."""
+    columns = targets.columns(*_NUMBERS)
+    for catalog in [*reversed(catalogs), read_catalog(labels.table, _NUMBERS)]:
+        for name, values in catalog.numbers_for(targets.detectid).items():
+            if name in columns:
+                columns[name] = np.where(np.isnan(values), columns[name], values)
+    return {name: values for name, values in columns.items() if name == "sn" or np.isfinite(values).any()}
+
+
+def _unknown_split(name: str) -> Note:
+    return Note.warning(f"the rows that {name} trained on are unknown; any that are here flatter the result")
+
+
+def _not_trained_on(models: Sequence[Model], cutouts: Cutouts) -> tuple[Array, bool, list[Note]]:
+    """The rows that no model trained on; whether that is known of every model; and what to say of it."""
+    splits = [trained_on(model, cutouts) for model in models]
+    notes = [_unknown_split(model.name) for model, rows in zip(models, splits, strict=True) if rows is None]
+    is_known, seen = not notes, np.zeros(len(cutouts), bool)
+    for rows in splits:
+        if rows is not None:
+            seen |= rows
+    if seen.all():
+        raise InputError(f"All {len(seen):,} labelled rows were trained on, so none is left.")
+    if seen.any():
+        notes.append(Note(f"{seen.sum():,} rows that were trained on are left out"))
+    return ~seen, is_known, notes
+
+
+def score_pixels(
+    source: Input,
+    labels: Labels,
+    selection: Selection,
+    names: Sequence[ModelLike | None],
+    *,
+    catalog: TableLike | None,
+    every_seed: bool,
+    device: str | None,
+    jobs: int | None,
+    progress: Progress,
+) -> Scored:
+    """Score the labelled rows with each model and, if asked, with the other seeds of its training."""
+    with labelled_candidates(source, labels, selection) as targets:
+        models = [load_model(name, device=device, simulated=targets.simulated) for name in names]
+        request = max((model.request for model in models), key=lambda request: request.needs_fibers)
+        catalogs = _catalogs(targets, catalog)
+        columns = _columns(targets, labels, catalogs)
+        sample = load_sample(targets, labels, request, jobs, progress)
+    usable = match(sample.cutouts.detectid, targets.detectid)
+    held_out, split_known, notes = _not_trained_on(models, sample.cutouts)
+    notes += [Note(f"{n:,} labelled rows are left out: {cause}") for cause, n in sample.dropped.items()]
+    cutouts, scores = sample.cutouts if held_out.all() else sample.cutouts[held_out], {}
+    for number, model in enumerate(models, start=1):
+        is_namesake = [other.name for other in models].count(model.name) > 1
+        seeds = [model, *other_seeds(model)] if every_seed else [model]
+        name = f"{model.name} ({number})" if is_namesake else model.name
+        scores[name] = np.array([seed.predict(cutouts, jobs)[0] for seed in seeds])
+    scorable = np.all([np.isfinite(values[0]) for values in scores.values()], axis=0)
+    held_out[held_out] = scorable
+    return Scored(
+        labels=labels,
+        index=match(sample.cutouts.detectid, labels.detectid),
+        columns={name: values[usable] for name, values in columns.items()},
+        held_out=held_out,
+        scores={name: values[:, scorable] for name, values in scores.items()},
+        made_by={**models[0].facts, "simulated": cutouts.simulated},
+        model=models[0],
+        cutouts=cutouts if scorable.all() else cutouts[scorable],
+        catalogs=catalogs,
+        split_known=split_known,
+        notes=notes,
+    )
+
+
+def _own_table(scores: Any, labels: Labels) -> Input:
+    """The input, if the user named none: the score table if there is just one, else the labels."""
+    tables = scores if isinstance(scores, list | tuple) else [scores]
+    is_single = len(tables) == 1 and not (is_path(tables[0]) and user_path(tables[0]).is_dir())
+    return tables[0] if is_single else labels.table
+
+
+def take_scores(
+    source: Input,
+    labels: Labels,
+    selection: Selection,
+    scores: Any,
+    name: ModelLike | None,
+    catalog: TableLike | None,
+) -> Scored:
+    """Take the labelled rows' scores from finished tables. ``name`` is the model that made them, if given."""
+    table = next((table for table in read_scores(scores) if SCORE in table.columns), None)
+    if table is None:
+        raise InputError("`scores=` names no table with a CNN score.")
+    wanted = (
+        labels.detectid if selection.detectid is None else np.intersect1d(labels.detectid, selection.ids())
+    )
+    require_some(match(wanted, table.detectid) >= 0, wanted, "the score tables")
+    listing = _own_table(scores, labels) if source is None else source
+    with select(listing, dataclasses.replace(selection, detectid=wanted)) as targets:
+        if len(targets) == 0:
+            raise InputError("No labelled row is in the selection.")
+        catalogs = _catalogs(targets, catalog)
+        columns = _columns(targets, labels, catalogs)
+        simulated = bool(targets.places.listing.simulated or labels.table.meta.get("simulated"))
+    require_same_sky(
+        "These scores", bool(table.facts.get("simulated")), targets.places.listing.name, simulated
+    )
+    score = table.for_ids(targets.detectid)[SCORE]
+    scored = np.isfinite(score)
+    if not scored.any():
+        raise InputError(f"None of the {len(score):,} labelled rows has a score.")
+    made_by = {**model_facts(table.facts), "simulated": simulated}
+    model = None if name is None else model_behind(made_by, name, simulated)
+
+    # Without pixels only the ids can tell which rows were trained on, and simulations share their ids.
+    if model is not None and not (simulated or model.card.get("simulated")):
+        ids = targets.detectid[scored]
+        held_out, split_known, notes = _not_trained_on(
+            [model], Cutouts(ids, np.zeros((len(ids), 0, 0)), np.zeros(len(ids), np.int32))
+        )
+    else:
+        held_out, split_known, notes = np.ones(scored.sum(), bool), False, [_unknown_split("the model")]
+    if not scored.all():
+        notes.append(
+            Note.warning(f"{np.count_nonzero(~scored):,} labelled rows have no score, and are left out")
+        )
+    return Scored(
+        labels=labels,
+        index=match(targets.detectid[scored], labels.detectid),
+        columns={name: values[scored] for name, values in columns.items()},
+        held_out=held_out,
+        scores={model.name if model else "the given scores": score[scored][held_out][None]},
+        made_by=made_by,
+        model=model,
+        cutouts=None,
+        catalogs=catalogs,
+        split_known=split_known,
+        notes=notes,
+    )
