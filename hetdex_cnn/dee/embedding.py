@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
 from hetdex_cnn.aliases import Array
+from hetdex_cnn.util.arrays import blocks
 
 PERPLEXITY = 30
 #: openTSNE counts the early, exaggerated iterations apart; scikit-learn's 1,000 include them.
@@ -17,6 +19,7 @@ FEWEST_ROWS = 3 * PERPLEXITY + 1
 _GRID_FROM, _APPROXIMATE_FROM = 4000, 150_000
 #: Map units to a cell of that grid. openTSNE's 1 takes twice the time, for a 1% lower divergence.
 _CELL = 1.5
+_ROWS_AT_ONCE = 10_000
 
 
 def _nearest(reference: Array, queries: Array | None, k: int, cores: int) -> tuple[Array, Array]:
@@ -28,23 +31,51 @@ def _nearest(reference: Array, queries: Array | None, k: int, cores: int) -> tup
         return NearestNeighbors(n_neighbors=k, algorithm="brute").fit(reference).kneighbors(queries)[::-1]
 
 
+def _neighbourhoods(spectra: Array, seed: int, cores: int) -> Iterator[tuple[Array, Array]]:
+    """Each spectrum's neighbours and their distances, a block of spectra at a time."""
+    from openTSNE.nearest_neighbors import Annoy
+
+    k = FEWEST_ROWS - 1
+    if len(spectra) < _APPROXIMATE_FROM:
+        rows, distances = _nearest(spectra, None, k, cores)
+    else:
+        rows, distances = Annoy(spectra, k, n_jobs=cores, random_state=seed).build()
+    for block in blocks(len(spectra), _ROWS_AT_ONCE):
+        yield rows[block], distances[block]
+
+
+def affinities(spectra: Array, seed: int, cores: int) -> Any:
+    """t-SNE's joint probabilities, as a sparse (n, n) matrix that sums to 1.
+
+    They are openTSNE's, but are put together in single precision, which halves the memory of the whole fit.
+    """
+    from openTSNE.affinity import joint_probabilities_nn
+    from scipy import sparse
+
+    n = len(spectra)
+    parts = [
+        joint_probabilities_nn(rows, distances, [PERPLEXITY], False, "point-wise", n, cores).astype(
+            np.float32
+        )
+        for rows, distances in _neighbourhoods(spectra, seed, cores)
+    ]
+    conditional = sparse.vstack(parts, "csr")
+    del parts
+    joint = conditional + conditional.T
+    del conditional
+    joint.data = joint.data.astype(np.float64)
+    joint.data /= joint.data.sum()
+    return joint
+
+
 def embed(spectra: Array, seed: int, cores: int, done: Callable[[int], None]) -> Array:
     """(n, 2) coordinates. ``done`` is told of finished iterations. The map depends on ``cores``."""
     from openTSNE import TSNE
-    from openTSNE.affinity import PrecomputedAffinities, joint_probabilities_nn
-    from openTSNE.nearest_neighbors import Annoy
+    from openTSNE.affinity import PrecomputedAffinities
     from threadpoolctl import threadpool_limits
 
-    k = FEWEST_ROWS - 1
     spectra = spectra / _scale(spectra)
-    if len(spectra) < _APPROXIMATE_FROM:
-        neighbours = _nearest(spectra, None, k, cores)
-    else:
-        neighbours = Annoy(spectra, k, n_jobs=cores, random_state=seed).build()
-    affinities = PrecomputedAffinities(
-        joint_probabilities_nn(*neighbours, [PERPLEXITY], n_jobs=cores), normalize=False
-    )
-    del neighbours
+    joint = PrecomputedAffinities(affinities(spectra, seed, cores), normalize=False)
     tsne = TSNE(
         early_exaggeration_iter=_EARLY,
         n_iter=ITERATIONS - _EARLY,
@@ -56,7 +87,7 @@ def embed(spectra: Array, seed: int, cores: int, done: Callable[[int], None]) ->
         callbacks_every_iters=50,
     )
     with threadpool_limits(1, "blas"):
-        return np.array(tsne.fit(spectra, affinities=affinities), np.float32)
+        return np.array(tsne.fit(spectra, affinities=joint), np.float32)
 
 
 def _scale(spectra: Array) -> float:

@@ -75,7 +75,7 @@ def tally(
 
 def _rows_of_workflow(export: Export, workflow: str | None) -> Array:
     """The rows of the named workflow; by default, of Dark Energy Explorers' own, or else of the only one."""
-    wanted = (workflow or WORKFLOW).strip().lower()
+    wanted = " ".join((workflow or WORKFLOW).lower().split())
     present = [export.workflows[i] for i in np.unique(export.workflow)]
     chosen = [(name, number) for name, number in present if wanted in (name.lower(), number)]
     if not chosen and (workflow is not None or len({name or number for name, number in present} - {""}) > 1):

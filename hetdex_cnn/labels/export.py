@@ -147,7 +147,7 @@ def _serial_numbers(cells: Sequence[str]) -> Array:
 
 
 def _workflow(name: str, number: str) -> tuple[str, str]:
-    return name.strip(), number.strip().removesuffix(".0")
+    return " ".join(name.split()), number.strip().removesuffix(".0")
 
 
 def _detectid(subject_data: str, key: str | None) -> int:

@@ -88,7 +88,7 @@ def _read_file(address: Address, keys: Sequence[str], prefer: Sequence[str]) -> 
     lines = first_lines(path)
     if path.stat().st_size > LARGEST_TEXT:
         raise too_large(path)
-    if any(line.startswith("# %ECSV") for line in lines[:1]):
+    if any("# %ECSV" in line for line in lines[:5]):
         return other_formats.read_ecsv(path)
     if kind := other_formats.archive_format(lines):
         return other_formats.read_with_astropy(path, kind)

@@ -60,18 +60,14 @@ class Rows:
 
     def _own_type(self, i: int, values: Array) -> Array:
         """Floats, in the type that they had before they were printed."""
-        with np.errstate(over="ignore", invalid="ignore"):
-            finite = values[np.isfinite(values)]
-            if np.array_equal(finite, finite.astype(np.float32)) and np.any(finite * 4096 % 1):
-                return values.astype(np.float32)  # 5.099999904632568 was the float32 5.1
-        if np.any(np.abs(finite) >= 2**53):  # long integers, which a blank has made pandas round
-            written = self.as_written(i)
-            if (
-                np.char.isdigit(np.char.lstrip(written[~np.isnan(values)], b"-")).all()
-                and max(finite) < 2**63
-            ):
-                written[np.isnan(values)] = b"0"
-                return np.ma.MaskedArray(as_ids(written, str(self.path)), np.isnan(values))
+        if _were_float32(values[:1000], strictly=False) and _were_float32(values, strictly=True):
+            return values.astype(np.float32)
+        blank = np.isnan(values)
+        if blank.any() and 2**53 <= np.abs(values[~blank]).max(initial=0) < 2**63:
+            written = self.as_written(i)  # long integers, which a blank has made pandas round
+            written[blank] = b"0"
+            if np.char.isdigit(np.char.lstrip(written, b"-")).all():
+                return np.ma.MaskedArray(as_ids(written, str(self.path)), blank)
         return values
 
     def as_written(self, i: int) -> Array:
@@ -203,6 +199,14 @@ class Rows:
 def too_large(path: Path) -> InputError:
     """The refusal of a text table that is over `LARGEST_TEXT`."""
     return InputError(f"{path} is over the limit of {LARGEST_TEXT >> 30} GB for text. Save it as FITS.")
+
+
+def _were_float32(values: Array, *, strictly: bool) -> bool:
+    """Whether all are float32 numbers, as 5.099999904632568 is; ``strictly``, some not as plain as 0.25."""
+    finite = values[np.isfinite(values)]
+    with np.errstate(over="ignore"):
+        fit = np.array_equal(finite, finite.astype(np.float32))
+    return fit and (not strictly or bool(np.any(finite * 4096 % 1)))
 
 
 def _rest_of_quoted_cell(file: Iterator[str]) -> str:

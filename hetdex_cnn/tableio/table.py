@@ -18,8 +18,8 @@ from hetdex_cnn.tableio.units import convert
 from hetdex_cnn.tableio.where import Condition
 from hetdex_cnn.util.arrays import first_few
 
-#: What astropy, pandas and TOPCAT add to a name that both sides of a join have.
-_JOIN_SUFFIX = r"(_[12xy]|\.1|_left|_right)"
+#: What astropy, pandas, TOPCAT and people add to a name that both sides of a join have.
+_JOIN_SUFFIX = r"(_[1-9abxylr]|\.1|_left|_right|_old|_new)"
 
 
 class UserTable:
