@@ -1,12 +1,23 @@
+import contextlib
 import json
+import resource
+import subprocess
+import sys
+import tempfile
 
 import numpy as np
 import pytest
+import torch
 from astropy.table import MaskedColumn, Table, vstack
 from helpers import elixer_scores, write_checkpoints
 from sklearn import metrics
 
 import hetdex_cnn
+from hetdex_cnn.model.architectures import Shape
+from hetdex_cnn.model.checkpoints import build
+from hetdex_cnn.training.fast import training_logits
+from hetdex_cnn.training.fitting import _Adam
+from hetdex_cnn.training.torch_settings import repeatable
 
 TINY = {"channels": 1, "kernel1": 1, "kernel2": 1}
 
@@ -89,6 +100,140 @@ def test_training_can_start_from_the_collaborations_weights(run, stored, batch, 
     assert new.block1[3].p == 0
 
 
+def test_tuning_is_compared_with_its_start_on_the_same_rows(run, stored, batch, truth, tmp_path):
+    labels = truth["detectid", "label"][:700]
+    labels["picked_by"] = "doubtful"
+    labels.write(tmp_path / "labels.fits")
+    ruin = ["--set", "learning_rate=1", "--set", "weight_decay=1", "--set", "folds=2", "--max-epochs", 1]
+    options = ["--labels", tmp_path / "labels.fits", "--init", "synthetic", "-o", tmp_path / "m", "-j", 1]
+    said = run("train", stored / "cutouts.h5", *options, *ruin).err
+    assert (
+        "warning: the tuned model is worse than synthetic" in said and "700 were picked as doubtful" in said
+    )
+
+    tuned, split = hetdex_cnn.load_model(tmp_path / "m"), np.load(tmp_path / "m/split.npz")
+    assert tuned.card["calibration"] is None
+    test = np.isin(batch.detectid, split["detectid"][split["fold"] == 0])
+    real = np.array(truth["label"][test]) == 1
+    scores = np.array([hetdex_cnn.score_cutouts(batch[test], model) for model in ("synthetic", tuned)])
+    start, end = (metrics.roc_auc_score(real, score) for score in scores)
+    # The bootstrap, on the matrices of which real row outranks which false one.
+    wins = (1 + np.sign(scores[:, real, None] - scores[:, None, ~real])) / 2
+    rng = np.random.default_rng(0)
+    draws = [rng.multinomial(n, np.full(n, 1 / n), 2000) / n for n in wins.shape[1:]]
+    resampled = ((draws[0] @ wins) * draws[1]).sum(axis=-1)
+    expected = {"start": (start, resampled[0]), "tuned": (end, resampled[1])}
+    expected["change"] = end - start, resampled[1] - resampled[0]
+    for name, (value, spread) in expected.items():
+        auc, error = tuned.card["tuning"]["auc"]["combined"][name]
+        assert auc == pytest.approx(value) and error == pytest.approx(spread.std(), rel=0.15, abs=1e-6)
+        assert f"{auc:.3f} +/- {error:.3f}" in said
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+@repeatable(torch.device("cpu"))
+def test_both_blocks_drop_their_share_of_channels(dropout):
+    """For one cutout, a dropped channel is one whose weights in the next layer get no gradient."""
+    network = build("paper", Shape(dropout=dropout, kernel2=1)).train()
+    pixels = np.random.default_rng(0).standard_normal((1, 1, 9, 40), np.float32)
+    dropped = []
+    for _ in range(150):
+        logit = training_logits(network, pixels, np.empty((1, 0), np.float32))
+        gradients = torch.autograd.grad(logit.sum(), [network.block2[0].weight, network.classifier[0].weight])
+        dropped.append([(gradient.abs().sum(dim=0) == 0).float().mean() for gradient in gradients])
+    np.testing.assert_allclose(np.mean(dropped, axis=0), dropout, atol=0.06)  # over six binomial errors
+
+
+def test_the_optimizer_is_torchs_adam():
+    ours, theirs = (build("paper", Shape(channels=2)) for _ in range(2))
+    pixels, extras = torch.ones(2, 1, 9, 40).cumsum(-1).sin(), torch.empty(2, 0)
+    our_adam = _Adam(ours, weight_decay=0.1)
+    their_adam = torch.optim.Adam(theirs.parameters(), 0.01, weight_decay=0.1)
+    for _ in range(5):
+        our_adam.descend(ours(pixels, extras).sum(), 0.01)
+        their_adam.zero_grad()
+        theirs(pixels, extras).sum().backward()
+        their_adam.step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+@contextlib.contextmanager
+def _set_globally(setter, value, usual):
+    setter(value)
+    try:
+        yield
+    finally:
+        setter(usual)
+
+
+TORCH_SETTINGS = {
+    "float64": lambda: _set_globally(torch.set_default_dtype, torch.float64, torch.float32),
+    "default device": lambda: _set_globally(torch.set_default_device, "meta", None),
+    "deterministic": lambda: _set_globally(torch.use_deterministic_algorithms, True, False),
+    "inference mode": torch.inference_mode,
+    "autocast": lambda: torch.autocast("cpu", torch.bfloat16),
+}
+
+
+@pytest.mark.parametrize("setting", TORCH_SETTINGS)
+def test_a_scripts_torch_settings_change_no_weight_and_are_kept(setting, batch, truth, tmp_path):
+    def train(name):
+        recipe = hetdex_cnn.Recipe(max_epochs=1, folds=2)
+        return hetdex_cnn.train(batch, truth[:100], tmp_path / name, arch="fibers", recipe=recipe, jobs=1)
+
+    def settings():
+        made = torch.ones(1, 1) @ torch.ones(1, 1)
+        return made.dtype, made.device, made.is_inference(), torch.are_deterministic_algorithms_enabled()
+
+    with TORCH_SETTINGS[setting]():
+        before = settings()
+        trained = train("under")
+        assert settings() == before
+    assert trained.sha256 == train("plain").sha256 and len(trained.networks) == 2
+
+
+#: As on a node without /dev/shm. At its exit, the process lists the libraries that it has loaded.
+_WITHOUT_SEMAPHORES = """
+import _multiprocessing, atexit, sys
+
+class Refused(_multiprocessing.SemLock):
+    def __new__(cls, *arguments, **options):
+        raise PermissionError(13, "Permission denied")
+
+_multiprocessing.SemLock = Refused
+atexit.register(lambda: print(*sys.modules))
+from hetdex_cnn.cli.main import main
+main()
+"""
+
+
+def test_the_command_needs_neither_workers_nor_slow_imports(stored, truth, tmp_path):
+    truth[:100].write(tmp_path / "labels.fits")
+    words = ["train", stored / "cutouts.h5", "--labels", "labels.fits", "-o", "m", "--max-epochs", "1", "-j2"]
+    line = [sys.executable, "-c", _WITHOUT_SEMAPHORES, *words]
+    outcome = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True)
+    assert outcome.returncode == 0 and "cannot start" in outcome.stderr, outcome.stderr
+    assert not {"sklearn", "torch._dynamo", "matplotlib"} & set(outcome.stdout.split())
+
+
+def test_a_full_disk_ends_in_a_message_and_leaves_no_model(batch, truth, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with (
+        _set_globally(
+            lambda limit: resource.setrlimit(resource.RLIMIT_FSIZE, limit), (30_000, usual[1]), usual
+        ),
+        pytest.raises(hetdex_cnn.OutputError, match="could not be written"),
+    ):
+        hetdex_cnn.train(batch, truth[:60], tmp_path / "m", max_epochs=1, jobs=2)
+    assert "one core does the work" in caplog.text and not (tmp_path / "m").exists()
+
+
+def test_a_device_that_cannot_train_is_refused(batch, truth, tmp_path):
+    with pytest.raises(hetdex_cnn.ModelError, match="mps.* cannot be used here, but the CPU can"):
+        hetdex_cnn.train(batch, truth, tmp_path / "m", device="mps")
+
+
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
@@ -132,7 +277,7 @@ def test_masked_unknown_and_repeated_labels_and_undefined_metrics(batch, truth, 
     labels["label"] = MaskedColumn(labels["label"], mask=np.arange(100) < 5)
     labels["detectid"][5] = 42
     found = hetdex_cnn.evaluate(batch, vstack([labels, labels[-2:]]))
-    assert found["combined"]["n"] == 94 and "2 repeated rows agree" in caplog.text
+    assert found["combined"]["n"] == 94 and "2 repeated rows" in caplog.text
     assert found["high"]["auc"] is None and "one class only" in found["high"]["undefined"]
 
 

@@ -22,6 +22,7 @@ from hetdex_cnn.training.plan import Plan
 from hetdex_cnn.training.sample import Sample
 from hetdex_cnn.training.schedule import Fitted, fit_all
 from hetdex_cnn.training.splits import count_groups, group_of, split
+from hetdex_cnn.training.tuning import compare_with_start
 from hetdex_cnn.util.resume import FinishedWork, fingerprint
 
 log = logging.getLogger(__name__)
@@ -64,6 +65,8 @@ class Training:
                 "rows": len(group),
                 "groups": count_groups(group),
                 "dropped": self.sample.dropped,
+                "labels": self.sample.labels.meaning,
+                "chosen_by_eye": not self.sample.labels.may_calibrate.any(),
                 "sha256": fingerprint(self.sample.cutouts.detectid, self.examples),
             },
             "recipe": {
@@ -80,6 +83,7 @@ class Training:
             "curves": [_by_name(fold.curves) for fold in self.fitted[: len(self.folds)]],
             "familiar": fit_limits(self.examples.pixels[:, 0]),
             **self._metrics(),
+            **self._tuning(),
         }
 
     def _metrics(self) -> dict[str, Any]:
@@ -88,6 +92,11 @@ class Training:
         thresholds = {regime: row["threshold"] for regime, row in tables[0].items()}
         spread = {"intervals": intervals(tables)} if len(tables) > 1 else {}
         return {"metrics": tables[0], "thresholds": thresholds, **spread}
+
+    def _tuning(self) -> dict[str, Any]:
+        if self.plan.start is None:
+            return {}
+        return {"tuning": compare_with_start(self.plan.start, self.test, self.test_scores[0], self.jobs)}
 
     def write(self, folder: Path, card: dict[str, Any]) -> None:
         """The model with that card, its split, and any other seeds."""

@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-import functools
 import logging
 import pickle
 import tempfile
-from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from hetdex_cnn.aliases import Array, Progress
-from hetdex_cnn.errors import HetdexCnnError
 from hetdex_cnn.model.checkpoints import build
 from hetdex_cnn.model.networks import Network
 from hetdex_cnn.training.fitting import Examples, Fit, Fold
 from hetdex_cnn.training.plan import Plan
+from hetdex_cnn.util.failed_writes import guarded_file
 from hetdex_cnn.util.resume import FinishedWork, fingerprint
 from hetdex_cnn.util.threads import allowed_cores
-from hetdex_cnn.util.workers import process_pool
+from hetdex_cnn.util.workers import Workers
 
 log = logging.getLogger(__name__)
 
@@ -39,50 +38,56 @@ class Fitted(NamedTuple):
     curves: Array
 
 
-def _turn(pickled: bytes, folder: Path) -> bytes:
-    """Runs in a worker. As bytes, a fit's tensors are copied rather than put in shared memory."""
-    fit = pickle.loads(pickled)
-    examples = Examples(*(np.load(folder / f"{name}.npy", mmap_mode="r") for name in Examples._fields))
-    fit.advance(examples, _TURN_SECONDS)
-    return pickle.dumps(fit)
+@dataclass
+class _Turn:
+    """A worker's task: go on with a fit for a while. As bytes, its tensors are copied rather than shared."""
+
+    number: int
+    pickled_fit: bytes
+    examples: Path
+
+    def __call__(self) -> bytes:
+        fit = pickle.loads(self.pickled_fit)
+        arrays = (np.load(self.examples / f"{name}.npy", mmap_mode="r") for name in Examples._fields)
+        fit.advance(Examples(*arrays), _TURN_SECONDS)
+        return pickle.dumps(fit)
 
 
-def _turns_here(
-    numbers: list[int], begin: Callable[[int], Fit], examples: Examples
-) -> Iterator[tuple[int, Fit]]:
-    """Each numbered fit after each of its turns, in this process."""
-    for number in numbers:
-        fit = begin(number)
+def _turns_here(fits: Iterable[tuple[int, Fit]], examples: Examples) -> Iterator[tuple[int, Fit]]:
+    for number, fit in fits:
         while not fit.finished:
             fit.advance(examples, _TURN_SECONDS)
             yield number, fit
 
 
-def _turns_in_workers(
-    numbers: list[int], begin: Callable[[int], Fit], examples: Examples, workers: int
-) -> Iterator[tuple[int, Fit]]:
-    """Each numbered fit after each of its turns, until all have finished. Earlier ones finish first."""
-    with tempfile.TemporaryDirectory(prefix="hetdex-cnn-") as folder:
+def _shared(examples: Examples, stack: ExitStack) -> Path | None:
+    """A temporary folder from which all workers map the examples; None if there is no room for it."""
+    try:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hetdex-cnn-")))
         for name, values in examples._asdict().items():
-            np.save(Path(folder, f"{name}.npy"), values)
-        pool, waiting = process_pool(workers), deque(numbers)
-        running: dict[Future, int] = {}
-        try:
-            while waiting or running:
-                while waiting and len(running) <= workers:
-                    number = waiting.popleft()
-                    running[pool.submit(_turn, pickle.dumps(begin(number)), Path(folder))] = number
-                for future in wait(running, return_when=FIRST_COMPLETED).done:
-                    number, fit = running.pop(future), pickle.loads(future.result())
-                    if not fit.finished:
-                        running[pool.submit(_turn, future.result(), Path(folder))] = number
-                    yield number, fit
-        except BrokenExecutor as error:
-            raise HetdexCnnError(
-                "A training process was killed. Run again: finished folds are kept."
-            ) from error
-        finally:
-            pool.shutdown(kill_workers=True)
+            with guarded_file(folder / f"{name}.npy") as file:
+                np.save(file, values)
+    except OSError as error:
+        log.warning("the temporary folder cannot be written (%s), so one core does the work", error.strerror)
+        return None
+    return folder
+
+
+def _turns(
+    fits: Iterable[tuple[int, Fit]], examples: Examples, processes: int
+) -> Generator[tuple[int, Fit], None, None]:
+    """Each numbered fit after each of its turns, until all have finished. Earlier ones finish first."""
+    with ExitStack() as stack:
+        folder = _shared(examples, stack) if processes > 1 else None
+        if folder is None:
+            yield from _turns_here(fits, examples)
+            return
+        workers = stack.enter_context(Workers(processes))
+        for turn, pickled in workers.run(_Turn(number, pickle.dumps(fit), folder) for number, fit in fits):
+            fit = pickle.loads(pickled)
+            if not fit.finished:
+                workers.add(_Turn(turn.number, pickled, folder))
+            yield turn.number, fit
 
 
 def _worker_count(plan: Plan, fits: int, rows: int, jobs: int | None) -> int:
@@ -111,20 +116,17 @@ def fit_all(
         log.info("%s of %s folds were finished by an earlier run", len(finished), len(numbers))
 
     to_fit = [number for number in numbers if number not in finished]
-    begin = functools.partial(plan.begin, folds=folds)
-    workers = _worker_count(plan, len(to_fit), len(folds[0].training), jobs)
-    if workers == 1:
-        turns = _turns_here(to_fit, begin, examples)
-    else:
-        turns = _turns_in_workers(to_fit, begin, examples, workers)
+    fits = ((number, plan.begin(number, folds)) for number in to_fit)
+    processes = _worker_count(plan, len(to_fit), len(folds[0].training), jobs)
     epochs_done = dict.fromkeys(to_fit, 0)
-    for number, fit in turns:
-        epochs_done[number] = plan.recipe.max_epochs if fit.finished else len(fit.epochs)
-        progress(sum(epochs_done.values()), plan.recipe.max_epochs * len(to_fit))
-        if fit.finished:
-            weights = {name: tensor.numpy() for name, tensor in fit.best.state_dict().items()}
-            finished[number] = {_CURVES: np.array(fit.epochs), **weights}
-            checkpoints.put((key, number), finished[number])
+    with closing(_turns(fits, examples, processes)) as turns:
+        for number, fit in turns:
+            epochs_done[number] = plan.recipe.max_epochs if fit.finished else len(fit.epochs)
+            progress(sum(epochs_done.values()), plan.recipe.max_epochs * len(to_fit))
+            if fit.finished:
+                weights = {name: tensor.numpy() for name, tensor in fit.best.state_dict().items()}
+                finished[number] = {_CURVES: np.array(fit.epochs), **weights}
+                checkpoints.put((key, number), finished[number])
     return [_restored(plan, finished[number]) for number in numbers]
 
 

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
 from hetdex_cnn.aliases import Ids, Input, PathLike, Progress, Shots, TableLike, no_progress
 from hetdex_cnn.cutouts.selection import Selection
 from hetdex_cnn.errors import InputError
+from hetdex_cnn.injection.stored import refuse_as_training
 from hetdex_cnn.labels.tables import read_labels
+from hetdex_cnn.labels.team import Classes
 from hetdex_cnn.model.ensemble import Model, ModelLike
 from hetdex_cnn.model.folder import CONTENTS
 from hetdex_cnn.model.locate import load_model
 from hetdex_cnn.provenance import provenance
-from hetdex_cnn.stats.calibration import fit_calibration
+from hetdex_cnn.scores.probability import calibrate_on_labels
 from hetdex_cnn.training.plan import make_plan, training_device
 from hetdex_cnn.training.recipe import Recipe
 from hetdex_cnn.training.run import run_training
@@ -22,6 +25,8 @@ from hetdex_cnn.training.torch_settings import usual_settings
 from hetdex_cnn.util.outputs import new_folder
 from hetdex_cnn.util.resume import FinishedWork
 from hetdex_cnn.workflows.outputs import check_output
+
+log = logging.getLogger(__name__)
 
 
 def train(
@@ -36,6 +41,8 @@ def train(
     seed: int = 0,
     seeds: int = 1,
     init: ModelLike | None = None,
+    real_classes: Classes = None,
+    false_classes: Classes = None,
     detectid: Ids = None,
     shotid: Shots | None = None,
     where: str | None = None,
@@ -55,7 +62,8 @@ def train(
     source
         What holds or lists the labelled detections.
     labels
-        A table of ``detectid``, ``label`` (1 or 0) and, if ``source`` lacks it, ``sn``.
+        A table of ``detectid``, ``label`` (1 or 0) and, if ``source`` lacks it, ``sn``; or a
+        team's file of ``vis_class``, such as `review`'s page gives.
     output
         The model's folder.
     arch
@@ -73,7 +81,9 @@ def train(
     seeds
         Train this many ensembles on the same split, for intervals. The first is the model.
     init
-        A model whose weights to start from.
+        A model whose weights to start from. The card's ``tuning`` then compares the two on the test rows.
+    real_classes, false_classes
+        For a team's file, the values of ``vis_class`` that mean real and false: see `make_labels`.
     detectid, shotid, where, root, shots, cutouts, selection
         Which rows to take, and where their pixels are: see `Selection`.
     device
@@ -101,10 +111,12 @@ def train(
         selection, detectid=detectid, shotid=shotid, where=where, root=root, shots=shots, cutouts=cutouts
     )
     path = check_output(output, overwrite, folder=True, inputs=[source, selection])
+    for given in (source, labels, selection.cutouts):
+        refuse_as_training(given)
     settings = dict(settings or {})
     if max_epochs is not None:
         settings["max_epochs"] = max_epochs
-    labelled = read_labels(labels)
+    labelled = read_labels(labels, real_classes=real_classes, false_classes=false_classes)
     if labelled.label.min() == labelled.label.max():
         raise InputError(f"{labelled.table.origin} has one class only: every label is {labelled.label[0]:g}.")
 
@@ -121,14 +133,13 @@ def train(
         options = {"source": source, "labels": labels, "init": plan.start and plan.start.name}
         card = provenance(options | vars(selection), simulated=sample.cutouts.simulated, stored_as="model")
         card |= training.describe()
-        card["data"]["chosen_by_eye"] = labelled.by_eye
         with new_folder(path, CONTENTS) as partial:
-            test = training.test
-            card["calibration"] = (
-                None
-                if labelled.by_eye
-                else fit_calibration(training.test_scores[0], test.label, test.sn, test.redshift)
+            test, score = training.test, training.test_scores[0]
+            card["calibration"] = calibrate_on_labels(
+                partial, score, labelled, test.index, test.columns, card["simulated"]
             )
             training.write(partial, card)
     checkpoints.discard()
+    for note in card.get("tuning", {}).get("notes", ()):
+        log.log(note.level, "%s", note)
     return load_model(path)
