@@ -103,7 +103,7 @@ class Card:
         """The name and the text of each measurement that is known."""
         texts = _known(
             ("wavelength", self.wave, "{:.1f} Å"),
-            ("z, if Lyα", redshift(self.wave), "{:.3f}"),
+            ("z(Lyα)", redshift(self.wave), "{:.3f}"),
             ("S/N", self.sn, "{:.2f}"),
             ("width σ", self.linewidth, "{:.1f} Å"),
             ("χ²", self.chi2, "{:.2f}"),
@@ -121,6 +121,10 @@ class Card:
             ("published score", self.published_score, "{:.3f}"),
             ("stored probability", self.cnn_prob, "{:.3f}"),
         )
+
+    def status_in_words(self) -> str:
+        """`status`, or else that there is nothing to report."""
+        return self.status or "scored, with no warning"
 
     def __str__(self) -> str:
         """One line, in ASCII so that any terminal can print it."""

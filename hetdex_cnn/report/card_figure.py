@@ -42,8 +42,8 @@ def _draw_header(figure: Picture, card: Card) -> None:
     _write(figure, _MARGIN, 0.35, card.name, 13, weight="bold")
     _write(figure, _MARGIN + 0.2 + 0.13 * len(card.name), 0.35, scores, 10)
     _write(figure, _MARGIN, 0.62, "    ".join(f"{name} {text}" for name, text in card.measurements()), 8.5)
-    status = textwrap.shorten(card.status, 150, placeholder=" ...")
-    _write(figure, _MARGIN, 0.86, status, 9, color=ORANGE, weight="bold")
+    status = textwrap.shorten(card.status_in_words(), 150, placeholder=" ...")
+    _write(figure, _MARGIN, 0.86, status, 8.5, color=ORANGE if card.status else _QUIET)
 
 
 def _draw_tiles(figure: Picture, rows: list[list[Tile]], height: float) -> None:

@@ -20,7 +20,7 @@ PALETTES = {
     "heat": ["#000004", "#51127c", "#b73779", "#fc8961", "#fcfdbf"],
 }
 #: What each palette's scale means.
-LEGENDS = {"light": "darker is brighter (more light)", "heat": "yellow is where the model looks"}
+LEGENDS = {"light": "dark is bright: darker means more light", "heat": "yellow is where the model looks"}
 FLUX_UNIT = "10⁻¹⁷ erg/s/cm²/Å"
 #: Pixels in units of their noise, and the levels that they get. The stretch is the same on every card,
 #: so that the eye can learn it, and its last part keeps the shape of a bright line visible.
@@ -29,7 +29,7 @@ _STRETCH = (-2.5, 3.5, 15), (0, 215, 255)
 _SMOOTHING = 1.1, 1.2
 #: A smoothed tile has too few independent pixels to measure its noise from. It is taken to be this many
 #: times the plain one's, which leaves room for the correlation between neighbouring pixels.
-_SMOOTHED_NOISE = 1.4
+_SMOOTHED_NOISE = 1.7
 #: The plot of the line reaches this far to each side, Å.
 _REACH = 50
 
@@ -63,7 +63,7 @@ class Plot:
         """The title, and a key to what is drawn."""
         keys = [self.title]
         if self.fit is not None:
-            keys.append("blue: the catalog's fit")
+            keys.append("blue: the fit")
         if np.isfinite(self.error).any():
             keys.append("grey: ±1σ")
         return "; ".join(keys)
@@ -171,7 +171,7 @@ def plots(card: Card) -> list[Plot]:
     error = np.full(len(flux), np.nan) if card.spectrum_err is None else card.spectrum_err.astype(float)
     error[~(np.isfinite(error) & (error > 0))] = np.nan
     # The noisy ends of the spectrum may leave the plot, but not the line.
-    low, high = np.nanpercentile(flux, [0.5, 99.5])
+    low, high = np.nanpercentile(flux, [1.5, 98.5])
     near = np.abs(SPECTRUM_WAVE - card.wave) <= _REACH
     if np.count_nonzero(np.isfinite(flux[near])) < 2:
         return [Plot("whole spectrum", SPECTRUM_WAVE, flux, error, None, None, _padded(low, high))]
@@ -179,7 +179,7 @@ def plots(card: Card) -> list[Plot]:
     fit = _fitted_line(card, *line)
     shown = np.r_[flux[near], -error[near], [] if fit is None else fit]
     line_range = _padded(np.nanmin(shown), np.nanmax(shown))
-    whole_range = _padded(low, max(high, np.nanmax(flux[near])))
+    whole_range = _padded(low, max(high, 1.2 * np.nanmax(flux[near])))
     return [
         Plot("the line", *line, fit, card.wave, line_range),
         Plot("whole spectrum", SPECTRUM_WAVE, flux, error, None, card.wave, whole_range),

@@ -62,7 +62,8 @@ def _card(card: Card) -> dict[str, Any]:
         "report": card.report_url,
         "measurements": card.measurements(),
         "scores": card.scores(),
-        "status": card.status,
+        "status": card.status_in_words(),
+        "needsCare": bool(card.status),
         "tiles": [[_tile(tile) for tile in row] for row in tile_rows(card)],
         "plots": [_plot(plot) for plot in plots(card)],
     }

@@ -2,101 +2,174 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import logging
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hetdex_cnn.aliases import PathLike, Progress, no_progress
-from hetdex_cnn.cutouts.batch import Cutouts
-from hetdex_cnn.cutouts.gather import gather
+from hetdex_cnn.aliases import Array, Ids, Input, PathLike, Progress, Shots, no_progress
 from hetdex_cnn.cutouts.inputs import select
 from hetdex_cnn.cutouts.selection import Selection
+from hetdex_cnn.cutouts.stream import gather
 from hetdex_cnn.errors import InputError
-from hetdex_cnn.model.ensemble import Model
+from hetdex_cnn.model.ensemble import ModelLike
 from hetdex_cnn.model.gradcam import Explanation, grad_cam
-from hetdex_cnn.model.inputs import CROP
 from hetdex_cnn.provenance import provenance
+from hetdex_cnn.report.card import Card
+from hetdex_cnn.report.card_reader import read_cards
 from hetdex_cnn.scores.run import choose_model
 from hetdex_cnn.status import usable
 from hetdex_cnn.util.arrays import first_few
 from hetdex_cnn.util.outputs import new_folder
-from hetdex_cnn.workflows.outputs import check_output
+from hetdex_cnn.workflows.card_folders import CARD_FILES, card_file, check_card_folder
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 log = logging.getLogger(__name__)
 
 #: The maps of this many rows take 2 GB, and their cutouts 5 GB.
 MOST_ROWS = 500_000
-#: The first rows are drawn on the sheets, and the very first on cards of their own.
+#: The first scored rows are drawn on the sheets, and the very first on cards of their own.
 ON_SHEETS, ON_CARDS = 16, 8
-_PICTURES = ["gradcam.png", "spectra.png", *(f"card_{'[0-9]' * digits}.png" for digits in range(1, 20))]
 
 
-def _explained(
-    source: Any, selection: Selection, model: Any, device: str | None, jobs: int | None, progress: Progress
-) -> tuple[Explanation, Cutouts, Model]:
-    with select(source, selection) as candidates:
-        if not 0 < len(candidates) <= MOST_ROWS:
-            raise InputError(f"{len(candidates):,} rows are selected. Select 1 to {MOST_ROWS:,} to explain.")
-        chosen = choose_model(candidates, model, device)
-        if len(unknown := candidates.detectid[candidates.rows < 0]):
+def _write_folder(
+    path: Path, explanation: Explanation, on_sheets: Array, cards: list[Card], record: dict[str, Any]
+) -> None:
+    from hetdex_cnn.report.cutouts import collapsed_spectra, gallery
+    from hetdex_cnn.report.drawing import save
+
+    with new_folder(path, ["gradcam.png", "spectra.png", *CARD_FILES]) as partial:
+        np.savez(partial / "gradcam.npz", **vars(explanation), provenance=json.dumps(record))
+        for card in cards:
+            save(card.figure(), partial / card_file(card), simulated=False)  # a card carries its own mark
+        if len(on_sheets):
+            maps = gallery(explanation, {"cutout": on_sheets}, min(4, len(on_sheets)), maps=True)
+            save(maps, partial / "gradcam.png", record["simulated"])
+            spectra = collapsed_spectra(explanation, {str(explanation.detectid[i]): i for i in on_sheets})
+            save(spectra, partial / "spectra.png", record["simulated"])
+
+
+def explain(
+    source: Input,
+    output: PathLike | None = None,
+    model: ModelLike | None = None,
+    *,
+    detectid: Ids = None,
+    shotid: Shots | None = None,
+    where: str | None = None,
+    root: PathLike | None = None,
+    shots: PathLike | None = None,
+    cutouts: Input = None,
+    selection: Selection | None = None,
+    device: str | None = None,
+    overwrite: bool = False,
+    jobs: int | None = None,
+    progress: Progress = no_progress,
+) -> Explanation:
+    """Grad-CAM++ maps of both convolutional layers, for each selected detection.
+
+    Parameters
+    ----------
+    source
+        What holds or lists the detections.
+    output
+        A folder for the result, as ``gradcam.npz``, and for pictures of the first rows.
+    model
+        As for `load_model`.
+    detectid, shotid, where, root, shots, cutouts, selection
+        Which rows to take, and where their pixels are: see `Selection`.
+    device
+        A torch device for the scores. The maps are always computed on the CPU.
+    overwrite
+        Replace an earlier result in ``output``.
+    jobs
+        The cores to use. The default is all that are allowed.
+    progress
+        Called with the rows done and their total.
+
+    Returns
+    -------
+    Explanation
+
+    Examples
+    --------
+    >>> hetdex_cnn.explain([3000000007, 3000000008], root="demo").conv2.shape
+    (2, 9, 40)
+    """
+    selection = Selection.of(
+        selection, detectid=detectid, shotid=shotid, where=where, root=root, shots=shots, cutouts=cutouts
+    )
+    path = check_card_folder(output, overwrite, model, [source, selection])
+    with select(source, selection) as targets:
+        if not 0 < len(targets) <= MOST_ROWS:
+            raise InputError(f"{len(targets):,} rows are selected. Select 1 to {MOST_ROWS:,} to explain.")
+        chosen = choose_model(targets, model, device)
+        if len(unknown := targets.detectid[~targets.has_pixels]):
             log.warning(
                 "%s ids are not in the input, so their maps are empty: %s",
                 len(unknown),
                 first_few(unknown, 20),
             )
-        cutouts = gather(candidates, dataclasses.replace(chosen.request, fiber_width=CROP), jobs)
-    return grad_cam(chosen, cutouts, jobs, progress), cutouts, chosen
+        explanation = grad_cam(chosen, gather(targets, chosen.request, jobs), jobs, progress)
+        if path is not None:
+            on_sheets = np.flatnonzero(usable(explanation.cnn_status))[:ON_SHEETS]
+            cards = (
+                read_cards(targets[on_sheets[:ON_CARDS]], chosen, maps=True, jobs=1) if len(on_sheets) else []
+            )
+            record = provenance(
+                {"source": source, **vars(selection)}, simulated=targets.simulated, **chosen.facts
+            )
+            _write_folder(path, explanation, on_sheets, cards, record)
+    return explanation
 
 
-def explain(
-    source: Any,
-    output: PathLike | None = None,
-    model: Any = None,
+def plot(
+    source: Input,
+    detectid: int,
+    model: ModelLike | None = None,
     *,
-    device: str | None = None,
-    overwrite: bool = False,
-    jobs: int | None = None,
-    progress: Progress = no_progress,
-    **selection: Any,
-) -> Explanation:
-    """Grad-CAM++ maps of both convolutional layers, for each selected detection.
+    maps: bool = True,
+    shotid: Shots | None = None,
+    where: str | None = None,
+    root: PathLike | None = None,
+    shots: PathLike | None = None,
+    cutouts: Input = None,
+    selection: Selection | None = None,
+) -> Figure:
+    """One detection's card: its cutout, brightest fibres, spectrum, measurements and score.
 
-    With ``output``, that folder gets the result as ``gradcam.npz``, and pictures of the first rows.
+    Parameters
+    ----------
+    source
+        What holds or lists the detection.
+    detectid
+        Its id.
+    model
+        As for `load_model`.
+    maps
+        Whether to add the Grad-CAM++ maps.
+    shotid, where, root, shots, cutouts, selection
+        Where its pixels are: see `Selection`.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        A notebook shows it by itself, with or without pyplot.
+
+    Examples
+    --------
+    >>> hetdex_cnn.plot("demo/source_catalog.fits", 3000000007, root="demo").savefig("plotted_card.png")
     """
-    path = None if output is None else check_output(output, overwrite, folder=True)
-    found, cutouts, chosen = _explained(source, Selection(**selection), model, device, jobs, progress)
-    if path is None:
-        return found
-    from hetdex_cnn.report.cutouts import card, collapsed_spectra, gallery
-    from hetdex_cnn.report.drawing import save
-
-    facts = provenance({"source": source, **selection}, simulated=cutouts.simulated, **chosen.facts)
-    shown = np.flatnonzero(usable(found.cnn_status))[:ON_SHEETS]
-    figures = {f"card_{found.detectid[i]}": card(found, cutouts, i, chosen.name) for i in shown[:ON_CARDS]}
-    if len(shown):
-        figures["gradcam"] = gallery(found, {"cutout": shown}, min(4, len(shown)), maps=True)
-        figures["spectra"] = collapsed_spectra(found, {str(found.detectid[i]): i for i in shown})
-    with new_folder(path, _PICTURES) as partial:
-        np.savez(partial / "gradcam.npz", **vars(found), provenance=json.dumps(facts))
-        for name, figure in figures.items():
-            save(figure, partial / f"{name}.png", cutouts.simulated)
-    return found
-
-
-def plot(source: Any, detectid: int, model: Any = None, **selection: Any) -> Any:
-    """A matplotlib Figure of one detection: its cutout, brightest fibres, Grad-CAM++ maps and score."""
-    from hetdex_cnn.report.cutouts import card
-    from hetdex_cnn.report.drawing import mark_simulated
-
     if np.size(detectid) != 1:
-        raise InputError("plot draws one detection. `explain` takes several.")
-    found, cutouts, chosen = _explained(
-        source, Selection(detectid, **selection), model, None, None, no_progress
+        raise InputError("plot draws one detection. `check` and `explain` take several.")
+    selection = Selection.of(
+        selection, detectid=detectid, shotid=shotid, where=where, root=root, shots=shots, cutouts=cutouts
     )
-    figure = card(found, cutouts, 0, chosen.name)
-    if cutouts.simulated:
-        mark_simulated(figure)
-    return figure
+    with select(source, selection) as targets:
+        if len(targets) == 0:
+            raise InputError(f"{detectid} is not in the selection.")
+        return read_cards(targets, choose_model(targets, model, None), maps=maps, jobs=1)[0].figure()

@@ -18,8 +18,8 @@ from hetdex_cnn.cli import console, options
 def command(**given: Any) -> None:
     """Show where a model looks, with Grad-CAM++."""
     with console.progress_bar("rows") as progress:
-        found = hetdex_cnn.explain(progress=progress, **given)
-    empty = found.empty.all(axis=1).sum()
-    console.say(f"{given['output']}: maps of {len(found.detectid):,} rows; {empty:,} are empty")
-    if (found.cnn_status & hetdex_cnn.Status.NO_SHOT.value).any():
+        explanation = hetdex_cnn.explain(progress=progress, **given)
+    empty = explanation.empty.all(axis=1).sum()
+    console.say(f"{given['output']}: maps of {len(explanation.detectid):,} rows; {empty:,} are empty")
+    if (explanation.cnn_status & hetdex_cnn.Status.NO_SHOT.value).any():
         raise SystemExit(console.INCOMPLETE)

@@ -57,6 +57,7 @@ function drawTiles(rows) {
     scale.style.background = `linear-gradient(to right, ${PAGE.palettes[palette]})`;
     return element("span", {}, scale, PAGE.legends[palette]);
   });
+  style.setProperty("--legends", legends.length);
   byId("legend").replaceChildren(...legends);
 }
 
@@ -133,8 +134,9 @@ function drawCard(card, revealed) {
   byId("report").hidden = card.report === null;
   byId("report").href = card.report ?? "";
   byId("status").textContent = card.status;
+  byId("status").classList.toggle("needs-care", card.needsCare);
   const concealed = !revealed && card.scores.length > 0;
-  byId("scores").textContent = concealed ? "The score is hidden until your verdict." : scoresInWords(card);
+  byId("scores").textContent = concealed ? "score hidden until your verdict" : scoresInWords(card);
   byId("scores").classList.toggle("hidden-score", concealed);
   byId("measurements").replaceChildren(
     ...card.measurements.map(([name, text]) => element("div", {}, element("dt", {}, name), element("dd", {}, text))),

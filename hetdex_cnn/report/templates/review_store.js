@@ -5,62 +5,69 @@
  * Values by a path of strings, apart from those of other pages.
  *
  * Each value has a key of its own in localStorage, so two tabs cannot overwrite each other's work. What
- * localStorage refuses (in JupyterHub's sandbox, or when it is full) goes into the tab's history entry,
- * which outlives a reload but not the tab.
+ * localStorage refuses (in Jupyter's sandbox, or when it is full) goes after the # of the tab's address,
+ * which outlives a reload and is sent to no server.
  */
 class Store {
   constructor(pageId, { onRefusal, onChangeElsewhere }) {
     this.prefix = `hetdex-cnn/${pageId}/`;
     this.onRefusal = onRefusal;
+    /** By key without the prefix: every value, and the JSON of those that localStorage has refused. */
     this.values = new Map();
+    this.refused = new URLSearchParams();
     try {
-      for (const key of Object.keys(localStorage)) this.take(key, localStorage.getItem(key));
+      for (const key of Object.keys(localStorage)) this.takeStored(key, localStorage.getItem(key));
     } catch {
       onRefusal();
     }
-    this.refused = history.state?.[this.prefix] ?? {};
-    for (const [key, text] of Object.entries(this.refused)) {
-      this.take(key, text);
-      this.save(key, text);
+    if (location.hash.startsWith(`#${this.prefix}`)) {
+      this.refused = new URLSearchParams(location.hash.slice(1 + this.prefix.length));
+      for (const [key, json] of [...this.refused]) this.save(key, json);
     }
     addEventListener("storage", ({ key, newValue }) => {
-      if (this.take(key, newValue)) onChangeElsewhere();
+      if (this.takeStored(key, newValue)) onChangeElsewhere();
     });
   }
 
-  /** Take in a stored value if it belongs to this page, and say whether it did. */
-  take(key, text) {
-    if (!key?.startsWith(this.prefix) || text === null) return false;
-    this.values.set(key, JSON.parse(text));
+  /** Take in a value of localStorage if it belongs to this page, and say whether it did. */
+  takeStored(fullKey, json) {
+    if (!fullKey?.startsWith(this.prefix) || json === null) return false;
+    this.values.set(fullKey.slice(this.prefix.length), JSON.parse(json));
     return true;
   }
 
-  save(key, text) {
+  save(key, json) {
     try {
-      localStorage.setItem(key, text);
-      if (!(key in this.refused)) return;
-      delete this.refused[key];
+      this.values.set(key, JSON.parse(json));
     } catch {
-      this.refused[key] = text;
+      return; // the end of an address that was cut short
+    }
+    try {
+      localStorage.setItem(this.prefix + key, json);
+      if (!this.refused.has(key)) return;
+      this.refused.delete(key);
+    } catch {
+      this.refused.set(key, json);
       this.onRefusal();
     }
-    // Browsers limit how often the history may change, so the changes of one step go in together.
-    clearTimeout(this.pending);
-    this.pending = setTimeout(() => history.replaceState({ [this.prefix]: this.refused }, ""));
-  }
-
-  key(path) {
-    return this.prefix + path.map(encodeURIComponent).join("/");
+    // Browsers limit how often the address may change, so the changes of one step go in together.
+    this.pending ??= Promise.resolve().then(() => {
+      this.pending = undefined;
+      history.replaceState(null, "", `${location.href.split("#")[0]}#${this.prefix}${this.refused}`);
+    });
   }
 
   get(path) {
-    return this.values.get(this.key(path));
+    return this.values.get(Store.key(path));
   }
 
   set(path, value) {
-    const [key, text] = [this.key(path), JSON.stringify(value)];
-    this.take(key, text);
-    this.save(key, text);
+    this.save(Store.key(path), JSON.stringify(value));
+  }
+
+  /** A reviewer's name may hold any character, but it is the only part that may, so keys cannot clash. */
+  static key(path) {
+    return path.join("/");
   }
 }
 

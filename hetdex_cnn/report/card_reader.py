@@ -1,0 +1,188 @@
+"""Making cards: the pixels, spectra, measurements and scores of some candidates, as far as they exist."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+
+import numpy as np
+
+from hetdex_cnn.aliases import Array
+from hetdex_cnn.column_names import PROBABILITY, SCORE, STATUS, UPSTREAM_SCORE
+from hetdex_cnn.cutouts.batch import HEIGHT, Cutouts, Request, centre
+from hetdex_cnn.cutouts.places import CatalogRows
+from hetdex_cnn.cutouts.spectra import TargetSpectra, seeing_of
+from hetdex_cnn.cutouts.stream import gather
+from hetdex_cnn.cutouts.targets import Targets
+from hetdex_cnn.errors import InputError, ModelError
+from hetdex_cnn.model.ensemble import Model, ModelLike
+from hetdex_cnn.model.gradcam import grad_cam
+from hetdex_cnn.model.inputs import CROP
+from hetdex_cnn.model.locate import load_model
+from hetdex_cnn.report.card import Card
+from hetdex_cnn.scores.tables import unit_interval
+from hetdex_cnn.status import MEANINGS, Status, usable
+from hetdex_cnn.util.arrays import first_few
+
+log = logging.getLogger(__name__)
+
+#: The columns that a `Card` holds under their own names.
+MEASURED = ("ra", "dec", "wave", "linewidth", "flux", "sn", "chi2")
+_PUBLISHED = ("p_cnn", UPSTREAM_SCORE)
+
+
+def stored_scores(targets: Targets) -> dict[str, Array]:
+    """The input's own ``stored_score`` and ``published_score``, NaN where it has none."""
+    columns = targets.columns(SCORE, *_PUBLISHED)
+    published = np.where(np.isnan(columns["p_cnn"]), columns[UPSTREAM_SCORE], columns["p_cnn"])
+    # In the collaboration's column, exactly 1 and exactly 0 both stand for "not scored".
+    published = np.where((published > 0) & (published < 1), published, np.nan)
+    return {"stored_score": unit_interval(columns[SCORE]), "published_score": published}
+
+
+def stored_columns(targets: Targets) -> dict[str, Array]:
+    """`stored_scores`, with the input's ``cnn_prob`` and ``cnn_status``."""
+    return stored_scores(targets) | targets.columns(PROBABILITY, STATUS)
+
+
+def optional_model(model: ModelLike | None, simulated: bool) -> Model | None:
+    """The named model, or the default. Without a default there are still cards to look at."""
+    try:
+        return load_model(model, simulated=simulated)
+    except ModelError as error:
+        if model is not None:
+            raise
+        log.warning("nothing is scored anew. %s", error)
+        return None
+
+
+def card_request(model: Model | None) -> Request:
+    """What a card and its model need in a batch."""
+    return dataclasses.replace(model.request if model else Request(), fiber_width=CROP)
+
+
+def is_list_of_ids(targets: Targets) -> bool:
+    """Whether the input was ids and nothing else."""
+    listing = targets.places.listing
+    return isinstance(listing, CatalogRows) and len(listing.table.names) == 1
+
+
+def is_unknown(targets: Targets) -> Array:
+    """The mask of the ids that nothing describes. To be in a bare list of ids is not enough."""
+    places = targets.places
+    unknown = np.ones(len(targets), bool)
+    if not is_list_of_ids(targets):
+        unknown &= targets.rows_in(places.listing) < 0
+    if unknown.any() and (places.stored is not None or places.has_files()):
+        unknown &= ~targets.has_pixels
+    return unknown
+
+
+def not_found(targets: Targets) -> str:
+    """The words for an unknown id: the places that were searched for it."""
+    places = targets.places
+    searched = [] if is_list_of_ids(targets) else [places.listing]
+    searched += places.open_files if places.stored is None else [places.stored]
+    return "not in " + ", ".join(dict.fromkeys(place.name for place in searched))
+
+
+def _cutouts(targets: Targets, model: Model | None, jobs: int | None) -> Cutouts:
+    """The public release has no pixels, but its spectra and scores are still worth a card."""
+    try:
+        targets.check(Request())
+    except InputError as error:
+        if is_unknown(targets).all():
+            raise
+        log.warning("there are no cutouts. %s", error)
+        missing = Cutouts.empty(targets.detectid, card_request(model), Status.NO_SHOT)
+        return dataclasses.replace(missing, simulated=targets.simulated)
+    return gather(targets, card_request(model), jobs)
+
+
+def read_cards(targets: Targets, model: Model | None, *, maps: bool, jobs: int | None) -> list[Card]:
+    """A card for each target, scored by ``model`` unless that is None."""
+    cutouts = _cutouts(targets, model, jobs)
+    columns = targets.columns("shotid", *MEASURED) | stored_columns(targets) | {"seeing": seeing_of(targets)}
+    spectra = TargetSpectra(targets)
+    if spectra.uncorrected:
+        log.warning("the spectra of %s lack the correction in wdcor.txt", first_few(spectra.uncorrected))
+    cards = make_cards(cutouts, columns, spectra.whole(), model, maps=maps, jobs=jobs)
+    for row in np.flatnonzero(is_unknown(targets)):
+        cards[row] = Card(cards[row].detectid, cnn_status=Status.MISSING.value, status=not_found(targets))
+    return cards
+
+
+def _scored(
+    cutouts: Cutouts, model: Model | None, maps: bool, jobs: int | None
+) -> tuple[Array, Array, Array | None]:
+    """Scores, statuses and, if they are wanted, maps of (n, 2, 9, 40)."""
+    if model is None:
+        return np.full(len(cutouts), np.nan), cutouts.status, None
+    if not maps:
+        return *model.predict(cutouts, jobs), None
+    explanation = grad_cam(model, cutouts, jobs)
+    return (
+        explanation.cnn_score,
+        explanation.cnn_status,
+        np.stack([explanation.conv1, explanation.conv2], axis=1),
+    )
+
+
+def _in_words(card: Card) -> str:
+    reasons = [meaning for bit, meaning in MEANINGS.items() if card.cnn_status & bit.value]
+    if card.scores():
+        prefix = "" if usable(np.int32(card.cnn_status)) else "not scored anew: "
+        return prefix + "; ".join(reasons)
+    reasons = [reason for reason in reasons if not reason.startswith("scored")]
+    return "unscored: " + ("; ".join(reasons) or "there is no model, and no stored score")
+
+
+def make_cards(
+    cutouts: Cutouts,
+    columns: Mapping[str, Array],
+    spectra: tuple[Array, Array],
+    model: Model | None,
+    *,
+    maps: bool,
+    jobs: int | None,
+) -> list[Card]:
+    """Cards from a batch, its spectra and their errors (n, 1036), and columns named as a card's fields.
+
+    A negative id stands for none.
+    """
+    score, status, heat = _scored(cutouts, model, maps, jobs)
+    if model is None and STATUS in columns:
+        # The score on show is the stored one, so its warnings go with it.
+        stored_status = np.nan_to_num(columns[STATUS]).astype(np.int32)
+        status = np.where(usable(status), status | stored_status, status)
+    numbers = [
+        name
+        for name in (*MEASURED, "seeing", "stored_score", "published_score", PROBABILITY)
+        if name in columns
+    ]
+    cards = []
+    for row, has_pixels in enumerate(usable(cutouts.status)):
+        has_fibers = has_pixels and cutouts.fibers is not None
+        has_spectrum = np.isfinite(spectra[0][row]).any()
+        card = Card(
+            detectid=int(cutouts.detectid[row]) if cutouts.detectid[row] >= 0 else None,
+            shotid=int(columns["shotid"][row]) if columns["shotid"][row] > 0 else None,
+            cnn_score=float(score[row]),
+            model=model.name if model else None,
+            cnn_status=int(status[row]),
+            image=centre(cutouts.images[row], HEIGHT, CROP) if has_pixels else None,
+            fibers=_row_of(cutouts.fibers, row, has_fibers),
+            weights=_row_of(cutouts.weights, row, has_fibers),
+            spectrum=_row_of(spectra[0], row, has_spectrum),
+            spectrum_err=_row_of(spectra[1], row, has_spectrum),
+            maps=_row_of(heat, row, np.isfinite(score[row])),
+            simulated=cutouts.simulated,
+            **{name: float(columns[name][row]) for name in numbers},
+        )
+        cards.append(dataclasses.replace(card, status=_in_words(card)))
+    return cards
+
+
+def _row_of(values: Array | None, row: int, exists: bool) -> Array | None:
+    return values[row] if values is not None and exists else None

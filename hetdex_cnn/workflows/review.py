@@ -1,0 +1,216 @@
+"""A page on which people give their verdicts on candidates."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from hetdex_cnn.aliases import Array, Ids, Input, PathLike, Progress, Shots, no_progress
+from hetdex_cnn.column_names import SCORE
+from hetdex_cnn.cutouts.batch import Request
+from hetdex_cnn.cutouts.inputs import select
+from hetdex_cnn.cutouts.selection import Selection
+from hetdex_cnn.cutouts.targets import Targets
+from hetdex_cnn.errors import InputError, OutputError
+from hetdex_cnn.model.ensemble import ModelLike
+from hetdex_cnn.provenance import provenance
+from hetdex_cnn.report.card import Card
+from hetdex_cnn.report.card_reader import (
+    is_list_of_ids,
+    is_unknown,
+    not_found,
+    optional_model,
+    read_cards,
+    stored_scores,
+)
+from hetdex_cnn.report.review_page import write_review_page
+from hetdex_cnn.scores.picking import Picking
+from hetdex_cnn.scores.run import RunOptions, choose_model, score_targets
+from hetdex_cnn.summary import Summary
+from hetdex_cnn.util.arrays import first_few
+from hetdex_cnn.util.outputs import new_file
+from hetdex_cnn.workflows.outputs import check_output
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ReviewPage:
+    """A page that `review` has written.
+
+    Attributes
+    ----------
+    path : Path
+    cards : list of Card
+        Its candidates, in its order.
+    picked_by : str
+        What its labels will record: ``doubtful``, ``range``, ``list`` or ``random``.
+    about : str
+        A sentence on how the candidates were picked.
+    """
+
+    path: Path
+    cards: list[Card]
+    picked_by: str
+    about: str
+
+    def __repr__(self) -> str:
+        return f"<ReviewPage {self.path}: {self.about}>"
+
+
+def _each_once(targets: Targets) -> Targets:
+    """The targets without repeats and unknown ids, on which nobody could give a verdict."""
+    if len(targets) == 0:
+        raise InputError("No candidate is in the selection.")
+    unknown = is_unknown(targets)
+    if unknown.any():
+        ids = first_few(targets.detectid[unknown], 20)
+        if unknown.all():
+            targets.check(Request())
+            raise InputError(f"The ids are {not_found(targets)}: {ids}.")
+        log.warning("%s ids are left out, as they are %s: %s", unknown.sum(), not_found(targets), ids)
+    first = np.sort(np.unique(targets.detectid, return_index=True)[1])
+    first = first[~unknown[first]]
+    return targets if len(first) == len(targets) else targets[first]
+
+
+def _own_scores(targets: Targets) -> Array:
+    """The input's stored scores; where it has none at all, its published ones."""
+    scores = stored_scores(targets)
+    return scores["stored_score" if np.isfinite(scores["stored_score"]).any() else "published_score"]
+
+
+def _scores_to_pick_by(
+    targets: Targets, model: ModelLike | None, jobs: int | None, progress: Progress
+) -> Array:
+    """The input's own scores, unless it has none or a model is named."""
+    if model is None and np.isfinite(score := _own_scores(targets)).any():
+        log.info("picking by the input's own scores, which %s rows have", f"{np.isfinite(score).sum():,}")
+        return score
+    options = RunOptions(jobs=jobs, progress=progress)
+    return score_targets(targets, choose_model(targets, model, None), (), options, Summary())[SCORE]
+
+
+def review(
+    source: Input,
+    output: PathLike,
+    model: ModelLike | None = None,
+    *,
+    n: int | None = None,
+    pick: str | None = None,
+    between: tuple[float, float] | None = None,
+    threshold: float = 0.5,
+    shuffle: bool = True,
+    show_scores: bool = False,
+    maps: bool = False,
+    reviewer: str | None = None,
+    seed: int = 0,
+    detectid: Ids = None,
+    shotid: Shots | None = None,
+    where: str | None = None,
+    root: PathLike | None = None,
+    shots: PathLike | None = None,
+    cutouts: Input = None,
+    selection: Selection | None = None,
+    overwrite: bool = False,
+    jobs: int | None = None,
+    progress: Progress = no_progress,
+) -> ReviewPage:
+    """Write a page for vetting candidates: one HTML file, which needs no server and no network.
+
+    Parameters
+    ----------
+    source
+        What holds or lists the candidates.
+    output
+        The page, ending in ``.html``.
+    model
+        As for `load_model`. Unless one is named, the input's own scores serve where it has them.
+    n
+        How many candidates, up to 5,000. The default is 300, or all of a list.
+    pick
+        ``"doubtful"``: the scores nearest ``threshold``. ``"range"``: a random sample of the scores
+        ``between`` two values. ``"list"``: the selected rows. ``"random"``: a random sample of them, whose
+        labels alone may calibrate. The default is a range if ``between`` is given, a list for ids, and
+        else the doubtful ones.
+    between
+        The lowest and highest score of a range.
+    threshold
+        The score at which a candidate is most doubtful.
+    shuffle
+        Whether to show the candidates in random order.
+    show_scores
+        Whether to show each score before the verdict too.
+    maps
+        Whether to add Grad-CAM++ maps, which are hidden whenever the score is.
+    reviewer
+        The reviewer's name. By default the page asks for it.
+    seed
+        The same seed gives the same sample and order.
+    detectid, shotid, where, root, shots, cutouts, selection
+        Which rows to pick from, and where their pixels are: see `Selection`.
+    overwrite
+        Replace the page if it exists.
+    jobs
+        The cores to use. The default is all that are allowed.
+    progress
+        Called with the rows scored and their total.
+
+    Returns
+    -------
+    ReviewPage
+
+    Examples
+    --------
+    >>> page = hetdex_cnn.review("demo/hdr3/detect/detect_hdr3.h5", "twenty_doubtful.html", n=20)
+    >>> len(page.cards), page.picked_by
+    (20, 'doubtful')
+    """
+    selection = Selection.of(
+        selection, detectid=detectid, shotid=shotid, where=where, root=root, shots=shots, cutouts=cutouts
+    )
+    path = check_output(output, overwrite, inputs=[source, selection])
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise OutputError(f"The page's name must end in .html, for a browser to open it: {output} does not.")
+    rng = np.random.default_rng(seed)
+    with select(source, selection) as selected:
+        is_list = selection.detectid is not None or is_list_of_ids(selected)
+        usual_way = "range" if between is not None else "list" if is_list else "doubtful"
+        picking = Picking(pick or usual_way, n, between, threshold)
+        candidates = _each_once(selected)
+        if picking.needs_scores:
+            rows = picking.by_score(_scores_to_pick_by(candidates, model, jobs, progress), rng)
+        else:
+            rows = picking.without_scores(len(candidates), rng)
+        picked = candidates[rng.permutation(rows) if shuffle else rows]
+        scores_anew = model is not None or maps or np.isnan(_own_scores(picked)).any()
+        chosen = optional_model(model, picked.simulated) if scores_anew else None
+        cards = read_cards(picked, chosen, maps=maps, jobs=jobs)
+    if all(card.image is None and card.spectrum is None for card in cards):
+        raise InputError(f"No picked candidate has a cutout or a spectrum to look at ({cards[0].status}).")
+
+    about = picking.describe(len(cards), len(candidates))
+    page = ReviewPage(path, cards, picking.recorded_as(selection, is_list), about)
+    options = {
+        "source": source,
+        "pick": picking.way,
+        "n": n,
+        "between": between,
+        "seed": seed,
+        **vars(selection),
+    }
+    with new_file(path) as partial:
+        write_review_page(
+            partial,
+            cards,
+            name=path.stem,
+            picked_by=page.picked_by,
+            about=about,
+            show_scores=show_scores,
+            reviewer=reviewer,
+            provenance=provenance(options, simulated=picked.simulated, **(chosen.facts if chosen else {})),
+        )
+    return page
