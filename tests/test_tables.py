@@ -276,6 +276,7 @@ def test_any_saved_form_gives_the_same_ids(saved, text):
         ("detectid\n3000000001.5\n", "not an id"),
         (f"detectid,sn\n{A},5\n,6\n", "row 2"),
         (f"detectid,sn\n{A},5\n#REF!,6\n", "#REF!"),
+        (f"#N/A\n{A}\n", "#N/A"),
         (f"detectid,sn\n{A},5\nTotal,5\n", "Total"),
         ("name,sn\na,5\n", "no column detectid.*name,sn"),
         ("sn\n5.1\n6.2\n", "no column detectid"),
@@ -429,6 +430,13 @@ def test_where_compares_in_each_columns_type_and_passes_over_missing_values(tmp_
 def test_a_bad_condition_is_refused(where, cause):
     with refused(cause):
         read_table({"detectid": IDS, "sn": [5, 6], "gmag": ["20", "~21"]}).meets(where)
+
+
+def test_numbers_that_are_text_are_compared_as_numbers():
+    table = read_table(
+        {"a": ["900.5", "10,000.5"], "b": ["1,000.5", "9,000.5"], "c": ["x", "y"], "d": ["x", "z"]}
+    )
+    assert table.meets("(a < b) & (c == d)").tolist() == [True, False]
 
 
 # Score tables, and what we write

@@ -164,7 +164,7 @@ def _ballot(annotations: str) -> Ballot:
     return tuple(_answers(json.loads(annotations)))
 
 
-def _answers(tasks: list[dict[str, Any]]) -> Iterator[tuple[Question, str]]:
+def _answers(tasks: list[Any]) -> Iterator[tuple[Question, str]]:
     """Each answered question, those inside a combo task too."""
     for task in tasks:
         value = task.get("value")

@@ -15,7 +15,8 @@ from hetdex_cnn.dee.neighbours import CUT
 from hetdex_cnn.dee.statistic import SN_BINS, DeeSummary
 from hetdex_cnn.report.drawing import BLUE, ORANGE, finish, own_style, panels, steps
 from hetdex_cnn.report.page import Section, write_page
-from hetdex_cnn.report.populations import REDSHIFT_BINS
+
+_REDSHIFT_BINS = np.arange(1.85, 3.58, 0.025)
 
 
 def _maps(columns: dict[str, Array]) -> Figure:
@@ -56,11 +57,11 @@ def _redshifts(z: Array, mean: Array) -> Figure:
     kept = mean >= np.float32(CUT)
     cut = mean < np.float32(CUT)
     scale = kept.sum() / cut.sum() if kept.any() and cut.any() else 1.0
-    steps(ax, z[kept], REDSHIFT_BINS, color=BLUE, label=f"dee_mean ≥ {CUT} ({kept.sum():,})")
+    steps(ax, z[kept], _REDSHIFT_BINS, color=BLUE, label=f"dee_mean ≥ {CUT} ({kept.sum():,})")
     steps(
         ax,
         z[cut],
-        REDSHIFT_BINS,
+        _REDSHIFT_BINS,
         scale=scale,
         color=ORANGE,
         label=f"dee_mean < {CUT} ({cut.sum():,}), times {scale:.3g}",

@@ -53,11 +53,6 @@ class Scores:
             for name, values in self.columns.items()
         }
 
-    def require_same_sky(self, simulated: bool, place: object) -> None:
-        """Simulated ids lie in the survey's own ranges, so they would join to real rows."""
-        if self.facts.get("simulated") and not simulated:
-            raise InputError(f"These scores are of simulated data, and {place} is not marked as simulated.")
-
 
 @dataclass
 class _Parts:

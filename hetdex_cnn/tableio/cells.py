@@ -28,7 +28,7 @@ _GROUPED_ID = re.compile(rf"\d{{1,3}}([,._{_SPACERS}])\d{{3}}(\1\d{{3}})+([.,]0+
 _CELLS_AT_ONCE = 100_000
 
 
-def _notation(mark: str, other: str) -> tuple[re.Pattern[str], dict[int, str | None]]:
+def _notation(mark: str, other: str) -> tuple[re.Pattern[str], dict[int, int | None]]:
     """The numbers whose decimal mark is ``mark``, and the translation that makes them Python's."""
     whole = rf"(\d*|[1-9]\d{{0,2}}([{other}{_SPACERS}])\d{{3}}(\2\d{{3}})*)"
     pattern = re.compile(rf"[-+\u2212]?(?=[{mark}]?\d){whole}([{mark}]\d*)?([eEdD][-+]?\d+)?")
@@ -169,7 +169,8 @@ def _decimal_mark(values: Array, origin: str, among_commas: bool) -> str:
 
 
 def _parse_numbers(values: Array, mark: str) -> Array:
-    to_python, numbers = _NOTATIONS[mark][1], np.empty(len(values))
+    to_python = _NOTATIONS[mark][1]
+    numbers: Array = np.empty(len(values))
     for block in blocks(len(values), _CELLS_AT_ONCE):
         cells = [_cell(value).lower() for value in values[block].tolist()]
         numbers[block] = [

@@ -68,7 +68,7 @@ def _read(path: Path, number: int) -> UserTable:
             elif form.endswith("L"):
                 nulls = _null_logicals(stored)
             else:
-                nulls = False if null in (None, "") else stored == null
+                nulls = np.zeros(stored.shape, bool) if null in (None, "") else stored == null
             return with_nulls(np.asarray(data.field(i)), nulls)
 
     names = [name for name, *_ in descriptions]

@@ -107,13 +107,13 @@ def find_header(lines: list[str], keys: Collection[str], value: re.Pattern[str] 
                 return max(fitting)[2]
         if number < HEADER_LINES and (header := _as_header(number, line, keys)):
             candidates.append(header)
-    uncommented = [header for header in candidates if not is_comment(header.line)]
-    return (uncommented or candidates or [None])[-1]
+    return max(candidates, key=lambda header: (not is_comment(header.line), header.number), default=None)
 
 
 def _as_header(number: int, line: str, keys: Collection[str]) -> Header | None:
     """The line as a header, split by the first separator that gives a key and, if any does, other names."""
-    text, alone = line.lstrip().lstrip("#") if is_comment(line) else line, None
+    text = line.lstrip().lstrip("#") if is_comment(line) else line
+    alone = None
     for separator in SEPARATORS:
         names = split(text, separator)
         key = next((i for i, name in enumerate(names) if plain(name) in keys), None)

@@ -14,6 +14,8 @@ from hetdex_cnn.tableio.table import UserTable
 
 def from_memory(source: Any, list_name: str) -> UserTable:
     """Any table in memory. A bare list, or one number, is a column called ``list_name``."""
+    if hasattr(source, "as_void"):  # one row of an astropy Table
+        source = source.table[[source.index]]
     if hasattr(source, "colnames") and hasattr(source, "meta"):
         return from_astropy("the table", source)
     if hasattr(source, "to_pandas"):  # Arrow and polars
@@ -69,7 +71,7 @@ def as_array(column: Any) -> Array:
         mask, stored = np.asarray(column.isna()), getattr(column.dtype, "numpy_dtype", np.dtype(object))
         is_number = stored.kind in "biuf"
         values = column.to_numpy(stored, na_value=stored.type(0)) if is_number else column.to_numpy(object)
-    elif hasattr(column, "unmasked") and isinstance(column, np.ndarray):  # astropy's masked quantities
+    elif hasattr(column, "unmasked") and hasattr(column, "dtype"):  # astropy's masked quantities
         mask, values = np.asarray(column.mask), np.asarray(column.unmasked)
     else:
         column = column if isinstance(column, np.ndarray) else np.ma.asanyarray(_listed(column))

@@ -64,8 +64,9 @@ def each_table(given: TableLike | Sequence[TableLike] | None) -> list[TableLike]
     """None, one table or a list of tables, as a list. A list of ids is one table."""
     if given is None:
         return []
-    is_several = isinstance(given, list) and not any(isinstance(item, Real) for item in given[:1])
-    return given if is_several else [given]
+    if isinstance(given, list) and not any(isinstance(item, Real) for item in given[:1]):
+        return given
+    return [given]
 
 
 def _read_file(address: Address, keys: Sequence[str], prefer: Sequence[str]) -> UserTable:

@@ -44,10 +44,10 @@ def positions(table: UserTable) -> tuple[Array, Array]:
 def _degrees(table: UserTable, name: str, *, hours: bool) -> Array:
     """A column of angles. With ``hours``, ``10:00:28.6`` is a time, as a right ascension is written."""
     values = table.raw(name)
-    given = np.flatnonzero(~is_missing(values)) if is_text(values) else []
-    cells = table.strings(name) if len(given) else []
-    if not (len(given) and _SEXAGESIMAL.fullmatch(cells[given[0]])):
+    given = np.flatnonzero(~is_missing(values))
+    if not (is_text(values) and len(given) and _SEXAGESIMAL.fullmatch(table.strings(name)[given[0]])):
         return table.measured(name, dtype=np.float64, unit="deg")
+    cells = table.strings(name)
     degrees = np.full(len(values), np.nan)
     for row in given:
         parts = _SEXAGESIMAL.fullmatch(cells[row])

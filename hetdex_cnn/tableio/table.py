@@ -164,9 +164,14 @@ class UserTable:
             if plain(name) in ("detectid", "shotid"):
                 return self.ids(name, required=False)
             values = self.raw(name)
-            if is_text(values) and name in condition.compared_with_numbers:
+            if not is_text(values):
+                return values
+            try:
                 return self.numbers(name, dtype=np.float64)
-            return values
+            except InputError:
+                if name in condition.compared_with_numbers:
+                    raise
+                return values  # two columns of text are compared with each other
 
         return condition(column)
 

@@ -12,7 +12,16 @@ import numpy as np
 
 from hetdex_cnn.aliases import Array
 from hetdex_cnn.errors import InputError
-from hetdex_cnn.tableio.header import HEADER_LINES, NUMBER, Header, find_header, is_comment, open_text, split
+from hetdex_cnn.tableio.header import (
+    HEADER_LINES,
+    NUMBER,
+    SPREADSHEET_ERROR,
+    Header,
+    find_header,
+    is_comment,
+    open_text,
+    split,
+)
 from hetdex_cnn.tableio.names import plain
 from hetdex_cnn.tableio.rows import NOTHING, Rows
 from hetdex_cnn.tableio.table import UserTable
@@ -102,7 +111,7 @@ def _has_unnamed_index(header: Header, sample: list[list[str]]) -> bool:
 
 def _bare_list(path: Path, lines: list[str]) -> Array | None:
     """The cells of a file that has only ids, in one column under any titles or on one line; else None."""
-    start = next((n for n, line in enumerate(lines) if _BEGINS_AS_ID.match(_content(line))), None)
+    start = next((n for n, line in enumerate(lines) if _begins_list(_content(line))), None)
     if start is None:
         return None
     titles = _row_lines(lines[:start])
@@ -118,6 +127,10 @@ def _bare_list(path: Path, lines: list[str]) -> Array | None:
     elif len(first) > 1:
         return None
     return np.array([row.strip('"').encode() for row in rows], "S")
+
+
+def _begins_list(line: str) -> bool:
+    return bool(_BEGINS_AS_ID.match(line) or SPREADSHEET_ERROR.match(line))
 
 
 def _content(line: str) -> str:

@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 _SPELLINGS = {
     **dict.fromkeys(["a", "å", "aa", "ang", "angstrom", "angstroms"], "Angstrom"),
     **dict.fromkeys(["°", "deg", "degree", "degrees"], "deg"),
+    **dict.fromkeys(["j2000", "n"], ""),  # what stands in a unit's place, and is none
     **dict.fromkeys(["h", "hr", "hour", "hours"], "hourangle"),
     **dict.fromkeys(["rad", "radian", "radians"], "rad"),
     **dict.fromkeys(["µm", "μm", "microns"], "um"),
@@ -44,7 +45,7 @@ def convert(values: Array, declared: Any, wanted: str, origin: str) -> Array:
     if str(declared) == wanted:
         return values
     unit = parse_unit(declared)
-    if unit is None or unit == wanted:
+    if unit is None or unit == wanted or str(unit).startswith(f"{wanted}("):  # as mag(AB) is mag
         return values
     if str(unit) in ("A", "h"):
         unit = parse_unit(str(unit))

@@ -114,7 +114,7 @@ def count(
         "dee_prob": (votes.n_keep / votes.n_votes)[enough].astype("f4"),
         "n_votes": votes.n_votes[enough],
     }
-    options = {"export": export, "workflow": workflow, "task": task, "id_key": id_key}
+    options: dict[str, Any] = {"export": export, "workflow": workflow, "task": task, "id_key": id_key}
     options |= {"keep": keep, "throwback": throwback, "min_votes": min_votes}
     record = provenance(options, simulated=rows.simulated)
     if target:
