@@ -20,6 +20,7 @@ from hetdex_cnn.model.ensemble import Model, ModelLike
 from hetdex_cnn.model.gradcam import grad_cam
 from hetdex_cnn.model.inputs import CROP
 from hetdex_cnn.model.locate import load_model
+from hetdex_cnn.provenance import SIMULATED_MARK
 from hetdex_cnn.report.card import Card
 from hetdex_cnn.scores.tables import unit_interval
 from hetdex_cnn.status import MEANINGS, Status, usable
@@ -65,7 +66,7 @@ def card_request(model: Model | None) -> Request:
 def is_list_of_ids(targets: Targets) -> bool:
     """Whether the input was ids and nothing else."""
     listing = targets.places.listing
-    return isinstance(listing, CatalogRows) and len(listing.table.names) == 1
+    return isinstance(listing, CatalogRows) and len(set(listing.table.names) - {SIMULATED_MARK}) == 1
 
 
 def is_unknown(targets: Targets) -> Array:
@@ -87,12 +88,21 @@ def not_found(targets: Targets) -> str:
     return "not in " + ", ".join(dict.fromkeys(place.name for place in searched))
 
 
+def require_some_known(targets: Targets) -> None:
+    """Refuse targets that are all unknown, and say where they were looked for."""
+    if not is_unknown(targets).all():
+        return
+    if is_list_of_ids(targets) and targets.places.stored is None and not targets.places.has_files():
+        targets.require_in_files()  # which says that there is no survey to look in
+    raise InputError(f"{first_few(targets.detectid, 20)}: {not_found(targets)}.")
+
+
 def _cutouts(targets: Targets, model: Model | None, jobs: int | None) -> Cutouts:
     """The public release has no pixels, but its spectra and scores are still worth a card."""
     try:
         targets.check(Request())
     except InputError as error:
-        if is_unknown(targets).all():
+        if targets.places.shots is not None:  # the user has named a folder, and wants to hear of a slip
             raise
         log.warning("there are no cutouts. %s", error)
         missing = Cutouts.empty(targets.detectid, card_request(model), Status.NO_SHOT)

@@ -11,8 +11,8 @@ from hetdex_cnn.model.ensemble import ModelLike
 from hetdex_cnn.report.card import Card
 from hetdex_cnn.workflows.outputs import check_output
 
-#: Patterns for the names that `card_file` gives.
-CARD_FILES = [f"card_{kind}{'[0-9]' * digits}.png" for kind in ("", "at_") for digits in range(1, 20)]
+#: Patterns for the names that `card_file` gives to ids.
+CARD_FILES = [f"card_{'[0-9]' * digits}.png" for digits in range(1, 20)]
 
 
 def card_file(card: Card, *, of_position: bool = False) -> str:

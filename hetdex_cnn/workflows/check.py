@@ -11,9 +11,9 @@ from hetdex_cnn.cutouts.selection import Selection
 from hetdex_cnn.errors import InputError
 from hetdex_cnn.model.ensemble import ModelLike
 from hetdex_cnn.report.card import Card
-from hetdex_cnn.report.card_reader import optional_model, read_cards
+from hetdex_cnn.report.card_reader import optional_model, read_cards, require_some_known
 from hetdex_cnn.util.outputs import new_folder
-from hetdex_cnn.workflows.card_folders import CARD_FILES, card_file, check_card_folder
+from hetdex_cnn.workflows.card_folders import card_file, check_card_folder
 
 MOST_CARDS = 5000
 
@@ -30,13 +30,14 @@ def _cards_of_ids(
             raise InputError(
                 f"{len(targets):,} rows are selected. Check 1 to {MOST_CARDS:,}; `score` takes any number."
             )
+        require_some_known(targets)
         return read_cards(targets, optional_model(model, targets.simulated), maps=maps, jobs=jobs)
 
 
 def _save(cards: list[Card], path: Path, of_position: bool, progress: Progress) -> None:
     from hetdex_cnn.report.drawing import save
 
-    with new_folder(path, CARD_FILES) as partial:
+    with new_folder(path) as partial:
         for done, card in enumerate(cards, start=1):
             name = card_file(card, of_position=of_position)
             save(card.figure(), partial / name, simulated=False)  # a card carries its own mark
@@ -80,7 +81,7 @@ def check(
     detectid, shotid, where, root, shots, cutouts, selection
         Which rows to take, and where their pixels are: see `Selection`.
     overwrite
-        Replace the cards that are in ``output``.
+        Write into a folder that is not empty, over any card of the same name.
     jobs
         The cores to use. The default is all that are allowed.
     progress

@@ -10,7 +10,6 @@ import numpy as np
 
 from hetdex_cnn.aliases import Array, Ids, Input, PathLike, Progress, Shots, no_progress
 from hetdex_cnn.column_names import SCORE
-from hetdex_cnn.cutouts.batch import Request
 from hetdex_cnn.cutouts.inputs import select
 from hetdex_cnn.cutouts.selection import Selection
 from hetdex_cnn.cutouts.targets import Targets
@@ -24,6 +23,7 @@ from hetdex_cnn.report.card_reader import (
     not_found,
     optional_model,
     read_cards,
+    require_some_known,
     stored_scores,
 )
 from hetdex_cnn.report.review_page import write_review_page
@@ -65,12 +65,10 @@ def _each_once(targets: Targets) -> Targets:
     """The targets without repeats and unknown ids, on which nobody could give a verdict."""
     if len(targets) == 0:
         raise InputError("No candidate is in the selection.")
+    require_some_known(targets)
     unknown = is_unknown(targets)
     if unknown.any():
         ids = first_few(targets.detectid[unknown], 20)
-        if unknown.all():
-            targets.check(Request())
-            raise InputError(f"The ids are {not_found(targets)}: {ids}.")
         log.warning("%s ids are left out, as they are %s: %s", unknown.sum(), not_found(targets), ids)
     first = np.sort(np.unique(targets.detectid, return_index=True)[1])
     first = first[~unknown[first]]
@@ -88,7 +86,11 @@ def _scores_to_pick_by(
 ) -> Array:
     """The input's own scores, unless it has none or a model is named."""
     if model is None and np.isfinite(score := _own_scores(targets)).any():
-        log.info("picking by the input's own scores, which %s rows have", f"{np.isfinite(score).sum():,}")
+        log.info(
+            "picking by the stored scores of %s of %s rows",
+            f"{np.isfinite(score).sum():,}",
+            f"{len(score):,}",
+        )
         return score
     options = RunOptions(jobs=jobs, progress=progress)
     return score_targets(targets, choose_model(targets, model, None), (), options, Summary())[SCORE]

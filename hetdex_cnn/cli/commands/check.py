@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from typing import Any
 
@@ -39,7 +40,7 @@ def command(words: tuple[str, ...], detectid: Any, **given: Any) -> None:
         cards = hetdex_cnn.check(source, detectid=ids or detectid, progress=progress, **given)
     for card in cards:
         click.echo(str(card))
-    if models := {card.model for card in cards if card.model}:
+    if models := {card.model for card in cards if not math.isnan(card.cnn_score)}:
         simulated = ", on simulated data" if any(card.simulated for card in cards) else ""
         console.say(f"scores by the model {models.pop()}{simulated}")
     if given["output"]:

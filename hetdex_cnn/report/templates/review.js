@@ -2,6 +2,8 @@
 // The review itself: moving through the cards, verdicts, labels files, and the keys and buttons for them.
 
 const IDS = PAGE.cards.map((card) => card.id);
+/** The reviewer for whom the page was written, or "". */
+const NAMED = oneLine(PAGE.reviewer ?? "");
 const plural = (n, thing) => `${n} ${thing}${n === 1 ? "" : "s"}`;
 
 /** Show a message until it is closed or a verdict is given. `action` is [the text of a button, what it does]. */
@@ -28,8 +30,8 @@ class Review {
       onChangeElsewhere: () => this.draw(),
     });
     this.inGallery = false;
-    const reviewer = this.store.get(["reviewer"]) ?? PAGE.reviewer;
-    this.workAs(reviewer ?? "");
+    const reviewer = this.store.get(["reviewer", NAMED]) ?? NAMED;
+    this.workAs(reviewer);
     if (!reviewer) this.askName();
   }
 
@@ -51,7 +53,7 @@ class Review {
   workAs(reviewer) {
     this.work = new Work(this.store, reviewer);
     if (reviewer) {
-      this.store.set(["reviewer"], reviewer);
+      this.store.set(["reviewer", NAMED], reviewer);
       this.store.set(["reviewers"], [...new Set([...(this.store.get(["reviewers"]) ?? []), reviewer])]);
     }
     byId("last").textContent = "";
