@@ -123,8 +123,9 @@ class Card:
         )
 
     def status_in_words(self) -> str:
-        """`status`, or else that there is nothing to report."""
-        return self.status or "scored, with no warning"
+        """`status`, or else that there is nothing to report; and the model, if it gave a score."""
+        words = self.status or "scored, with no warning"
+        return words if math.isnan(self.cnn_score) else f"{words} (model {self.model})"
 
     def __str__(self) -> str:
         """One line, in ASCII so that any terminal can print it."""

@@ -37,8 +37,6 @@ def _tile_size(row: list[Tile]) -> tuple[float, float]:
 
 def _draw_header(figure: Picture, card: Card) -> None:
     scores = "    ".join(f"{name} {text}" for name, text in card.scores())
-    if card.model and np.isfinite(card.cnn_score):
-        scores += f"    (model {card.model})"
     _write(figure, _MARGIN, 0.35, card.name, 13, weight="bold")
     _write(figure, _MARGIN + 0.2 + 0.13 * len(card.name), 0.35, scores, 10)
     _write(figure, _MARGIN, 0.62, "    ".join(f"{name} {text}" for name, text in card.measurements()), 8.5)

@@ -29,7 +29,7 @@ _STRETCH = (-2.5, 3.5, 15), (0, 215, 255)
 _SMOOTHING = 1.1, 1.2
 #: A smoothed tile has too few independent pixels to measure its noise from. It is taken to be this many
 #: times the plain one's, which leaves room for the correlation between neighbouring pixels.
-_SMOOTHED_NOISE = 1.7
+_SMOOTHED_NOISE = 1.5
 #: The plot of the line reaches this far to each side, Å.
 _REACH = 50
 
@@ -177,7 +177,8 @@ def plots(card: Card) -> list[Plot]:
         return [Plot("whole spectrum", SPECTRUM_WAVE, flux, error, None, None, _padded(low, high))]
     line = SPECTRUM_WAVE[near], flux[near], error[near]
     fit = _fitted_line(card, *line)
-    shown = np.r_[flux[near], -error[near], [] if fit is None else fit]
+    # A masked bin's error is huge, so the smallest one stands for the band.
+    shown = np.r_[flux[near], -np.fmin.reduce(error[near]), [] if fit is None else fit]
     line_range = _padded(np.nanmin(shown), np.nanmax(shown))
     whole_range = _padded(low, max(high, 1.2 * np.nanmax(flux[near])))
     return [

@@ -92,4 +92,7 @@ def save(figure: Figure, path: Path, simulated: bool) -> None:
     """Write a figure in the format that the path's ending names."""
     if simulated:
         mark_simulated(figure)
-    figure.savefig(path, dpi=DPI)
+    quick = (
+        {"pil_kwargs": {"compress_level": 3}} if path.suffix == ".png" else {}
+    )  # half the time of the usual 6
+    figure.savefig(path, dpi=DPI, **quick)
