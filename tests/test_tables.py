@@ -176,6 +176,10 @@ def test_the_nulls_of_fits(tmp_path):
     (tmp_path / "table.fits").write_bytes(content)
     table = read_table(tmp_path / "table.fits")
     same([table.numbers("count"), table.numbers("label")], [[NAN, 7], [NAN, 1]])
+    in_text = fits.TableHDU.from_columns([fits.Column("z", "I4", array=[-1, 0], ascii=True)])
+    in_text.header["TNULL1"] = "-1"
+    in_text.writeto(tmp_path / "ascii.fits")
+    same(read_table(tmp_path / "ascii.fits").numbers("z"), [NAN, 0])
 
 
 @pytest.mark.parametrize("kind", ["fits", "h5", "vot"])

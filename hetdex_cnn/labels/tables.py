@@ -76,11 +76,6 @@ class Labels:
         counts = {why: np.count_nonzero(self.picked_by == pick) for pick, why in _UNFAIR.items()}
         return "; ".join(f"{n:,} were {why}" for why, n in counts.items() if n) or None
 
-    @property
-    def by_eye(self) -> bool:
-        """Whether no row may calibrate."""
-        return not self.may_calibrate.any()
-
     def for_calibration(self) -> Labels:
         """Only the rows that may calibrate. If there are none, the labels are refused."""
         fair = self.may_calibrate
