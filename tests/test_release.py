@@ -1,9 +1,13 @@
+"""Releases: the selection, the files, and what is promised of them."""
+
 import json
+import re
 import shutil
 import subprocess
 
 import numpy as np
 import pytest
+import toy_sky
 from astropy import units
 from astropy.table import Table, join, vstack
 from helpers import score_table
@@ -11,6 +15,16 @@ from helpers import score_table
 import hetdex_cnn
 
 UPSTREAM = "CNN_Score_2D_Spectra"
+
+
+@pytest.fixture
+def no_report(monkeypatch):
+    """Drawing takes most of a small release's time."""
+    monkeypatch.setattr("hetdex_cnn.workflows.release.write_survey_report", lambda *arguments: None)
+
+
+def read(folder):
+    return Table.read(folder / "catalog.fits", mask_invalid=False)
 
 
 @pytest.fixture(scope="module")
@@ -52,19 +66,118 @@ def test_the_catalog_is_the_papers_selection(release, catalog):
 
 def test_the_collaborations_join_gives_no_line_a_free_pass(release, catalog, scores):
     """Steps 4 and 5 of its pipeline: stack, left-join on every shared name, fill with 1.0, cut at 0.5."""
-    parts = vstack([Table.read(release / name, format="ascii") for name in ("cnn_lae.txt", "cnn_oii.txt")])
-    assert parts.colnames == ["detectid", UPSTREAM]
-    joined = join(catalog, parts, join_type="left")
-    p_cnn = np.asarray(joined[UPSTREAM].filled(1.0))
-    p_cnn[p_cnn < 0] = 1.0
-    assert len(joined) == len(catalog) and np.array_equal(p_cnn == 1, joined["source_type"] == "star")
-    known, lines = dict(scores.iterrows("detectid", "cnn_score")), joined["source_type"] != "star"
-    np.testing.assert_allclose(
-        p_cnn[lines], [known.get(i, np.nan) for i in joined["detectid"][lines]], atol=1e-7
+    lae, oii = (Table.read(release / name, format="ascii") for name in ("cnn_lae.txt", "cnn_oii.txt"))
+    assert lae.colnames == oii.colnames == ["detectid", UPSTREAM]
+    assert oii["detectid"].tolist() == sorted(catalog["detectid"][catalog["source_type"] == "oii"])
+    joined = join(catalog, vstack([lae, oii]), join_type="left")
+    p_cnn, spared = (
+        np.asarray(joined[UPSTREAM].filled(1.0)),
+        np.isin(joined["source_type"], [b"star", b"agn"]),
     )
+    assert len(joined) == len(catalog) and np.array_equal(p_cnn == 1, spared)
+    given = dict(scores.iterrows("detectid", "cnn_score"))
+    expected = np.nan_to_num([given.get(i, 0) for i in joined["detectid"][~spared]])
+    np.testing.assert_allclose(p_cnn[~spared], expected, atol=1e-7)
 
 
-def test_a_detection_file_gives_line_candidates_with_corrected_sn(run, det, survey, tmp_path):
+def test_only_an_unscored_line_gets_0_and_no_agn_is_listed(no_report, tmp_path):
+    rows = {
+        "detectid": 5 * 10**9 + np.arange(4),
+        "cnn_score": [0, np.nan, 0.7, 0.1],
+        "agn_flag": [-1, -1, -1, 0],
+    }
+    hetdex_cnn.make_release({**rows, "source_type": ["lae"] * 4}, tmp_path / "out")
+    listed = Table.read(tmp_path / "out/cnn_lae.txt", format="ascii")[UPSTREAM]
+    assert len(listed) == 3 and 0 < listed[0] < 1e-6 and listed[1] == 0
+    assert "exactly 0 means unscored" in (tmp_path / "out/README.txt").read_text()
+    hetdex_cnn.make_release(
+        {"detectid": rows["detectid"]}, tmp_path / "back", scores=tmp_path / "out/cnn_lae.txt"
+    )
+    assert np.isnan(read(tmp_path / "back")["p_cnn"]).tolist() == [False, True, False, True]
+
+
+def test_each_cut_takes_its_own_row_at_its_own_edge(no_report, tmp_path):
+    good = {
+        "source_type": "lae",
+        "selected_det": 1,
+        "sn": 4.8,
+        "chi2": 2.49,
+        "z_hetdex": 3.49,
+        "flag_best": 1,
+    }
+    good |= {"agn_flag": -1, "det_type": "line", "cnn_score": 0.7, "dee_mean": 0.2, "p_conf": 0.5}
+    dropped = [{"det_type": "cont"}, {"source_type": "oii"}, {"selected_det": 0}, {"sn": 4.79}, {"chi2": 2.5}]
+    dropped += [{"z_hetdex": 3.5}, {"z_hetdex": 1.9}, {"flag_best": 0}, {"agn_flag": 0}]
+    failing = [{"cnn_score": 0.69}, {"dee_mean": 0.19}, {"p_conf": 0.49}, {"cnn_score": np.nan}]
+    rows = Table([good | change for change in [{}, {"dee_mean": -1}, {"p_conf": -999}, *failing, *dropped]])
+    rows["detectid"] = 5 * 10**9 + np.arange(len(rows))
+    limits = {"threshold": 0.7, "min_dee_mean": 0.2, "min_p_conf": 0.5}
+    made = hetdex_cnn.make_release(vstack([rows, rows[:1]]), tmp_path / "out", **limits)
+    assert read(tmp_path / "out")["flag_pass"].tolist() == [1, 1, 1, 0, 0, 0, 0]
+    assert [cut["rows"] for cut in made["cuts"]] == [17, 16, 15, 14, 13, 12, 10, 9, 8, 7]
+
+
+@pytest.mark.parametrize(
+    ("columns", "options", "cause"),
+    [
+        ({"dee_mean": np.nan}, {"min_dee_mean": 0.2}, "No selected row has a dee_mean"),
+        ({"p_conf": -999.0}, {"min_p_conf": 0.5}, "No selected row has a p_conf"),
+        ({"p_conf": 80.0}, {"min_p_conf": 0.5}, "percent"),
+        ({"dee_mean_x": 0.1}, {"min_dee_mean": 0.2}, "dee_mean_x"),
+        ({"flag_best_1": 0, "flag_best_2": 0}, {}, "flag_best_1"),
+        ({}, {"where": "apcor > 0.4"}, "no column apcor"),
+        ({}, {"keep": "flux_lya"}, "no column flux_lya"),
+        ({}, {"purity": 0.9}, "do not record their model"),
+        ({}, {"each_slice": True}, "needs a goal"),
+    ],
+)
+def test_what_cannot_be_done_is_refused(tmp_path, columns, options, cause):
+    rows = Table([{"detectid": 5 * 10**9 + i, "cnn_score": 0.9, **columns} for i in range(3)])
+    with pytest.raises(hetdex_cnn.HetdexCnnError, match=cause):
+        hetdex_cnn.make_release(rows, tmp_path / "out", **options)
+
+
+def test_a_cut_on_an_empty_column_is_not_claimed(no_report, tmp_path):
+    rows = {"detectid": [5 * 10**9], "cnn_score": [0.9], "agn_flag": [-999], "chi2": [np.nan], "sn": [6]}
+    made = hetdex_cnn.make_release(rows, tmp_path / "out")
+    applied = [cut["cut"] for cut in made["cuts"] if cut["applied"]]
+    assert applied == ["input rows", "line detection", "sn >= 4.8", "each detectid once"]
+
+
+def test_the_cosmology_sample_with_its_gains_and_losses(no_report, run, tmp_path):
+    public = Table({"detectid": 5 * 10**9 + np.arange(6), "p_cnn": [0.9, 0.9, 0.1, 1.0, 0.1, 0.9]})
+    public["apcor"], public["RA"], public["RA_det"] = [0.5] * 5 + [0.3], np.arange(6.0), np.arange(6) + 0.5
+    public["flux_lya"], public["lum_lya"] = np.full(6, 1e-16) * units.Unit("erg / (s cm2)"), np.full(6, 3e42)
+    public["name"], public["ew"] = list("abcdef"), np.ma.masked_equal(np.arange(6), 1)
+    public["ew"].unit = "Angstrom"
+    public.write(tmp_path / "public.fits")
+    Table({"detectid": public["detectid"], "cnn_score": [0.8, 0.2, 0.8, 0.2, 0.2, 0.8]}).write(
+        tmp_path / "new.fits"
+    )
+    words = [
+        "--scores",
+        tmp_path / "new.fits",
+        "--where",
+        "apcor >= 0.4",
+        "--keep",
+        "name",
+        "ew",
+        "RA",
+        "apcor",
+    ]
+    assert "1 gained, 2 lost" in run("release", tmp_path / "public.fits", *words, "-o", tmp_path / "out").err
+    rows = Table.read(tmp_path / "out/catalog.fits")
+    assert rows["pass_change"].tolist() == [0, -1, 1, -1, 0] and rows["p_cnn_previous"][3] == 1
+    assert rows["name"].tolist() == list("abcde") and rows["ew"].tolist() == [0, None, 2, 3, 4]
+    assert rows["ew"].unit == "Angstrom" and (rows["ra"][0], rows["RA_input"][0]) == (0.5, 0)
+    assert (rows["flux_lya"][0], rows["lum_lya"][0]) == pytest.approx(
+        (10, 3e42)
+    ) and "apcor_input" not in rows.colnames
+    options = json.loads(json.loads((tmp_path / "out/release.json").read_text())["options"])
+    assert options["scores"] == [str(tmp_path / "new.fits")] and options["where"] == "apcor >= 0.4"
+
+
+def test_a_detection_file_gives_line_candidates_with_corrected_sn(no_report, run, det, survey, tmp_path):
     assert "has no scores" in run("release", det, "-o", tmp_path / "out", status=1).err
     run("annotate", det)
     assert "line candidates, not LAEs" in run("release", det, "-o", tmp_path / "out").err
@@ -78,13 +191,13 @@ def test_a_detection_file_gives_line_candidates_with_corrected_sn(run, det, surv
     assert [path.name for path in tmp_path.glob("out/cnn_*")] == ["cnn_scores.txt"]
 
 
-def test_the_public_table_is_already_cut_and_its_ones_are_unscored(tmp_path):
+def test_the_public_table_is_already_cut_and_its_ones_are_unscored(no_report, tmp_path):
     public = {"detectid": 5 * 10**9 + np.arange(3), "source_type": ["lae"] * 3, "p_cnn": [0.6, 1.0, 0.9]}
     made = hetdex_cnn.make_release(public, tmp_path / "out")
     assert made["passed"] == 2 and "detinfo" in made["notes"][0]
 
 
-def test_a_shot_with_low_scores_stands_out(tmp_path):
+def test_a_shot_with_low_scores_stands_out(no_report, tmp_path):
     ids = 5 * 10**9 + np.arange(4000)
     scores = score_table(ids)
     scores["cnn_score"][:100] *= 0.3
@@ -105,28 +218,26 @@ def test_scores_that_would_make_the_catalog_wrong_leave_no_folder(catalog, tmp_p
     assert not list(tmp_path.iterdir())
 
 
-def test_overwrite_spares_the_input_and_the_users_own_files(run, survey, scores, tmp_path):
-    (tmp_path / "figures").mkdir()
-    (tmp_path / "figures/mine.pdf").write_text("mine")
-    source = shutil.copyfile(survey / "source_catalog.fits", tmp_path / "catalog.fits")
+def test_overwrite_spares_the_input_and_the_users_own_files(no_report, release, survey, scores, tmp_path):
+    folder = shutil.copytree(release, tmp_path / "out")
+    (folder / "figures/mine.pdf").write_text("mine")
+    assert (folder / "figures/purity.pdf").exists()
     with pytest.raises(hetdex_cnn.OutputError, match="is an input"):
-        hetdex_cnn.make_release(source, tmp_path, scores=scores, overwrite=True)
-    for purity in (0.8, None):
-        hetdex_cnn.make_release(
-            survey / "source_catalog.fits", tmp_path, scores=scores, purity=purity, overwrite=True
-        )
-        assert (tmp_path / "figures/purity.pdf").exists() == bool(purity)
-    assert (tmp_path / "figures/mine.pdf").read_text() == "mine"
+        hetdex_cnn.make_release(folder / "catalog.fits", folder, scores=scores, overwrite=True)
+    hetdex_cnn.make_release(survey / "source_catalog.fits", folder, scores=scores, overwrite=True)
+    assert (folder / "figures/mine.pdf").read_text() == "mine" and not (
+        folder / "figures/purity.pdf"
+    ).exists()
 
 
 def test_purity_never_borrows_the_calibration_of_a_copy(catalog, scores, tmp_path):
     theirs = scores.copy()
     theirs.meta["model"] = "recalibrated"
-    with pytest.raises(hetdex_cnn.ModelError, match="recalibrated.*--model"):
+    with pytest.raises(hetdex_cnn.ModelError, match="recalibrated.*`model=`"):
         hetdex_cnn.make_release(catalog, tmp_path / "out", scores=theirs, purity=0.9)
 
 
-def test_declared_units_blank_ids_and_the_detections_own_position(tmp_path):
+def test_declared_units_blank_ids_and_the_detections_own_position(no_report, tmp_path):
     public = Table({"detectid": [5 * 10**9], "p_cnn": [0.6], "RA": [1.0], "RA_det": [2.0], "shotid": [""]})
     public["wave"], public["flux"] = [450.0] * units.nm, [2e-16] * units.Unit("erg / (s cm2)")
     hetdex_cnn.make_release(public, tmp_path / "out")
@@ -147,3 +258,136 @@ def test_a_release_that_fails_late_leaves_no_folder(catalog, scores, tmp_path, m
     with pytest.raises(OSError, match="No space"):
         hetdex_cnn.make_release(catalog, tmp_path / "out", scores=scores)
     assert not list(tmp_path.iterdir())
+
+
+def flagged(rows):
+    """The toy catalog with a quality flag that takes most artifacts, and so changes the false class."""
+    rows["flag_best"] = ((rows["member"] != toy_sky.ARTIFACT) | (rows["detectid"] % 3 == 0)).astype(int)
+    return rows
+
+
+@pytest.fixture(scope="module")
+def toy_model(tmp_path_factory):
+    sample = flagged(toy_sky.draw(12_000, 0.5, seed=1, artifact_share=0.5))
+    return hetdex_cnn.calibrate(sample, sample, tmp_path_factory.mktemp("toy") / "model", scores=sample)
+
+
+@pytest.fixture(scope="module")
+def toy():
+    return flagged(toy_sky.draw(30_000, 0.3, seed=2, artifact_share=0.5))
+
+
+def toy_release(catalog, model, folder, **options):
+    """The summary, the rows with their labels, and the mask of those that pass."""
+    made = hetdex_cnn.make_release(catalog, folder, model=model, keep="label", overwrite=True, **options)
+    rows = read(folder)
+    return made, rows, rows["flag_pass"] == 1
+
+
+@pytest.mark.parametrize("where", [None, "wave < 4300", "sn < 6"])
+def test_a_purity_goal_holds_for_the_releases_own_selection(no_report, toy, toy_model, tmp_path, where):
+    made, rows, passed = toy_release(toy, toy_model, tmp_path, purity=0.9, where=where)
+    expected, real = made["purity"]["expected"][0], rows["label"] == 1
+    low, high = expected["purity_interval"]
+    assert expected["purity"] == pytest.approx(0.9, abs=0.002) == rows["cnn_prob"][passed].mean()
+    assert abs(real[passed].mean() - 0.9) < high - low < (0.04 if where is None else 0.08)
+    assert expected["completeness"] == pytest.approx(passed[real].mean(), abs=0.04)
+    assert np.array_equal(passed, rows["p_cnn"] >= np.float32(made["threshold"]))
+    assert json.loads(rows.meta["PROBFIT"])["cuts"] == ["flag_best"] and not any(
+        "widened" in n for n in made["notes"]
+    )
+
+
+def test_every_release_gives_purity_contamination_and_weights(no_report, toy, toy_model, tmp_path):
+    made, rows, passed = toy_release(toy, toy_model, tmp_path)
+    real, weight = rows["label"] == 1, rows["cnn_prob"].astype(float)
+    assert made["purity"]["expected"][0]["purity"] == pytest.approx(real[passed].mean(), abs=0.025)
+    assert "12,000 rows with the given labels" in (tmp_path / "README.txt").read_text()
+
+    bins = {round(row["z"][0], 3): row for row in made["purity"]["by_redshift"]}
+    spike, beside = bins[2.2], bins[2.3]
+    assert len(bins) == 64 and spike["contamination_interval"][0] > beside["contamination_interval"][1] - 0.05
+    here = (rows["z_hetdex"] >= 2.2) & (rows["z_hetdex"] < 2.225)
+    assert spike["contamination"] == pytest.approx(1 - real[passed & here].mean(), abs=0.15)
+    assert spike["mean_weight"] == pytest.approx(weight[here].mean(), abs=1e-3)
+    assert spike["mean_weight_of_real"] == pytest.approx(weight[here & real].mean(), abs=0.12)
+
+    densities = made["weights"]["effective_density"]
+    for choice, w in {
+        "no cut": np.ones(len(rows)),
+        "flag_pass": passed,
+        "cnn_prob as the weight": weight,
+    }.items():
+        assert densities[choice] == pytest.approx(
+            w[real].sum() ** 2 / (w @ w.astype(float)) / real.sum(), abs=0.03
+        )
+    assert (
+        densities["cnn_prob as the weight"]
+        > 1.1 * densities["best cut on p_cnn"]
+        >= 1.1 * densities["flag_pass"]
+    )
+
+
+def test_a_goal_in_each_slice_and_a_cut_on_the_probability(no_report, toy, toy_model, tmp_path):
+    made, rows, passed = toy_release(toy, toy_model, tmp_path, purity=0.9, each_slice=True)
+    for row, low in zip(made["purity"]["expected"][3:], (1.9, 2.3, 2.7, 3.1), strict=True):
+        here = passed & (rows["z_hetdex"] >= low) & (rows["z_hetdex"] < low + 0.4)
+        assert (
+            row["purity"]
+            == pytest.approx(0.9, abs=0.002)
+            == pytest.approx(rows["label"][here].mean(), abs=0.045)
+        )
+        assert rows["p_cnn"][here].min() == np.float32(made["slice_thresholds"][row["subset"]])
+    better, rows, passed = toy_release(toy, toy_model, tmp_path, purity=0.9, cut_on="cnn_prob")
+    assert rows["label"][passed].mean() == pytest.approx(0.9, abs=0.03) and better["passed"] > made["passed"]
+
+
+def test_no_rate_rests_on_a_handful_of_rows(no_report, toy, toy_model, tmp_path):
+    made = toy_release(toy[:400], toy_model, tmp_path)[0]
+    assert all(row["contamination"] is None for row in made["purity"]["by_redshift"] if row["selected"] < 20)
+    assert (
+        toy_release(toy[:400], toy_model, tmp_path, threshold=0.97)[0]["purity"]["expected"][0]["purity"]
+        is None
+    )
+
+
+def test_a_promise_that_cannot_be_kept_is_refused(no_report, toy, toy_model, catalog, scores, tmp_path):
+    for options in ({"purity": 0.9}, {}):
+        with pytest.raises(hetdex_cnn.InputError, match="not a mixture"):
+            toy_release(toy[:5000], toy_model, tmp_path, where="p_cnn > 0.5", **options)
+        with pytest.raises(hetdex_cnn.ModelError, match="simulated data.*unknown model"):
+            toy_release(toy[:5000], "synthetic", tmp_path, **options)
+    with pytest.raises(hetdex_cnn.InputError, match="The most is 0.9"):
+        toy_release(toy[:5000], toy_model, tmp_path, purity=0.9999, where="sn < 5")
+    made = hetdex_cnn.make_release(
+        catalog, tmp_path, scores=scores[scores["cnn_score"] > 0.5], overwrite=True
+    )
+    assert made["purity"] is None and "cnn_prob" not in read(tmp_path).colnames
+    assert any("not a mixture" in note for note in made["notes"])
+
+
+def test_a_cut_that_the_calibration_cannot_follow_widens_the_interval(no_report, toy, toy_model, tmp_path):
+    rows = toy[:20_000].copy()
+    rows["apcor"] = rows["detectid"] % 10
+    plain, further = (
+        toy_release(rows, toy_model, tmp_path, where=w)[0] for w in ("detectid % 10 > 0", "apcor > 0")
+    )
+    widths = [np.ptp(made["purity"]["expected"][0]["purity_interval"]) for made in (plain, further)]
+    assert widths[1] > 1.1 * widths[0] and any("apcor > 0" in note for note in further["notes"])
+
+
+def test_agreement_with_volunteers_is_not_called_purity(run, tmp_path):
+    sample, catalog = toy_sky.draw(1000, seed=3), toy_sky.draw(1000, seed=4)
+    votes = Table({"detectid": sample["detectid"], "dee_prob": sample["truth"]})
+    hetdex_cnn.calibrate(sample, votes, tmp_path / "model", scores=sample)
+    catalog["detectid", "sn", "p_cnn"].write(tmp_path / "catalog.fits")
+    said = run(
+        "release", tmp_path / "catalog.fits", "--model", tmp_path / "model", "-o", tmp_path / "out"
+    ).err
+    made = json.loads((tmp_path / "out/release.json").read_text())
+    assert made["purity"] is None and 0.5 < made["agreement"]["expected"][0]["agreement"] < 1
+    for text in (said, (tmp_path / "out/README.txt").read_text(), (tmp_path / "out/report.html").read_text()):
+        words = re.sub(r"<img[^>]*>", "", text).lower()
+        assert "agreement with volunteers" in words and "purity" not in words.replace(
+            str(tmp_path).lower(), ""
+        )

@@ -246,10 +246,6 @@ def calibration_of(model: Model) -> Calibration | HistogramCalibration:
     return HistogramCalibration.from_card(model.card)
 
 
-def fit_calibration(*arguments: Any) -> None:  # TRANSITIONAL
-    return None
-
-
 def reliability(*arguments: Any) -> Any:  # TRANSITIONAL
     from hetdex_cnn.stats import metrics
 

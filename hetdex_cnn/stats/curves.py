@@ -19,8 +19,8 @@ from hetdex_cnn.aliases import Array
 from hetdex_cnn.stats.design import Design, Points
 from hetdex_cnn.stats.logistic import Prior, chances, fit_logistic, response, root
 
-#: How far the baseline is expected to depart from the full curve's own terms, as a share of their size.
-_CORRECTION = 0.5
+#: How far the baseline's narrow terms are expected to depart from the curve's, as a share of their size.
+_CORRECTION = 0.25
 
 
 @dataclass(frozen=True)
@@ -64,9 +64,13 @@ def fit_baseline(curve: Curve, given: Collection[str]) -> Baseline:
     Fitting it to those chances, not to the labels, keeps the two consistent and leaves the labels' noise out.
     """
     columns, prior = curve.design.columns_of(given), curve.design.prior
-    matrix, start = curve.matrix.take(columns, axis=1), curve.coefficients[:, columns]
+    matrix = curve.matrix.take(columns, axis=1)
+    # The sky's features change how common a class is far more than how it scores. So the curve's narrow
+    # terms are taken over, and only corrected, while the smooth ones are fitted anew.
+    narrow = curve.design.is_narrow[columns]
+    start = curve.coefficients[:, columns] * narrow
     offset = log_odds(start, matrix)
-    correction = Prior(prior.group[columns], prior.width[columns] * _CORRECTION)
+    correction = Prior(prior.group[columns], prior.width[columns] * np.where(narrow, _CORRECTION, 1))
 
     # Chances scatter less than labels do, so each is worth several. A first fit, to a part, tells how many.
     part = slice(None, None, len(matrix) // 3000 + 1)
@@ -77,7 +81,8 @@ def fit_baseline(curve: Curve, given: Collection[str]) -> Baseline:
     mean = chances(offset + log_odds(fit.coefficients, matrix))
 
     # An error in the curve moves the baseline too: through its offset, and through its target.
-    offset_error = curve.error.reshape(*curve.coefficients.shape, -1)[:, columns].reshape(start.size, -1)
+    offset_error = curve.error.reshape(*curve.coefficients.shape, -1)[:, columns] * narrow[:, None]
+    offset_error = offset_error.reshape(start.size, -1)
     pull = response(matrix, curve.chance, curve.matrix) @ curve.error
     pull -= response(matrix, mean, matrix) @ offset_error
     inherited = offset_error + worth * fit.covariance @ pull

@@ -30,6 +30,7 @@ class Term(NamedTuple):
     functions: dict[str, Array]
     #: The expected size of a coefficient, in log odds.
     width: float
+    narrow: bool = False
 
     @property
     def size(self) -> int:
@@ -68,7 +69,7 @@ def _measurement_terms(names: Sequence[str]) -> list[Term]:
     gentle = _waves(LEVELS, 1, 3)
     terms += [Term({a: gentle, b: gentle}, 0.3) for a, b in itertools.combinations(names, 2)]
     if "wave" in names:
-        terms.append(Term({"wave": _bumps()}, 0.2))
+        terms.append(Term({"wave": _bumps()}, 0.2, narrow=True))
     return terms
 
 
@@ -106,6 +107,11 @@ class Design:
         """The indices of the columns that depend on these measurements alone, the constant first."""
         within = [True] + [set(term.functions) <= set(names) for term in self.terms[1:]]
         return np.flatnonzero(np.repeat(within, [term.size for term in self.terms]))
+
+    @property
+    def is_narrow(self) -> Array:
+        """The mask of the columns that are narrow bumps in wavelength."""
+        return np.repeat([term.narrow for term in self.terms], [term.size for term in self.terms])
 
     @property
     def prior(self) -> Prior:

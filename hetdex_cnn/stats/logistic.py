@@ -16,8 +16,8 @@ from hetdex_cnn.aliases import Array
 MOST_STEPS = 40
 #: A fit has converged when a step changes the log odds by less than this, root mean square.
 _CONVERGED = 0.01
-#: Newton's method overshoots far from the answer, so no step changes them by more than this.
-_LONGEST_STEP = 1.5
+#: Newton's method overshoots far from the answer, so no step changes any by more than this.
+_LONGEST_STEP = 6
 
 
 class Prior(NamedTuple):
@@ -81,10 +81,22 @@ def posterior(information: Array, pull: Array, prior: Prior, precision: Array | 
     return Fit(mean, covariance, used)
 
 
-def damping(change: Array) -> tuple[float, bool]:
-    """The share to take of a step that changes the log odds by ``change``, and whether it is the last."""
-    size = float(np.sqrt(np.mean(change**2)))
-    return min(1.0, _LONGEST_STEP / (size + 1e-30)), size < _CONVERGED
+class Steps:
+    """Keeps Newton's method from overshooting: steps are of limited length, and shrink if they turn back."""
+
+    def __init__(self) -> None:
+        self.converged = False
+        self._share = 1.0
+        self._previous: Array | None = None
+
+    def share_of(self, change: Array) -> float:
+        """How much to take of a step that would change the rows' log odds by ``change``."""
+        if self._previous is not None:
+            turns_back = np.vdot(change, self._previous) < -0.5 * np.vdot(self._previous, self._previous)
+            self._share = self._share / 2 if turns_back else min(1.0, self._share * 1.5)
+        self._previous = change
+        self.converged = float(np.sqrt(np.mean(change**2))) < _CONVERGED
+        return min(self._share, _LONGEST_STEP / (float(np.abs(change).max()) + 1e-30))
 
 
 def fit_logistic(
@@ -98,6 +110,7 @@ def fit_logistic(
     prior, precision = prior.for_classes(len(target)), None
     coefficients = np.zeros(shape)
     log_odds = np.zeros(target.shape, np.float32) if offset is None else offset.astype(np.float32)
+    steps = Steps()
     for _ in range(MOST_STEPS):
         chance = chances(log_odds)
         information = weight * response(design, chance, design)
@@ -105,10 +118,10 @@ def fit_logistic(
         fit = posterior(information, information @ coefficients.ravel() + gradient, prior, precision)
         step, precision = fit.coefficients.reshape(shape) - coefficients, fit.precision
         change = step.astype(np.float32) @ design.T
-        share, last = damping(change)
+        share = steps.share_of(change)
         coefficients += share * step
         log_odds += share * change
-        if last:
+        if steps.converged:
             break
     return Fit(coefficients, fit.covariance, fit.precision)
 

@@ -16,7 +16,7 @@ from hetdex_cnn.stats import mixture
 from hetdex_cnn.stats.curves import Baseline, Curve, fit_baseline, log_odds
 from hetdex_cnn.stats.design import Points
 from hetdex_cnn.stats.estimate import MOST_MISFIT, NoMixtureError
-from hetdex_cnn.stats.logistic import MOST_STEPS, Prior, chances, damping, posterior, response, root
+from hetdex_cnn.stats.logistic import MOST_STEPS, Prior, Steps, chances, posterior, response, root
 
 #: The expected size of a shift's constant, in log odds.
 CONSTANT_WIDTH = 1.5
@@ -94,6 +94,7 @@ def _maximise(curve: Curve, baseline: Baseline, matrix: Array, freedom: float) -
     group, width = (values[baseline.columns] for values in curve.design.prior)
     prior = Prior(group, np.r_[CONSTANT_WIDTH, width[1:] * freedom]).for_classes(len(full_odds))
     shift, moved, precision = np.zeros_like(baseline.coefficients), np.zeros_like(full_odds), None
+    steps = Steps()
     for _ in range(MOST_STEPS):
         # At the right shift, the evidence raises the chance of a class as much as it lowers it.
         after, before = chances(full_odds + moved), chances(baseline_odds + moved)
@@ -113,10 +114,10 @@ def _maximise(curve: Curve, baseline: Baseline, matrix: Array, freedom: float) -
 
         step, precision = fit.coefficients.reshape(shift.shape) - shift, fit.precision
         change = log_odds(step, given)
-        share, last = damping(change)
+        share = steps.share_of(change)
         shift += share * step
         moved += share * change
-        if last:
+        if steps.converged:
             break
     own = root(trust @ information @ trust.T + np.diag(precision))
     return shift, fit.covariance @ np.hstack([trust @ inherited, own])
