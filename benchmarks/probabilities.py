@@ -1,4 +1,4 @@
-"""Whether probabilities, purities and weights hold on simulated surveys that no model or calibration has seen.
+"""Whether probabilities, purities and weights hold on simulated surveys that nothing has seen before.
 
 One pool of candidates is simulated and scored. A trial deals the pool's shots at random into two parts,
 so that its calibration and its survey share no shot, and thins the survey's classes to the wanted mix.

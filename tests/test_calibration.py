@@ -147,7 +147,7 @@ def test_one_row_gets_the_calibrations_shares_or_those_of_its_catalog(run, store
     sparse_ids = truth["detectid"][(truth["label"] == 0) | (np.arange(len(truth)) % 4 == 0)]
     np.savetxt(ids, sparse_ids, "%d")
     said = run("score", cutouts, "--dets", ids, "--add", "prob", "-o", tmp_path / "all.fits").err
-    assert "fitted to these rows" in said and "±" in said and "simulated rows" in said
+    assert "Fitted to these" in said and "±" in said and "simulated rows" in said
     whole = Table.read(tmp_path / "all.fits")
     one = whole[np.argmin(np.abs(whole["cnn_prob"] - 0.4))]
 
@@ -217,7 +217,7 @@ def test_any_model_is_calibrated_on_soft_votes_but_not_on_labels_chosen_by_eye(r
     model = hetdex_cnn.load_model(tmp_path / "m")
     assert model.card["calibration"]["soft_labels"] and model.sha256 == hetdex_cnn.load_model(theirs).sha256
     said = run("score", cutouts, "--model", tmp_path / "m", "--add", "prob", "-o", tmp_path / "p.fits").err
-    assert "are kept by a volunteer" in said
+    assert "is kept by a volunteer" in said
 
 
 def test_a_calibration_of_version_2_gives_what_it_gave(tmp_path):

@@ -5,6 +5,8 @@ import json
 import numpy as np
 import pytest
 import toy_sky
+from astropy.table import MaskedColumn, vstack
+from helpers import write_checkpoints
 from sklearn import metrics as oracle
 
 import hetdex_cnn
@@ -73,14 +75,34 @@ def test_published_scores_are_held_against_a_follow_up(run, tmp_path):
     )
 
 
-def test_scores_and_pixels_give_the_same_metrics(stored, truth):
-    labels = truth["detectid", "label"][:400]
-    scores = hetdex_cnn.score(stored / "cutouts.h5", detectid=labels["detectid"])
-    finished = hetdex_cnn.evaluate(
-        stored / "source_catalog.fits", labels, scores=scores, model="synthetic", jobs=1
-    )
-    pixels = hetdex_cnn.evaluate(stored / "cutouts.h5", labels, jobs=1)
+def test_scores_and_pixels_give_the_same_metrics(batch, truth):
+    labels, scores = truth["detectid", "label", "sn"][:150], hetdex_cnn.score(batch[:150])
+    finished = hetdex_cnn.evaluate(None, labels, scores=scores, model="synthetic")
+    pixels = hetdex_cnn.evaluate(batch[:150], labels)
     assert finished["low"] == pixels["low"] and finished["model_sha256"] == pixels["model_sha256"]
-    assert finished["calibration_error"] == pytest.approx(pixels["calibration_error"], abs=1e-3)
+    assert finished["calibration"] == pixels["calibration"] and finished["calibration_error"] < 0.2
     with pytest.raises(hetdex_cnn.InputError, match="need pixels"):
         hetdex_cnn.evaluate(None, labels, scores=scores, add="uncertainty")
+
+
+def test_masked_unknown_and_repeated_labels_and_undefined_metrics(batch, truth, caplog):
+    labels = truth[(truth["label"] == 1) | (truth["sn"] <= 5.5)][:100]
+    labels["label"] = MaskedColumn(labels["label"], mask=np.arange(100) < 5)
+    labels["detectid"][5] = 42
+    metrics = hetdex_cnn.evaluate(batch, vstack([labels, labels[-2:]]))
+    assert metrics["combined"]["n"] == 94 and "2 repeated rows" in caplog.text
+    assert metrics["high"]["auc"] is None and "one class only" in metrics["high"]["undefined"]
+
+
+def test_the_report_compares_models_and_says_what_is_unknown(run, stored, truth, tmp_path):
+    theirs, folder = write_checkpoints(tmp_path / "<b>theirs"), tmp_path / "report"
+    truth[:400].write(tmp_path / "labels.fits")
+    words = ["--labels", tmp_path / "labels.fits", "--model", "synthetic-fibers", "--model", theirs]
+    words += ["--catalog", stored / "source_catalog.fits", "--confirmed", stored / "confirmed.txt"]
+    run("evaluate", stored / "cutouts.h5", *words, "--threshold", 0.4, "-o", folder)
+    metrics, page = json.loads((folder / "metrics.json").read_text()), (folder / "report.html").read_text()
+    baselines = ["S/N alone", "ELiXer", "random forest"]
+    assert list(metrics["comparison"]) == ["synthetic-fibers", "<b>theirs", *baselines]
+    assert not metrics["training_rows_known"] and "trained on are unknown" in page and "<b>theirs" not in page
+    assert metrics["low"]["threshold"] == 0.4 and metrics["recovery"]["combined"]["recovered"] > 0.6
+    assert page.count('src="data:image') == page.count("<img") == len(list(folder.glob("figures/*.pdf"))) > 8

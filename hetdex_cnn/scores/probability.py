@@ -18,7 +18,7 @@ from hetdex_cnn.errors import InputError, ModelError
 from hetdex_cnn.provenance import UNKNOWN
 from hetdex_cnn.scores.extra_columns import CatalogColumn, ColumnEstimate
 from hetdex_cnn.stats.calibration import KINDS, Calibration, calibration_of
-from hetdex_cnn.stats.estimate import FITTED, OWN_SHARES, PINNED, Estimate, Pin
+from hetdex_cnn.stats.estimate import FITTED, OWN_SHARES, Estimate, Pin
 from hetdex_cnn.stats.measurements import COLUMNS
 from hetdex_cnn.summary import Note
 from hetdex_cnn.survey.catalog import open_catalog
@@ -88,15 +88,15 @@ def calibration_for(model: Model, made_by: Mapping[str, Any]) -> Calibration | H
 def describe(estimate: Estimate, simulated_calibration: bool, simulated_rows: bool) -> list[Note]:
     """The estimate's notes, after one that says what the probabilities are and what they come to."""
     record, notes = estimate.record, []
-    if estimate.real_share is not None:
-        origin = {FITTED: "fitted to these rows", PINNED: "pinned"}.get(record["shares"], "the calibration's")
-        notes.append(
-            Note(
-                f"cnn_prob: {estimate.real_share:.1%} ± {estimate.real_share_error:.1%} of "
-                f"{record['rows']:,} rows are {KINDS[record['kind']][0]}; the shares are {origin}, and the "
-                f"calibration is of {record['made_of']}"
+    if record["rows"]:
+        real = KINDS[record["kind"]][0]
+        text = f"cnn_prob is the probability that a line is {real}, by a calibration of {record['made_of']}"
+        if record["shares"] == FITTED:
+            text += (
+                f". Fitted to these {record['rows']:,} rows, that share is {estimate.real_share:.1%} ± "
+                f"{estimate.real_share_error:.1%}"
             )
-        )
+        notes.append(Note(text + (". The shares are pinned" if record["pinned"] else "")))
     if simulated_calibration and not simulated_rows:
         notes.append(
             Note.warning("the calibration is of simulated data, and these rows are not marked as simulated")
@@ -121,7 +121,7 @@ class Probability(CatalogColumn):
             )
 
     def compute(self, model: Model, score: Array, sn: Array) -> Array:
-        return self.estimate(model, score, {"sn": sn}, {**model.facts, "simulated": True}).values
+        return calibration_of(model).estimate(score, {"sn": sn}, self._pin).probability
 
     def estimate(
         self, model: Model, score: Array, columns: Mapping[str, Array], made_by: Mapping[str, Any]

@@ -127,7 +127,7 @@ def evaluate(
         real=given.label[scored.index[scored.held_out]] == 1,
         score=scored.score,
         columns=scored.held_out_columns,
-        catalog=scored.catalogs[0].columns if scored.catalogs else {},
+        catalog=scored.whole_catalog() if path else {},
         curves=scored.model.card.get("curves", []) if scored.model else [],
     )
     metrics = {**_measure(scored, evidence.real, threshold, jobs), **record}

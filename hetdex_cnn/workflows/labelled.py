@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,7 @@ from hetdex_cnn.stats.comparison import FOREST_COLUMNS
 from hetdex_cnn.stats.measurements import COLUMNS
 from hetdex_cnn.summary import Note
 from hetdex_cnn.survey.catalog import Catalog, read_catalog
-from hetdex_cnn.survey.detections import require_some
+from hetdex_cnn.survey.detections import DetectionFile, require_some
 from hetdex_cnn.training.sample import labelled_candidates, load_sample
 from hetdex_cnn.util.arrays import match
 from hetdex_cnn.util.files import is_path, user_path
@@ -54,6 +55,8 @@ class Scored:
     cutouts: Cutouts | None
     #: Tables that describe these rows among others, the best first.
     catalogs: list[Catalog]
+    #: The input, if it is a detection file.
+    detection_file: Path | None
     #: Whether it is known which rows each model trained on.
     split_known: bool
     notes: list[Note]
@@ -62,6 +65,14 @@ class Scored:
     def score(self) -> Array:
         """The first model's."""
         return next(iter(self.scores.values()))[0]
+
+    def whole_catalog(self) -> dict[str, Array]:
+        """Some columns of all the rows that these were taken from, if the input or a catalog has them."""
+        if self.catalogs:
+            return self.catalogs[0].columns
+        if self.detection_file:
+            return read_catalog(self.detection_file, ["sn", "wave", "flux", "linewidth"]).columns
+        return {}
 
     @property
     def held_out_columns(self) -> dict[str, Array]:
@@ -73,6 +84,11 @@ def _catalogs(targets: Targets, catalog: TableLike | None) -> list[Catalog]:
     listing = targets.places.listing
     tables = [catalog, listing.table if isinstance(listing, CatalogRows) else None]
     return [read_catalog(table, [*_NUMBERS, *CUT_COLUMNS]) for table in tables if table is not None]
+
+
+def _detection_file(targets: Targets) -> Path | None:
+    listing = targets.places.listing
+    return listing.path if isinstance(listing, DetectionFile) else None
 
 
 def _columns(targets: Targets, labels: Labels, catalogs: Sequence[Catalog]) -> dict[str, Array]:
@@ -144,6 +160,7 @@ def score_pixels(
         model=models[0],
         cutouts=cutouts if scorable.all() else cutouts[scorable],
         catalogs=catalogs,
+        detection_file=_detection_file(targets),
         split_known=split_known,
         notes=notes,
     )
@@ -211,6 +228,7 @@ def take_scores(
         model=model,
         cutouts=None,
         catalogs=catalogs,
+        detection_file=_detection_file(targets),
         split_known=split_known,
         notes=notes,
     )
