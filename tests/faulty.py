@@ -3,6 +3,7 @@
 import fcntl
 import itertools
 import os
+import resource
 import shutil
 import socket
 from contextlib import contextmanager
@@ -147,3 +148,19 @@ def another_node(name="node-2"):
         mock.patch.object(locks, "require_only_handle", lambda *arguments: None),
     ):
         yield
+
+
+def contents(folder):
+    """Every file and folder under ``folder``, hidden ones too."""
+    return {str(p.relative_to(folder)): p.is_file() and p.read_bytes() for p in folder.rglob("*")}
+
+
+@contextmanager
+def size_limit(size):
+    """No file can grow past ``size``. Python ignores the signal, so the write fails as on a full disk."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)

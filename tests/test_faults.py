@@ -23,7 +23,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
 
 @pytest.fixture(autouse=True)
-def _small_blocks():
+def _small_blocks(monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda fd: None)  # no test cuts the power, and there are thousands
     with ExitStack() as stack:
         for patch in faulty.small_blocks():
             stack.enter_context(patch)

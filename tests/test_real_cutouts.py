@@ -9,19 +9,23 @@ import numpy as np
 import tables
 from helpers import elixer_scores, write_checkpoints
 
+from hetdex_cnn.synthetic import formats
 
-def test_hetdex_api_reads_the_scores_of_real_cutouts(run, real, upstream_python, original, tmp_path):
+
+def test_hetdex_api_reads_the_scores_of_real_cutouts(run, real, upstream_python, tmp_path):
     cutouts = real / "ml_cutouts_9x100.npz"
     with np.load(cutouts) as published:
         ids, images = published["id"].astype(np.int64), published["image"]
-    # The survey's own rows are private, so simulated ones take the real ids, and one id has no cutout.
-    with tables.open_file(original) as h5:
-        rows = h5.root.Detections.read(0, len(ids) + 1)
-    rows["detectid"] = [ids.max() + 1, *ids[::-1]]
+    # The survey's own rows are private, so blank ones take the real ids, and one id has no cutout.
+    rows = np.ones(len(ids) + 1, formats.DETECTIONS)
+    spectra = np.ones(len(rows), formats.SPECTRA)
+    rows["detectid"] = spectra["detectid"] = [ids.max() + 1, *ids[::-1]]
+    rows["wave"], spectra["wave1d"] = 4500, np.arange(3470, 5541, 2)
     path = tmp_path / "hdr2.1/detect/detect_hdr2.1.h5"
     path.parent.mkdir(parents=True)
     with tables.open_file(path, "w") as h5:
         h5.create_table("/", "Detections", obj=rows).cols.detectid.create_csindex()
+        h5.create_table("/", "Spectra", obj=spectra)
     model = write_checkpoints(tmp_path / "model")
 
     run("annotate", path, "--cutouts", cutouts, "--model", model)

@@ -4,11 +4,9 @@ import errno
 import io
 import json
 import os
-import resource
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager
 from pathlib import Path
 
 import h5py
@@ -18,7 +16,7 @@ import pytest
 import tables
 import torch
 from astropy.table import Table
-from faulty import intercepted
+from faulty import contents, intercepted, size_limit
 from matplotlib.figure import Figure
 
 import hetdex_cnn
@@ -34,22 +32,6 @@ ROWS = (
     .integers(256, size=(500, 88), dtype="u1")
     .view([("id", "i8"), ("x", "i4", 20)])[:, 0]
 )
-
-
-def contents(folder):
-    """Every file and folder under ``folder``, hidden ones too."""
-    return {str(p.relative_to(folder)): p.is_file() and p.read_bytes() for p in folder.rglob("*")}
-
-
-@contextmanager
-def size_limit(size):
-    """No file can grow past ``size``. Python ignores the signal, so the write fails as on a full disk."""
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 def with_pytables(path):
@@ -243,7 +225,13 @@ def test_an_input_is_never_an_output_however_it_was_given(tmp_path, monkeypatch)
     monkeypatch.setenv("HOME", str(tmp_path))
     path = tmp_path / "ids.txt"
     path.touch()
-    for given in (path, "~/ids.txt", f"{path}[IDS]", ["other.txt", path], hetdex_cnn.Selection(detectid=path)):
+    for given in (
+        path,
+        "~/ids.txt",
+        f"{path}[IDS]",
+        ["other.txt", path],
+        hetdex_cnn.Selection(detectid=path),
+    ):
         with pytest.raises(hetdex_cnn.OutputError, match="is an input"):
             check_output("~/ids.txt", True, inputs=[np.arange(3), given])
 
