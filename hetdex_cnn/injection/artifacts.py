@@ -71,6 +71,7 @@ def _plant(shot: Shot, view: ShotSky, sites: Sites, family: Array, rng: np.rando
     stamps, rejected = families.plant_artifacts(
         _scene_sites(view, sites, footprint), family, view.file.observing.seeing, column_noise, rng, _WEAKEST
     )
+    stamps[:, :, scene.OWN_ROWS + 1 :] = 0  # the last row is the next fibre's, as in the simulator's frames
     stamps += rng.standard_normal(stamps.shape, np.float32) * np.sqrt(
         np.maximum(stamps, 0)
     )  # their own photons

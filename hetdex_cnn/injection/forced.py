@@ -24,7 +24,7 @@ from hetdex_cnn.survey.constants import SPECTRUM_WAVE
 from hetdex_cnn.survey.fibers import ShotFibers
 from hetdex_cnn.util.arrays import blocks
 
-FITTED = ("ra", "dec", "wave", "sn", "flux", "linewidth", "continuum", "chi2")
+FITTED = ("ra", "dec", "wave", "sn", "flux", "linewidth", "continuum", "chi2", "seeing")
 #: A refinement begins at the best of the blind search's positions within this many arcsec.
 REFINE_RADIUS = 0.75
 
@@ -118,6 +118,7 @@ def _measure(view: ShotSky, sites: Sites, raw: Patches, forcing: Forcing) -> Arr
     else:
         measured = measure_at(view.psf, filled(raw), sites.wave)
     columns = _fitted_columns(sites, measured) | {"outcome": np.full(len(sites), Outcome.MEASURED)}
+    columns["seeing"] = np.full(len(sites), view.file.observing.seeing)
     cutouts = view.cutouts(sites, measured, forcing.request)
     cutouts.sn = columns["sn"].astype(np.float32)
     columns |= forcing.step(cutouts, 1)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
 import numpy as np
 
 from hetdex_cnn.aliases import Array
 from hetdex_cnn.injection.blank import blank_places
 from hetdex_cnn.injection.footprint import LIT_FIBERS, Footprint
-from hetdex_cnn.injection.sites import ShotSky, Sites, filled
+from hetdex_cnn.injection.sites import Alteration, ShotSky, Sites, filled
 from hetdex_cnn.injection.trials import (
     SEARCH_RADIUS,
     Shot,
@@ -20,7 +21,7 @@ from hetdex_cnn.injection.trials import (
     new_rows,
     with_pixels,
 )
-from hetdex_cnn.instrument.extraction import extract
+from hetdex_cnn.instrument.extraction import Patches, extract
 from hetdex_cnn.instrument.fit import unit_line
 from hetdex_cnn.instrument.limits import flux_limit
 from hetdex_cnn.instrument.psf import TruePSF
@@ -29,10 +30,17 @@ from hetdex_cnn.survey.fibers import ShotFibers
 
 #: The ranges of the lines' wavelength and sigma, in Å. Wavelengths are uniform, and widths log-uniform.
 WAVES, WIDTHS = (3500.0, 5500.0), (2.3, 9.0)
-#: The range of their flux over the local limit. The brightest reach S/N 25.
-BRIGHTNESS = (0.5, 5.3)
-#: Counts for each factor in flux fall with this power of it, as the sky's do about the limit.
-_SLOPE = 1.2
+#: The lines' flux over the local limit, and the share of them that is fainter. Between these marks it is
+#: log-uniform. The brightest reach S/N 25. Noise lifts few of the faintest over the limit, but the sky has
+#: so many that they matter to a calibration.
+_BRIGHTNESS = np.array([0.3, 0.5, 0.8, 1.3, 2.2, 5.3])
+_FAINTER = np.array([0.0, 0.15, 0.43, 0.70, 0.88, 1.0])
+
+
+def trial_density(brightness: Array) -> Array:
+    """The share of the trial lines in each unit of ln(``brightness``)."""
+    stretch = np.searchsorted(_BRIGHTNESS[1:-1], brightness)
+    return (np.diff(_FAINTER) / np.diff(np.log(_BRIGHTNESS)))[stretch]
 
 
 def plant_lines(shot: Shot, n: int, seed: list[int]) -> Trials:
@@ -40,8 +48,7 @@ def plant_lines(shot: Shot, n: int, seed: list[int]) -> Trials:
     rng = np.random.default_rng(seed)
     wave = rng.uniform(*WAVES, n)
     width = np.exp(rng.uniform(*np.log(WIDTHS), n))
-    faintest, brightest = np.power(BRIGHTNESS, -_SLOPE)
-    brightness = rng.uniform(brightest, faintest, n) ** (-1 / _SLOPE)
+    brightness = np.exp(np.interp(rng.random(n), _FAINTER, np.log(_BRIGHTNESS)))
     with ShotFibers(shot.path) as file:
         view = ShotSky(file)
         ra, dec, ifu = blank_places(view, shot.known, wave, rng)
@@ -58,19 +65,26 @@ def plant_at(
 ) -> Trials:
     """Plant a line of sigma ``width`` Å at each site, with ``brightness`` times the local flux limit."""
     raw = view.raw_patches(sites)
-    footprint = Footprint.read(view.file, sites, raw)
     rows = new_rows(shot, view, "line", len(sites))
     rows["true_ra"], rows["true_dec"] = sites.ra, sites.dec
     rows["true_wave"], rows["true_linewidth"] = sites.wave, width
     rows["noise"] = extract(view.psf, filled(raw)).noise(sites.wave)
     rows["true_flux"] = brightness * flux_limit(rows["noise"], sites.wave, width)
 
-    stamps = _photons(view, sites, footprint, rows["true_flux"], width, rng)
-    added = footprint.in_flux(footprint.extracted(stamps))
-    changed = footprint.with_flux(raw.flux[:, :LIT_FIBERS] + added)
+    changed, alteration = add_lines(view, sites, raw, rows["true_flux"], width, rng)
     measured = measure(view.psf, filled(changed), sites.wave, SEARCH_RADIUS)
     enter_fits(rows, shot, view, sites, measured)
-    return with_pixels(rows, view, sites, measured, changed, functools.partial(footprint.adding, stamps))
+    return with_pixels(rows, view, sites, measured, changed, alteration)
+
+
+def add_lines(
+    view: ShotSky, sites: Sites, raw: Patches, flux: Array, width: Array, rng: np.random.Generator
+) -> tuple[Patches, Callable[[Array], Alteration]]:
+    """The ``raw`` spectra with a line at each site; and, for some of the sites, the same in the frames."""
+    footprint = Footprint.read(view.file, sites, raw)
+    stamps = _photons(view, sites, footprint, flux, width, rng)
+    added = footprint.in_flux(footprint.extracted(stamps))
+    return footprint.with_flux(raw.flux[:, :LIT_FIBERS] + added), functools.partial(footprint.adding, stamps)
 
 
 def _photons(

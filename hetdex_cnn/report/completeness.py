@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from hetdex_cnn.aliases import Array
 from hetdex_cnn.injection.closure import RATIOS, Closure, describe
-from hetdex_cnn.instrument.limits import flux_limit, survey_completeness
+from hetdex_cnn.instrument.limits import survey_completeness
 from hetdex_cnn.release.selection_function import MeasuredSelection
 from hetdex_cnn.report.drawing import BLUE, GREEN, GREY, ORANGE, finish, own_style, panels
 from hetdex_cnn.report.page import Section, write_page
@@ -128,7 +128,7 @@ def recovered_share(measured: MeasuredSelection, low: float, high: float) -> Arr
     flux = 10 ** _LOG_LUMINOSITY[:, None] / (
         4 * np.pi * Planck18.luminosity_distance(redshift(wave)).to_value("cm") ** 2
     )
-    f50 = 1e-17 * flux_limit(lines["noise"][rows], wave, _TYPICAL_WIDTH, function.sn_cut)
+    f50 = 1e-17 * function.f50(lines["noise"][rows], wave, _TYPICAL_WIDTH)
     detected = survey_completeness(flux / f50)
     kept = detected * function(flux, f50, wave, _TYPICAL_WIDTH, seeing)
     return np.where(detected.mean(axis=1) > _LEAST_DETECTED, kept.sum(axis=1) / detected.sum(axis=1), np.nan)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from hetdex_cnn.aliases import Array, PathLike
 from hetdex_cnn.column_names import SCORE
 from hetdex_cnn.cutouts.inputs import select
@@ -9,11 +11,16 @@ from hetdex_cnn.cutouts.selection import Selection
 from hetdex_cnn.cutouts.targets import Targets
 from hetdex_cnn.errors import InputError
 from hetdex_cnn.injection.stored import Injections
-from hetdex_cnn.injection.templates import CLASSES, choose_templates
+from hetdex_cnn.injection.templates import CLASSES, make_templates, suitable_trials
 from hetdex_cnn.model.ensemble import Model
 from hetdex_cnn.scores.run import RunOptions, score_targets
 from hetdex_cnn.stats.calibration import Calibration
+from hetdex_cnn.stats.estimate import thinned
 from hetdex_cnn.summary import Note, Summary
+from hetdex_cnn.survey.constants import SN_SPLIT
+
+#: So many of the catalog's brighter rows show how its counts fall with S/N.
+_MOST_BRIGHTER_ROWS = 10_000
 
 
 def score_trials(injections: Injections, detectid: Array, model: Model, options: RunOptions) -> Array:
@@ -29,11 +36,15 @@ def injected_calibration(
     injections = Injections.read(injected)
     if injections.simulated != catalog.simulated:
         raise InputError(f"Of {injections.path} and the catalog, only one is marked as simulated.")
-    templates = choose_templates(
+    trials, notes = suitable_trials(
         injections, catalog.detectid, catalog.shotid, catalog.columns("wave")["wave"]
     )
+    score = score_trials(injections, trials["detectid"], model, options)
+    brighter = catalog[thinned(np.flatnonzero(catalog.sn > SN_SPLIT), _MOST_BRIGHTER_ROWS)]
+    catalog_score = score_targets(brighter, model, [], options, Summary())[SCORE]
+    templates = make_templates(injections, trials, score, brighter.sn, catalog_score)
     calibration = Calibration.from_templates(
-        score_trials(injections, templates.detectid, model, options),
+        templates.score,
         templates.member,
         templates.columns,
         classes=CLASSES,
@@ -41,4 +52,4 @@ def injected_calibration(
         simulated=injections.simulated,
         variants=templates.variants,
     )
-    return calibration, templates.notes
+    return calibration, notes

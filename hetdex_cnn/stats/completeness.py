@@ -11,6 +11,7 @@ import numpy as np
 
 from hetdex_cnn.aliases import Array
 from hetdex_cnn.errors import InputError
+from hetdex_cnn.instrument.limits import flux_limit
 from hetdex_cnn.stats.logistic import Prior, fit_logistic
 from hetdex_cnn.util.arrays import blocks
 
@@ -145,9 +146,13 @@ class Completeness:
     def detected(self, flux: Any, f50: Any, wave: Any, linewidth: Any = 3.0, seeing: Any = None) -> Array:
         """The share of all lines that is detected: the trials' own measure of ``return_completeness``.
 
-        It is 0 below the faintest trial, which has half the flux limit.
+        It is 0 below the faintest trial, which has 0.3 times the flux limit.
         """
         return self._evaluate(self.detected_curve, flux, f50, wave, linewidth, seeing, faintest_is_zero=True)
+
+    def f50(self, noise: Any, wave: Any, linewidth: Any = 3.0) -> Array:
+        """The flux limit that hetdex_api's ``get_f50`` gives for a local ``noise``, in that one's unit."""
+        return flux_limit(np.asarray(noise), np.asarray(wave), np.asarray(linewidth), self.sn_cut)
 
     def _evaluate(
         self,

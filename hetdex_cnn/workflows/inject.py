@@ -29,7 +29,7 @@ from hetdex_cnn.workflows.outputs import check_output
 
 #: The most trials of each kind. A detected one takes 27 kB of the output.
 MOST_TRIALS = 2_000_000
-#: By default this many artifacts are tried for each negative peak. About a third are detected.
+#: By default this many artifacts are tried for each negative peak. About a quarter are detected.
 _ARTIFACTS_PER_NEGATIVE = 3
 
 
@@ -64,7 +64,7 @@ def inject(
     output
         An HDF5 file: stored cutouts of all that was detected, and ``/Injections``, a row for each trial.
     n
-        The trial lines in all. About two in five are detected.
+        The trial lines in all. About half are detected.
     negatives
         Also search the sign-flipped spectra until this many peaks are found. A calibration needs 1,000.
     artifacts
@@ -150,7 +150,11 @@ def inject(
 
 def _require_counts(**counts: int) -> None:
     for name, count in counts.items():
-        if not isinstance(count, numbers.Integral) or not 0 <= count <= MOST_TRIALS:
+        if (
+            isinstance(count, bool)
+            or not isinstance(count, numbers.Integral)
+            or not 0 <= count <= MOST_TRIALS
+        ):
             raise InputError(f"`{name}=` must be a whole number from 0 to {MOST_TRIALS:,}, not {count!r}.")
 
 

@@ -1,0 +1,173 @@
+"""Injection against the truth, on sparse simulated skies of seeds that nothing was tuned on.
+
+Each sky takes over a minute and 4 GB to make. Its shot files are deleted once the lines are planted.
+"""
+
+import json
+import logging
+import shutil
+
+import numpy as np
+from astropy.table import Table, join
+
+import hetdex_cnn
+from benchmarks.harness import WORK, table
+from hetdex_cnn.instrument.limits import flux_limit
+from tests.twins import twin_light
+
+DETECTIONS = "hdr5/detect/detect_hdr5.h5"
+#: More lines and more noise than the real sky has, so that 18 IFUs give about 2,000 candidates.
+CROWDED = {"sparse": True, "shots": 18, "ifus": 1, "density": 25, "noise_excess": 1.22}
+SKIES = {
+    "as assumed": {},
+    "fewer real lines": {"density": 12},
+    "more real lines": {"density": 40},
+    "poor nights": {"seeing": 2.4, "sky": 1.8, "density": 50},
+    "another mix of artifacts": {"artifact_tilt": 2.0, "artifact_fraction": 0.5},
+    "wider PSF wings, larger and skewed lines": {
+        "psf_beta": 2.5,
+        "source_size": 1.3,
+        "red_wing": 0.3,
+        "density": 50,
+    },
+}
+ORDINARY = list(SKIES)[:3]
+MODELS = ("synthetic", "synthetic-fibers")
+FLUX_EDGES, WAVE_EDGES = [0, 0.75, 1.15, np.inf], [3500, 4000, 4600, 5500]
+
+
+def prepared(name):
+    """A sky's folder, with its catalog's cutouts, its injections, and what needed the shot files."""
+    number = list(SKIES).index(name)
+    folder = WORK / f"injection/{number}"
+    if (folder / "pixels.json").exists():
+        return folder
+    hetdex_cnn.simulate(folder, seed=700 + number, overwrite=True, **CROWDED | SKIES[name])
+    detections = folder / DETECTIONS
+    hetdex_cnn.write_cutouts(detections, folder / "cutouts.h5", overwrite=True)
+    hetdex_cnn.inject(
+        detections, folder / "injected.h5", n=9000, negatives=1500, artifacts=1500, overwrite=True
+    )
+    catalog, planted = Table.read(folder / "source_catalog.fits")[::4], Table.read(folder / "planted.fits")
+    forced = hetdex_cnn.score(catalog["ra", "dec", "wave", "shotid"], root=folder)
+    light = sum(
+        twin_light(path, planted[planted["shotid"] == int(path.stem.replace("v", ""))][:300]).sum(axis=-1)
+        for path in sorted(folder.glob("hdr5/reduction/data/*.h5"))
+    )
+    ratios = {
+        "forced": float(np.nanmedian(forced["sn"] / catalog["sn"])),
+        "light": (light[1] / light[0]).tolist(),
+    }
+    (folder / "pixels.json").write_text(json.dumps(ratios))
+    shutil.rmtree(folder / "hdr5/reduction")
+    return folder
+
+
+def completeness_bins(folder, scores, model):
+    """In each bin of flux and wavelength: the sky's detected LAEs, those kept, and those expected to be."""
+    threshold = 0.5
+    kept = hetdex_cnn.completeness(
+        folder / "injected.h5", folder / "cut", model, threshold=threshold, overwrite=True
+    )
+    planted = Table.read(folder / "planted.fits")
+    lines = planted[(planted["family"] == "lae") & (planted["detectid"] > 0)]
+    catalog = Table.read(folder / "source_catalog.fits")["detectid", "flux_noise_1sigma"]
+    lines = join(join(lines, catalog), scores["detectid", "cnn_score"])
+    shots = Table.read(folder / "hdr5/survey/survey_hdr5.h5", path="Survey")
+    lines = join(lines, shots["shotid", "fwhm_virus"])
+    flux, wave, width, seeing = (
+        np.array(lines[name]) for name in ("flux", "wave", "linewidth", "fwhm_virus")
+    )
+    f50 = flux_limit(np.array(lines["flux_noise_1sigma"]), wave, width)
+    weights = (None, np.array(lines["cnn_score"]) >= threshold, kept(flux, f50, wave, width, seeing))
+    return np.array(
+        [np.histogram2d(flux / f50, wave, [FLUX_EDGES, WAVE_EDGES], weights=w)[0].ravel() for w in weights]
+    )
+
+
+def miss_in_points(bins):
+    """The root mean square over the bins of expected less true, and that of the truth's own chance."""
+    count, kept, expected = bins[:, bins[0] >= 20]
+    share = expected / count
+    return [
+        float(100 * np.sqrt(np.mean(x)))
+        for x in (((kept - expected) / count) ** 2, share * (1 - share) / count)
+    ]
+
+
+def purity_row(folder, scores, model):
+    """The real share, estimated and true; for a goal of 90%, the true purity, its range and the rows."""
+    catalog, truth = folder / "source_catalog.fits", Table.read(folder / "truth.fits")
+    try:
+        calibrated = hetdex_cnn.calibrate(
+            catalog,
+            None,
+            folder / "model",
+            model,
+            injected=folder / "injected.h5",
+            cutouts=folder / "cutouts.h5",
+            overwrite=True,
+        )
+    except hetdex_cnn.InputError as error:
+        return [f"refused: {str(error).split(':')[0]}", float(truth["label"].mean()), None, None, None]
+    fit = calibrated.card["calibration"]["own_fit"]
+    row = [f"{fit['real_share']:.2f} ± {fit['real_share_error']:.2f}", f"{truth['label'].mean():.2f}"]
+    try:
+        made = hetdex_cnn.make_release(
+            catalog,
+            folder / "release",
+            scores=scores,
+            model=calibrated,
+            purity=0.9,
+            cut_on="cnn_prob",
+            overwrite=True,
+        )
+    except hetdex_cnn.InputError:
+        return [*row, "out of reach", None, None]
+    released = join(
+        Table.read(folder / "release/catalog.fits")["detectid", "cnn_prob"], truth["detectid", "label"]
+    )
+    passing = released[released["cnn_prob"] >= np.float32(made["threshold"])]
+    expected = made["purity"]["expected"][0]
+    low, high = expected["purity_interval"]
+    return [*row, f"{passing['label'].mean():.1%}", f"{low:.1%} to {high:.1%}", len(passing)]
+
+
+def main():
+    logging.getLogger("hetdex_cnn").setLevel(logging.ERROR)
+    pixels, purity, bins = [], [], {}
+    for name in SKIES:
+        folder = prepared(name)
+        ratios = json.loads((folder / "pixels.json").read_text())
+        for model in MODELS:
+            scores = hetdex_cnn.score(folder / "cutouts.h5", model)
+            bins[name] = bins.get(name, 0) + (
+                completeness_bins(folder, scores, model) if model == MODELS[0] else 0
+            )
+            purity.append([name, f"`{model}`", *purity_row(folder, scores, model)])
+        pixels.append(
+            [
+                name,
+                *(f"{ratio:.3f}" for ratio in (ratios["forced"], *ratios["light"])),
+                *(f"{x:.1f}" for x in miss_in_points(bins[name])),
+            ]
+        )
+    pooled = miss_in_points(sum(bins[name] for name in ORDINARY))
+    pixels.insert(len(ORDINARY), ["those three together", None, None, None, *(f"{x:.1f}" for x in pooled)])
+    table(
+        "injection_truth",
+        [
+            "Sky",
+            "Forced S/N",
+            "Light in spectra",
+            "Light in cutouts",
+            "Completeness: miss, points",
+            "of which chance",
+        ],
+        pixels,
+    )
+    table(
+        "injection_purity",
+        ["Sky", "Model", "Real share", "True", "Purity for a goal of 90%", "Stated range", "Rows"],
+        purity,
+    )
