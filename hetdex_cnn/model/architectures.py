@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hetdex_cnn.aliases import Array
 from hetdex_cnn.cutouts.batch import Cutouts, Request
 from hetdex_cnn.errors import InputError
-from hetdex_cnn.model.inputs import CROP, fiber_facts, standardise
+from hetdex_cnn.model.inputs import CROP, fiber_residuals, spectrum_measures, standardise
 
 
 class Inputs(NamedTuple):
     #: (n, 1, 9, 40): the standardised sum of the fibres.
     pixels: Array
-    #: (n, facts): numbers that go straight to the classifier.
-    facts: Array
+    #: (n, extras): numbers that go straight to the classifier.
+    extras: Array
 
 
 @dataclass(frozen=True)
@@ -56,12 +56,26 @@ def _image_and_fibers(cutouts: Cutouts) -> Inputs:
     assert cutouts.fibers is not None and cutouts.weights is not None
     crops, sigma = standardise(cutouts.images)
     noise = np.log(sigma / 2)  # about zero in a typical shot
-    facts = np.column_stack([fiber_facts(cutouts.fibers, cutouts.weights), noise])
-    return Inputs(crops[:, None], facts.astype(np.float32))
+    extras = np.column_stack([fiber_residuals(cutouts.fibers, cutouts.weights), noise])
+    return Inputs(crops[:, None], extras.astype(np.float32))
 
 
+def _image_fibers_and_spectrum(cutouts: Cutouts) -> Inputs:
+    pixels, extras = _image_and_fibers(cutouts)
+    return Inputs(pixels, np.hstack([extras, spectrum_measures(cutouts.images)], dtype=np.float32))
+
+
+_WITH_FIBERS = Request(fiber_width=CROP, needs_fibers=True)
 #: By the architecture's name, as in `networks.ARCHITECTURES`.
 READINGS = {
     "paper": Reading(Request(), _summed_image),
-    "fibers": Reading(Request(fiber_width=CROP, needs_fibers=True), _image_and_fibers),
+    "fibers": Reading(_WITH_FIBERS, _image_fibers_and_spectrum),
+    "fibers-v1": Reading(_WITH_FIBERS, _image_and_fibers),
 }
+
+
+def stored_architecture(card: Mapping[str, Any]) -> str:
+    """The architecture of a model folder. Format version 1's fibre network reads no spectrum."""
+    if card["arch"] == "fibers" and card.get("format_version", 1) == 1:
+        return "fibers-v1"
+    return str(card["arch"])

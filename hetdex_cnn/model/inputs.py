@@ -7,6 +7,7 @@ import numpy as np
 from hetdex_cnn.aliases import Array
 from hetdex_cnn.cutouts.batch import HEIGHT, WIDTH, centre
 from hetdex_cnn.errors import InputError
+from hetdex_cnn.instrument.detector import fiber_profile
 
 #: The networks see this many columns, about 40 Å on each side of the line.
 CROP = 40
@@ -71,12 +72,12 @@ def _line_template() -> Array:
 _TEMPLATE = _line_template()
 
 
-def fiber_facts(fibers: Array, weights: Array) -> Array:
+def fiber_residuals(fibers: Array, weights: Array) -> Array:
     """(n, 16): how far each of four fibres departs from what a point source would put in it.
 
     ``fibers`` is (n, 4, rows, columns). A source's share of the sum is taken out of each fibre. Of what
     is left at the line, in units of the noise, come its match to a line, its largest pixel and its
-    scatter. The fourth fact is the fibre's share of the four weights, since formats differ in what
+    scatter. The fourth number is the fibre's share of the four weights, since formats differ in what
     they normalise weights to. All are shifted and scaled to lie about zero for pure noise.
     """
     with np.errstate(all="ignore"):
@@ -88,4 +89,59 @@ def fiber_facts(fibers: Array, weights: Array) -> Array:
         core = left.reshape(*unit.shape, HEIGHT, CROP)[..., _CORE].reshape(*unit.shape, -1) / noise
         return np.hstack(
             [4 * shares - 1, core @ _TEMPLATE / 3, (np.abs(core).max(axis=2) - 2.5) / 3, core.std(axis=2) - 1]
+        )
+
+
+#: The Gaussian sigmas, in columns, at which the line's strength is measured. The line spread is 1.2.
+_LINE_WIDTHS = np.array([1.0, 1.6, 2.6, 4.5])
+#: Stretches of a cutout, by their distance in columns from the line: under it, beside it, the rest of
+#: what the survey's fit sees, and beyond that.
+_STRETCHES = ((0, 3), (4, 10), (11, 25), (26, 50))
+SPECTRUM_MEASURES = len(_LINE_WIDTHS) + 2 * len(_STRETCHES)
+
+
+def _spectrum_filters() -> tuple[Array, Array, Array]:
+    """The trace's profile (rows,), lines less their mean (columns, widths), and `_STRETCHES` as masks."""
+    profile = fiber_profile(np.arange(HEIGHT) - TRACE_ROW)
+    from_line = np.abs(np.arange(WIDTH) - WIDTH // 2)[:, None]
+    fitted = from_line <= _STRETCHES[2][1]
+    lines = np.exp(-0.5 * (from_line / _LINE_WIDTHS) ** 2) * fitted
+    lines = (lines - lines.sum(axis=0) / fitted.sum()) * fitted
+    nearest, farthest = np.transpose(_STRETCHES)
+    return (
+        (profile / np.linalg.norm(profile)).astype(np.float32),
+        (lines / np.linalg.norm(lines, axis=0)).astype(np.float32),
+        ((from_line >= nearest) & (from_line <= farthest)).astype(np.float32),
+    )
+
+
+_PROFILE, _LINES, _IN_STRETCH = _spectrum_filters()
+
+
+def spectrum_measures(images: Array) -> Array:
+    """(n, 12): the line, the baseline and the noise in the spectrum of each summed image.
+
+    The survey's fit has a free constant, so noise passes for a line most easily where the baseline
+    around it happens to be low. The crop and the standardisation hide that from the convolutions.
+
+    The numbers are the line's significance at four widths; the baseline in the three stretches beside
+    it, in standard errors; the noise in all four stretches, over that of the whole; and the scatter of
+    the spectrum over what that noise explains. The noise is what the trace's profile leaves of each
+    column, which a source does not change. All are squeezed to lie within a few units of zero.
+    """
+    pixels = window(images)
+    with np.errstate(all="ignore"):
+        spectrum = _PROFILE @ pixels
+        # Weighting by the profile leaves out the quiet rows between traces.
+        misfit = _PROFILE @ np.square(pixels - _PROFILE[:, None] * spectrum[:, None])
+        variance = misfit / (_PROFILE @ (1 - _PROFILE**2))
+        whole = variance.mean(axis=1, keepdims=True) + _EPSILON**2
+        spectrum = spectrum / np.sqrt(whole)
+        columns = _IN_STRETCH.sum(axis=0)
+        line = np.log(np.maximum(spectrum @ _LINES, 1) / 5)
+        baseline = (spectrum @ _IN_STRETCH / np.sqrt(columns))[:, 1:]
+        noise = np.log(np.maximum(variance @ _IN_STRETCH / (columns * whole), 0.1))
+        scatter = np.log(np.maximum(spectrum[:, off_line(WIDTH)].std(axis=1, keepdims=True), 0.1))
+        return np.hstack(
+            [4 * np.tanh(line), 3 * np.tanh(baseline / 4), 3 * np.tanh(noise), 3 * np.tanh(2 * scatter)]
         )

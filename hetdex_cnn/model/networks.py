@@ -8,8 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from hetdex_cnn.cutouts.batch import HEIGHT, TOP_FIBERS
-from hetdex_cnn.model.architectures import Inputs, Shape  # noqa: F401
-from hetdex_cnn.model.inputs import CROP
+from hetdex_cnn.model.architectures import Shape
+from hetdex_cnn.model.inputs import CROP, SPECTRUM_MEASURES
+
+#: Four numbers for each fibre, and the noise level.
+_FIBER_EXTRAS = 4 * TOP_FIBERS + 1
 
 
 def _block(planes: int, kernel: int, shape: Shape) -> nn.Sequential:
@@ -25,7 +28,7 @@ class Network(nn.Module):
     """The network of Mukae et al. 2026, with the parameter names of the collaboration's checkpoints."""
 
     arch: ClassVar[str] = "paper"
-    pools, facts = 1, 0
+    pools, extras = 1, 0
     #: (pools, 9, 40): the weights with which positions are averaged.
     pooling: Tensor
 
@@ -35,7 +38,7 @@ class Network(nn.Module):
         self.block1 = _block(1, shape.kernel1, shape)
         self.block2 = _block(shape.channels, shape.kernel2, shape)
         self.classifier = nn.Sequential(
-            nn.Linear(self.pools * shape.channels + self.facts, shape.hidden),
+            nn.Linear(self.pools * shape.channels + self.extras, shape.hidden),
             nn.LeakyReLU(shape.slope),
             nn.Linear(shape.hidden, 1),
         )
@@ -44,24 +47,25 @@ class Network(nn.Module):
     def _make_pooling(self) -> None:
         self.register_buffer("pooling", torch.full((1, HEIGHT, CROP), 1 / (HEIGHT * CROP)), persistent=False)
 
-    def head(self, features: Tensor, facts: Tensor) -> Tensor:
+    def head(self, features: Tensor, extras: Tensor) -> Tensor:
         """Logits (n,) from the second block's activations."""
         pooled = torch.einsum("nchw,phw->npc", features, self.pooling).flatten(1)
-        return self.classifier(torch.cat([pooled, facts], dim=1))[:, 0]
+        return self.classifier(torch.cat([pooled, extras], dim=1))[:, 0]
 
-    def forward(self, pixels: Tensor, facts: Tensor) -> Tensor:
-        return self.head(self.block2(self.block1(pixels)), facts)
+    def forward(self, pixels: Tensor, extras: Tensor) -> Tensor:
+        return self.head(self.block2(self.block1(pixels)), extras)
 
 
 class FiberNetwork(Network):
     """The same two blocks, given back what the paper's network throws away.
 
     It pools with learnt weights, so it knows where the line is. Its classifier is told the noise level,
-    and how each of the four brightest fibres departs from its weight's share of the sum.
+    how each of the four brightest fibres departs from its weight's share of the sum, and the line,
+    baseline and local noise of the cutout's spectrum.
     """
 
     arch = "fibers"
-    pools, facts = 4, 4 * TOP_FIBERS + 1
+    pools, extras = 4, _FIBER_EXTRAS + SPECTRUM_MEASURES
 
     def _make_pooling(self) -> None:
         """Start from Gaussians about the line, from its core to the whole crop."""
@@ -76,4 +80,11 @@ class FiberNetwork(Network):
         return self.get_buffer("_start") * self.log_gain.exp()
 
 
-ARCHITECTURES: dict[str, type[Network]] = {"paper": Network, "fibers": FiberNetwork}
+class FirstFiberNetwork(FiberNetwork):
+    """The fibre network of model folders in format version 1, which is not told of the spectrum."""
+
+    arch = "fibers-v1"
+    extras = _FIBER_EXTRAS
+
+
+ARCHITECTURES = {network.arch: network for network in (Network, FiberNetwork, FirstFiberNetwork)}
