@@ -3,13 +3,12 @@
 import dataclasses
 
 import numpy as np
-from astropy.table import Table, join
+from astropy.table import Table
 
 import hetdex_cnn
 from benchmarks import inputs
-from benchmarks.harness import WORK, table
+from benchmarks.harness import table
 from hetdex_cnn.dee.statistic import SN_BINS
-from hetdex_cnn.stats.calibration import reliability
 from hetdex_cnn.stats.metrics import METRICS, table6
 from tests.helpers import CORRUPTIONS
 
@@ -28,8 +27,8 @@ def _table6(batch, truth):
     for regime, published in PAPER.items():
         rows.append([regime, "the paper, real data", *(f"{value:.3f}" for value in published)])
         for name, score in scores.items():
-            found = table6(real, score, batch.sn)[regime]
-            rows.append([regime, f"`{name}`, simulated", *(f"{found[key]:.3f}" for key in METRICS)])
+            ours = table6(real, score, batch.sn)[regime]
+            rows.append([regime, f"`{name}`, simulated", *(f"{ours[key]:.3f}" for key in METRICS)])
     names = ["Threshold", "F1", "Precision", "Recall", "Accuracy", "Balanced", "AUC", "AUPRC"]
     table("table6", ["S/N", "Model", *names], rows)
     noise = np.asarray(truth["family"]) == b"noise"
@@ -65,56 +64,14 @@ def _unfamiliar(batch):
     table("unfamiliar", ["Cutouts", "Marked with bit 32"], rows)
 
 
-def _purity():
-    rows, slices = [], []
-    for seed, fraction in ((4002, 0.3), (4003, 0.7)):
-        root = inputs.simulation(seed, cutouts=20_000, real_fraction=fraction)
-        truth = Table.read(root / "truth.fits")
-        for name in MODELS:
-            scores = hetdex_cnn.score(root / "cutouts.h5", name, add="prob")
-            error = reliability(np.asarray(scores["cnn_prob"]), np.asarray(truth["label"]))[3]
-            catalog, folder = root / "source_catalog.fits", WORK / "release"
-            made = hetdex_cnn.make_release(
-                catalog, folder, scores=scores, purity=0.9, model=name, overwrite=True
-            )
-            both = join(
-                Table.read(folder / "catalog.fits"), truth["detectid", "label"], metadata_conflicts="silent"
-            )
-            passed, real, expected = both["flag_pass"] == 1, both["label"] == 1, made["purity"]["expected"]
-            shares = [real[passed].mean(), expected[0]["completeness"], passed[real].mean()]
-            rows.append(
-                [f"`{name}`", f"{fraction:.0%}", f"{error:.3f}", *(f"{share:.1%}" for share in shares)]
-            )
-            for row, low in zip(expected[3:], (1.9, 2.3, 2.7, 3.1), strict=True):
-                here = (both["z_hetdex"] >= low) & (both["z_hetdex"] < low + 0.4)
-                pairs = {"purity": real[passed & here].mean(), "completeness": passed[real & here].mean()}
-                cells = [
-                    f"{row[key]:.1%} ± {np.ptp(row[f'{key}_interval']) / 2:.1%}; {true:.1%}"
-                    for key, true in pairs.items()
-                ]
-                slices += [[row["subset"], f"{fraction:.0%}", *cells]] * (name == "synthetic")
-    header = [
-        "Model",
-        "Real fraction",
-        "Calibration error",
-        "True purity",
-        "Expected completeness",
-        "True completeness",
-    ]
-    table("purity", header, rows)
-    table(
-        "slices", ["Slice", "Real fraction", "Purity: expected; true", "Completeness: expected; true"], slices
-    )
-
-
 def _dee():
     root = inputs.simulation(4004, cutouts=20_000)
-    found = hetdex_cnn.dee_table(root / "cutouts.h5", hetdex_cnn.count_votes(root / "classifications.csv"))
-    truth, mean = Table.read(root / "truth.fits"), np.asarray(found["dee_mean"])
+    dee = hetdex_cnn.dee_table(root / "cutouts.h5", hetdex_cnn.count_votes(root / "classifications.csv"))
+    truth, mean = Table.read(root / "truth.fits"), np.asarray(dee["dee_mean"])
     kind = np.where(truth["label"] == 1, "real", np.where(truth["family"] == "noise", "noise", "artifact"))
     rows = []
     for number, name in reversed(SN_BINS.items()):
-        inside = np.asarray(found["dee_bin"]) == number
+        inside = np.asarray(dee["dee_bin"]) == number
         lowest = {f"lowest {q:.0%}": mean <= np.quantile(mean[inside], q) for q in (0.1, 0.01)}
         for which, at in {"any": inside, **lowest, "below 0.2": mean < 0.2}.items():
             kinds = kind[inside & at]
@@ -131,5 +88,4 @@ def main():
     _table6(batch, Table.read(root / "truth.fits"))
     _narrow(batch)
     _unfamiliar(batch)
-    _purity()
     _dee()

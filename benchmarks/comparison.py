@@ -8,6 +8,7 @@ from benchmarks import inputs
 from benchmarks.harness import WORK, table
 from hetdex_cnn.model.folder import other_seeds, trained_on
 from hetdex_cnn.stats import comparison
+from hetdex_cnn.stats.metrics import passes_at_recall, spread
 from hetdex_cnn.survey.catalog import read_catalog
 
 NETWORKS = {
@@ -18,74 +19,107 @@ NETWORKS = {
 SURVEYS = {
     "like the training set": {},
     "poor nights": {"seeing": 2.3, "sky": 1.6, "artifact_fraction": 0.6, "artifact_tilt": 1},
-    "good nights": {"seeing": 1.4, "sky": 0.7, "artifact_fraction": 0.2, "artifact_tilt": 1},
+    "good nights": {"seeing": 1.4, "sky": 0.7, "artifact_fraction": 0.1, "artifact_tilt": 1},
 }
 #: The share of the labels that are flipped, and the seeds for each.
 NOISE = {0.0: 3, 0.15: 2}
+#: The slices of redshift in which a uniform cut keeps the same share of the real lines: 100 Å each.
+SLICES = np.arange(3600, 5500, 100)
 
 
 def _load(root):
     truth = Table.read(root / "truth.fits")
     columns = read_catalog(root / "source_catalog.fits").numbers_for(np.asarray(truth["detectid"]))
-    return (
-        truth,
-        hetdex_cnn.get_cutouts(root / "cutouts.h5", fibers=True),
-        comparison.forest_features(columns),
-    )
+    cutouts = hetdex_cnn.get_cutouts(root / "cutouts.h5", fibers=True)
+    return truth, cutouts, comparison.forest_features(columns)
 
 
 def _classifiers(noise, seeds):
     """For each name, a function of cutouts and catalog features that gives each seed's scores."""
     labels, batch, features = _load(inputs.simulation(2001, cutouts=8481))
     labels["label"] ^= np.random.default_rng(0).random(len(labels)) < noise
-    out = {}
+    classifiers = {}
     for name, how in NETWORKS.items():
         folder = WORK / f"model_{how['arch']}_{how['recipe']}_{noise}"
         if not folder.exists():
             hetdex_cnn.train(batch, labels, folder, seeds=seeds, **how)
         models = [model := hetdex_cnn.load_model(folder), *other_seeds(model)]
-        out[name] = lambda cutouts, _, models=models: [one.predict(cutouts)[0] for one in models]
+        classifiers[name] = lambda cutouts, _, models=models: [one.predict(cutouts)[0] for one in models]
     seen = trained_on(model, batch)
     forests = [comparison.forest(seed).fit(features[seen], labels["label"][seen]) for seed in range(seeds)]
-    out["random forest"] = lambda _, columns: [one.predict_proba(columns)[:, 1] for one in forests]
-    out["S/N alone"] = lambda cutouts, _: [cutouts.sn]
-    return out
+    classifiers["random forest"] = lambda _, columns: [one.predict_proba(columns)[:, 1] for one in forests]
+    classifiers["S/N alone"] = lambda cutouts, _: [cutouts.sn]
+    return classifiers
 
 
-def _interval(spread, digits=3):
-    low, middle, high = (f"{value:.{digits}f}" for value in spread)
+def _by_redshift(truth, score):
+    """At low S/N: the false rate of a cut in each slice, and one cut's lowest and highest completeness."""
+    low = np.asarray(truth["sn"]) <= 5.5
+    real, score, wave = np.asarray(truth["label"])[low] == 1, score[low], np.asarray(truth["wave"])[low]
+    uniform, slice_of = np.zeros(len(real), bool), np.digitize(wave, SLICES)
+    for number in np.unique(slice_of[real]):
+        rows = slice_of == number
+        uniform[rows] = passes_at_recall(real[rows], score[rows])
+    passed, quarter = passes_at_recall(real, score), np.digitize(wave, [4000, 4500, 5000])
+    kept = [passed[real & (quarter == number)].mean() for number in range(4)]
+    return uniform[~real].mean(), min(kept), max(kept)
+
+
+def _compare(truth, scores):
+    real, family = np.asarray(truth["label"]) == 1, np.asarray(truth["family"])
+    result = comparison.compare(real, np.asarray(truth["sn"]), scores, family)
+    uniform, lowest, highest = np.transpose([_by_redshift(truth, score) for score in scores])
+    return result | {
+        "uniform": spread(uniform),
+        "kept": f"{np.median(lowest):.0%} to {np.median(highest):.0%}",
+    }
+
+
+def _interval(percentiles):
+    low, middle, high = (f"{value:.3f}" for value in percentiles)
     return middle if low == high else f"{middle} ({low}–{high})"
+
+
+def _main_table(results):
+    rows = [
+        [
+            name,
+            *(f"{one['auc'][regime][1]:.3f}" for regime in ("high", "low")),
+            _interval(one["false_rate"]),
+            one["kept"],
+            _interval(one["uniform"]),
+        ]
+        for name, one in results.items()
+    ]
+    header = ["Classifier", "AUC, high S/N", "AUC, low S/N", "False rate, one cut", "Real kept, by redshift"]
+    table("comparison", [*header, "False rate, uniform"], rows)
+
+
+def _families_table(results):
+    families = sorted(results["S/N alone"]["families"].items(), key=lambda item: -item[1]["rows"])
+    rows = [
+        [
+            f"`{name}`",
+            family["rows"],
+            *(f"{one['families'][name]['false_rate'][1]:.2f}" for one in results.values()),
+        ]
+        for name, family in families
+    ]
+    table("families", ["Family", "Rows", *results], rows)
 
 
 def main():
     roots = [inputs.simulation(2002 + k, cutouts=15_000, **how) for k, how in enumerate(SURVEYS.values())]
-    found = {}
+    cases = {}
     for noise, seeds in NOISE.items():
         classifiers = _classifiers(noise, seeds)
         for survey, root in zip(SURVEYS, roots[:1] if noise else roots, strict=False):
             truth, batch, features = _load(root)
-            known = np.asarray(truth["label"]) == 1, batch.sn
-            found[f"{noise:.0%} of labels flipped" if noise else survey] = {
-                name: comparison.compare(*known, scores(batch, features), np.asarray(truth["family"]))
-                for name, scores in classifiers.items()
+            cases[f"{noise:.0%} of labels flipped" if noise else survey] = {
+                name: _compare(truth, scores(batch, features)) for name, scores in classifiers.items()
             }
-    same = found["like the training set"]
-    rows = [
-        [name, *map(_interval, (one["auc"]["high"], one["auc"]["low"], one["false_rate"], one["precision"]))]
-        for name, one in same.items()
-    ]
-    table("comparison", ["Classifier", "AUC, high S/N", "AUC, low S/N", "False rate", "Precision"], rows)
-    rows = [
-        [name, *(_interval(case[name]["false_rate"]) for case in list(found.values())[1:])] for name in same
-    ]
-    table("shifted", ["False rate", *list(found)[1:]], rows)
-    families = sorted(same["S/N alone"]["families"].items(), key=lambda item: -item[1]["rows"])
-    rows = [
-        [
-            f"`{family}`",
-            facts["rows"],
-            *(_interval(one["families"][family]["false_rate"][1:2] * 3, 2) for one in same.values()),
-        ]
-        for family, facts in families
-    ]
-    table("families", ["Family", "Rows", *same], rows)
+    usual = cases.pop("like the training set")
+    _main_table(usual)
+    _families_table(usual)
+    rows = [[name, *(_interval(case[name]["uniform"]) for case in cases.values())] for name in usual]
+    table("shifted", ["False rate, uniform", *cases], rows)

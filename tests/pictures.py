@@ -36,3 +36,16 @@ def real_pictures(folder):
     listed = Table.read(folder / "cutouts.csv")
     exact = (listed["quality"] == "exact") & (listed["release"] != "HDR1")
     return as_pictures(np.load(folder / "cutouts_9x40.npz")["image"][exact])
+
+
+def dip_crowding(wave, sn):
+    """How much denser low-S/N candidates are within 8 Å of the sky's blue dips than 15 to 40 Å from one."""
+
+    def counts(values):
+        values = values[(values > 3560) & (values < 4020)]
+        apart = np.abs(values[:, None] - [3608, 3681, 3767, 3887, 3935, 3969]).min(axis=1)
+        return np.array([np.sum(apart < 8), np.sum((apart > 15) & (apart < 40))])
+
+    found = counts(np.asarray(wave)[np.asarray(sn) <= 5.5])
+    inside, beside = found / counts(np.arange(3560, 4020, 0.1))
+    return inside / beside, inside / beside * np.sqrt((1 / found).sum())

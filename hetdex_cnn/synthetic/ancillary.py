@@ -45,14 +45,13 @@ def write_tables(folder: Path, candidates: Table, record: dict[str, Any], rng: n
 
 
 def _source_catalog(candidates: Table, rng: np.random.Generator) -> Table:
-    n, family = len(candidates), np.asarray(candidates["family"])
+    n = len(candidates)
+    family, wave = np.asarray(candidates["family"]), np.asarray(candidates["wave"])
     catalog = candidates[_MEASURED]
     oii = (family == b"oii") & (rng.random(n) < 0.97)
     agn = (family == b"lae") & (np.asarray(candidates["linewidth"]) > 6) & (rng.random(n) < 0.3)
     catalog["source_type"] = np.where(oii, b"oii", np.where(agn, b"agn", b"lae")).astype("S4")
-    catalog["z_hetdex"] = np.where(oii, candidates["wave"] / OII - 1, redshift(candidates["wave"])).astype(
-        "f4"
-    )
+    catalog["z_hetdex"] = np.where(oii, wave / OII - 1, redshift(wave)).astype("f4")
     catalog["agn_flag"] = np.where(agn, 1, -1)
     catalog["selected_det"] = rng.random(n) < 0.98
     masked = (np.abs(catalog["wave"] - 3545) <= 11) | (catalog["wave"] < 3510) | (catalog["apcor"] < 0.45)
@@ -76,11 +75,9 @@ def _source_catalog(candidates: Table, rng: np.random.Generator) -> Table:
 
 def _other_surveys(candidates: Table, rng: np.random.Generator) -> dict[str, Table]:
     n = len(candidates)
-    lae, real, z = (
-        np.asarray(candidates["family"]) == b"lae",
-        candidates["label"] == 1,
-        redshift(np.asarray(candidates["wave"])),
-    )
+    lae = np.asarray(candidates["family"]) == b"lae"
+    real = candidates["label"] == 1
+    z = redshift(np.asarray(candidates["wave"]))
 
     def counterparts(has_one: Array, **columns: Array) -> Table:
         """Those that have one, a little off in position, and a tenth as many unrelated objects."""

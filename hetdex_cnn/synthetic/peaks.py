@@ -101,7 +101,7 @@ def draw_peaks(
 
     ``prior`` (site, len(`STRENGTH`)) is how common each strength of the pattern is: all zero for noise.
     """
-    is_noise = ~prior.any(axis=1)
+    is_noise = ~prior.any(axis=1, keepdims=True)
     tail = np.select([IS_REAL[family], family == NOISE], [_LINE_TAIL, _PEAK], _ARTIFACT_TAIL)
     amplitude, electrons = _draw_tails(lattice, columns, prior, tail, rng)
     sn = lattice.everywhere(electrons).reshape(len(prior), _TRIES, -1)
@@ -109,7 +109,7 @@ def draw_peaks(
     # A noise peak may exceed the limit at several points, and would be drawn from each of them. It
     # belongs to its highest. A source has one place, wherever its peak lies.
     is_highest = (position == _MIDDLE_POSITION) & (shift == _MIDDLE_SHIFT)
-    is_peak = (sn.max(axis=-1) > _PEAK) & (is_highest | ~is_noise[:, None])
+    is_peak = (sn.max(axis=-1) > _PEAK) & (is_highest | ~is_noise)
     site = np.flatnonzero(is_peak.any(axis=1))
     first = is_peak.argmax(axis=1)[site]
     return Drawn(

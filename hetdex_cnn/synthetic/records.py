@@ -59,7 +59,7 @@ def fiber_columns(ifu: Ifu, exposed: Array) -> dict[str, Array]:
     fiber_id = [f"{shotid}_{e}_{m}_{f:03d}" for e, m, f in zip(expnum, multiframe, fibnum, strict=True)]
     ra, dec = ifu.shot.coordinates(ifu.position[exposed])
     x, y = virus.FIBERS[ifu.fiber[exposed]].T
-    shared = {"shotid": shotid, "date": shotid // 1000, "obsid": shotid % 1000}
+    shared: dict[str, Any] = {"shotid": shotid, "date": shotid // 1000, "obsid": shotid % 1000}
     shared |= {"specid": b"315", "ifuslot": slot.encode(), "ifuid": b"073"}
     return {
         **{name: np.full(len(exposed), value) for name, value in shared.items()},

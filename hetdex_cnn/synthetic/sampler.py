@@ -36,6 +36,7 @@ _BINS = 54
 _LIT_FIBERS = 12
 #: A cutout lies within its stamp if it is centred within this many Å of it.
 _FARTHEST_CUTOUT = 5.5
+#: The columns under the line.
 _CORE = slice(CENTRE - 4, CENTRE + 5)
 
 
@@ -98,13 +99,13 @@ class _Stamps:
                 ARTIFACTS[name].draw(scene, at)
 
         sky_pixels = (scene.own + scene.above)[..., None] * self.sky[:, :, None]
-        #: The variance of the pixels that the reduction assumes, and the true one without the pattern.
+        #: The variance of the pixels that the reduction assumes.
         self.assumed = sky_pixels + np.square(ifu.read_noise[exposed, None])
         self.excess = shot.excess(scene.wave)
         self.excess_squared = np.square(self.excess)[:, :, None]
-        self.variance = (
-            self.assumed * np.square(scene.boost) + np.maximum(scene.light, 0)
-        ) * self.excess_squared
+        #: The true one, without the pattern's photons.
+        self.variance = self.assumed * np.square(scene.boost) + np.maximum(scene.light, 0)
+        self.variance *= self.excess_squared
         scene.light += sky_pixels * ifu.sky_error[exposed, None]
         self.extraction = scene.extraction()
 
@@ -115,9 +116,8 @@ class _Stamps:
         width = self.orders["width"][at, None, None].astype(np.float32)
         profile = line_profile(scene.from_site[at], width, shot.conditions.red_wing).astype(np.float32)
         scene.pattern[at] = source * (profile * self.gain[at])[:, :, None]
-        scene.light[at] += (
-            source * population.draw_continuum(len(at), self.rng).astype("f4")[:, None, None, None]
-        )
+        continuum = population.draw_continuum(len(at), self.rng).astype(np.float32)
+        scene.light[at] += source * continuum[:, None, None, None]
 
     def observe(self) -> Sample:
         """Those that the pipeline detects. ``order`` counts within the batch."""

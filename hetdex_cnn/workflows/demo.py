@@ -33,7 +33,24 @@ def demo(
     jobs: int | None = None,
     progress: Progress = no_progress,
 ) -> list[Path]:
-    """Simulate a survey, annotate its three releases and make a release. Returns what to open."""
+    """Simulate a survey, annotate its three releases, and make a catalog release of it.
+
+    Parameters
+    ----------
+    folder
+        Where to write. The default survey takes 0.8 GB.
+    seed, shots, overwrite, jobs, progress
+        As for `simulate`.
+
+    Returns
+    -------
+    list of Path
+        What to open: a gallery of the best and worst candidates, and the release's report.
+
+    Examples
+    --------
+    >>> paths = hetdex_cnn.demo("another_demo")  # doctest: +SKIP
+    """
     survey = simulate(folder, seed=seed, shots=shots, overwrite=overwrite, jobs=jobs, progress=progress)
     log.info("simulated %s candidates, of which %s are real", f"{survey.candidates:,}", f"{survey.real:,}")
     root, files = survey.root, release_files(survey.root)
@@ -43,10 +60,10 @@ def demo(
 
     (scores,) = read_scores(files)
     ranked = scores.detectid[np.argsort(-scores.columns[SCORE])][: np.isfinite(scores.columns[SCORE]).sum()]
-    found = explain(np.r_[ranked[:_SHOWN], ranked[-_SHOWN:]], root=root, jobs=jobs)
+    explained = explain(np.r_[ranked[:_SHOWN], ranked[-_SHOWN:]], root=root, jobs=jobs)
     rows = {"best": np.arange(_SHOWN), "worst": _SHOWN + np.arange(_SHOWN)}
     with new_file(root / "candidates.png") as partial:
-        save(gallery(found, rows, _COLUMNS, maps=False), partial, simulated=True)
+        save(gallery(explained, rows, _COLUMNS, maps=False), partial, simulated=True)
     make_release(
         root / "source_catalog.fits", root / "release", scores=files, n_ifu=survey.n_ifu, overwrite=True
     )
