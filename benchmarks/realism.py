@@ -50,7 +50,7 @@ def _false_rate(lines, noise):
 
 def sampler():
     rows, sides = [], {}
-    for seed, (name, (family, conditions, ifus, repeats)) in enumerate(SEARCHES.items(), 5001):
+    for seed, (name, (family, conditions, ifus, repeats)) in enumerate(SEARCHES.items(), 6001):
         both = sides[name] = searched_and_sampled(
             seed, hetdex_cnn.Conditions(**conditions), ifus, family, repeats
         )
@@ -66,7 +66,7 @@ def sampler():
 
 
 def upstream():
-    root = inputs.simulation(5004, sparse=True, shots=1, density=150, artifact_fraction=0)
+    root = inputs.simulation(6004, sparse=True, shots=1, density=150, artifact_fraction=0)
     lines = covered_lines(root)[:120]
     with tempfile.TemporaryDirectory() as work:
         python = REPOSITORY / ".venv-upstream/bin/python"
@@ -81,7 +81,7 @@ def upstream():
 
 def speed():
     def cost(*words):
-        return command("simulate", WORK / "timed_simulation", "--overwrite", "--seed", 5005, *words)
+        return command("simulate", WORK / "timed_simulation", "--overwrite", "--seed", 6005, *words)
 
     runs = {
         "`--cutouts 10000 -j 1`": (cost("--cutouts", 10_000, "-j", 1), 10_000, "cutouts"),
