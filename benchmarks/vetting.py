@@ -1,9 +1,13 @@
-"""`check`, and the vetting page: its making, its size, its opening and its answer to a key."""
+"""`check`, and the vetting page: its making, its size, its opening and its answer to a key.
+
+It also makes the manual's pictures of the card and of the page.
+"""
 
 import numpy as np
 
+import hetdex_cnn
 from benchmarks import inputs
-from benchmarks.harness import WORK, command, table
+from benchmarks.harness import REPOSITORY, WORK, command, table
 from tests.browser import Browser, wait_for
 
 #: A task that is queued in a frame's callback runs once that frame is drawn.
@@ -39,7 +43,24 @@ def _page_row(name, n, *source):
     return [n, name, made.seconds, page.stat().st_size / 1e6, opened / 1000, *delays]
 
 
+def pictures():
+    survey, images = inputs.small_survey(), REPOSITORY / "docs/images"
+    catalog = survey / "source_catalog.fits"
+    clear_line = hetdex_cnn.check(catalog, where="(sn > 7) & (sn < 7.5)", root=survey)
+    best = max(clear_line, key=lambda card: np.nan_to_num(card.cnn_score))
+    hetdex_cnn.plot(catalog, best.detectid, root=survey).savefig(images / "card.png", dpi=90)
+
+    page = hetdex_cnn.review(
+        catalog, WORK / "doubtful.html", root=survey, reviewer="reviewer", overwrite=True
+    )
+    with Browser(WORK / "downloads") as browser:
+        browser.open(page.path)
+        browser.press("3" * 42)
+        browser.driver.save_screenshot(images / "review.png")
+
+
 def main():
+    pictures()
     survey, stored = inputs.small_survey(), inputs.simulation(3005, cutouts=6000)
     header = ["Candidates", "From", "Made, s", "MB", "Opens, s", "Key, ms: median, slowest", "In the gallery"]
     rows = [

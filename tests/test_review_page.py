@@ -194,6 +194,9 @@ def test_labels_load_again_and_no_file_costs_a_verdict(browser, make_page, tmp_p
         assert words in browser.load(tmp_path / "bad.dat")
     assert browser.download(tmp_path / "after.dat").read_text() == saved.read_text()
 
+    ascii.write(ascii.read(saved), tmp_path / "spreadsheet.csv", format="csv")
+    assert browser.load(tmp_path / "spreadsheet.csv") == "Loaded 0 new verdicts."
+
     # The widget rewrites a file without our columns; here an editor has added a BOM and CRLF too.
     widget = ascii.read(saved)[WIDGET_COLUMNS]
     widget[widget["detectid"].tolist().index(int(ids[9]))] = (int(ids[9]), 11, 1, 0.25, 2, "b c")

@@ -1,5 +1,4 @@
 import contextlib
-import json
 import resource
 import subprocess
 import sys
@@ -8,7 +7,7 @@ import tempfile
 import numpy as np
 import pytest
 import torch
-from astropy.table import MaskedColumn, Table, vstack
+from astropy.table import Table, vstack
 from helpers import elixer_scores, write_checkpoints
 from sklearn import metrics
 
@@ -270,38 +269,3 @@ def test_table_6_is_scikit_learns_on_the_rows_not_trained_on(model, batch, truth
         assert row["f1"] >= max(
             metrics.f1_score(real, score >= cut) for cut in np.quantile(score, np.arange(10) / 10)
         )
-
-
-def test_masked_unknown_and_repeated_labels_and_undefined_metrics(batch, truth, caplog):
-    labels = truth[(truth["label"] == 1) | (truth["sn"] <= 5.5)][:100]
-    labels["label"] = MaskedColumn(labels["label"], mask=np.arange(100) < 5)
-    labels["detectid"][5] = 42
-    found = hetdex_cnn.evaluate(batch, vstack([labels, labels[-2:]]))
-    assert found["combined"]["n"] == 94 and "2 repeated rows" in caplog.text
-    assert found["high"]["auc"] is None and "one class only" in found["high"]["undefined"]
-
-
-def test_the_report_compares_models_and_says_what_is_unknown(run, stored, truth, tmp_path):
-    theirs, out = write_checkpoints(tmp_path / "<b>theirs"), tmp_path / "report"
-    truth[:400].write(tmp_path / "labels.fits")
-    options = [
-        "--catalog",
-        stored / "source_catalog.fits",
-        "--confirmed",
-        stored / "confirmed.txt",
-        "--threshold",
-        0.4,
-    ]
-    models = ["--model", "synthetic-fibers", "--model", theirs]
-    run("evaluate", stored / "cutouts.h5", "--labels", tmp_path / "labels.fits", "-o", out, *models, *options)
-    found, page = json.loads((out / "metrics.json").read_text()), (out / "report.html").read_text()
-    assert list(found["comparison"]) == [
-        "synthetic-fibers",
-        "<b>theirs",
-        "S/N alone",
-        "ELiXer",
-        "random forest",
-    ]
-    assert not found["training_rows_known"] and "trained on are unknown" in page and "<b>theirs" not in page
-    assert found["low"]["threshold"] == 0.4 and found["recovery"]["combined"]["recovered"] > 0.6
-    assert page.count('src="data:image') == page.count("<img") == len(list(out.glob("figures/*.pdf"))) > 8

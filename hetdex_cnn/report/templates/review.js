@@ -256,6 +256,8 @@ function connectButtons(review) {
   VERDICTS.forEach((verdict, i) => (byId("verdicts").children[i].onclick = () => review.judge(verdict)));
   for (const button of document.querySelectorAll("dialog .close")) button.onclick = () => button.closest("dialog").close();
 
+  // A button that kept the focus after the mouse had pressed it would be pressed again by Enter or Space.
+  addEventListener("click", (event) => event.detail > 0 && event.target.closest("button")?.blur());
   byId("name-dialog").onclose = () => {
     if (!review.work.reviewer) review.askName();
     else document.activeElement.blur();

@@ -8,10 +8,8 @@ const FILTERS = [
   { name: "With a comment", passes: (entry) => Boolean(entry.comment) },
 ];
 
-/** Change an element's text only if it differs, which spares the browser a new layout of the gallery. */
-function setText(target, text) {
-  if (target.textContent !== text) target.textContent = text;
-}
+/** So many thumbnails are in the document at once, however many cards there are, to keep keys quick. */
+const SHEET_SIZE = 120;
 
 class Gallery {
   /** `review` is the Review that it shows. */
@@ -21,25 +19,9 @@ class Gallery {
     /** The numbers of the cards that passed the filter when it was chosen. */
     this.shown = [];
     this.filterButtons = FILTERS.map((filter) => element("button", { onclick: () => this.choose(filter) }));
-    byId("filters").append(...this.filterButtons);
-
-    // A thumbnail is painted only when it nears the window.
-    const painter = new IntersectionObserver(
-      (sightings) => {
-        for (const { target } of sightings.filter((sighting) => sighting.isIntersecting)) {
-          const smoothedSum = PAGE.cards[target.value].tiles.flat()[1];
-          if (smoothedSum) paintTile(target.firstChild, smoothedSum);
-          painter.unobserve(target);
-        }
-      },
-      { root: document.querySelector("main"), rootMargin: "400px" },
-    );
-    this.thumbnails = PAGE.cards.map((card, number) => {
-      const properties = { value: number, tabIndex: -1, onclick: () => review.openCard(number) };
-      const thumbnail = element("button", properties, element("canvas"), element("span"), element("span"));
-      painter.observe(thumbnail);
-      return thumbnail;
-    });
+    byId("filters").prepend(...this.filterButtons);
+    byId("earlier").onclick = () => review.goTo(this.shown[this.first - SHEET_SIZE]);
+    byId("later").onclick = () => review.goTo(this.shown[this.first + SHEET_SIZE]);
   }
 
   /** Show the cards that pass a filter. They stay as verdicts change, so that nothing moves under the eye. */
@@ -47,9 +29,9 @@ class Gallery {
     const { review } = this;
     this.filter = filter;
     this.shown = [...PAGE.cards.keys()].filter((number) => filter.passes(review.work.entry(PAGE.cards[number].id)));
-    byId("thumbnails").replaceChildren(...this.shown.map((number) => this.thumbnails[number]));
+    this.first = undefined;
     review.goTo(this.shown.includes(review.number) ? review.number : (this.shown[0] ?? review.number));
-    this.thumbnails[review.number].focus();
+    document.activeElement.blur();
   }
 
   get columns() {
@@ -61,26 +43,44 @@ class Gallery {
     return this.shown[this.shown.indexOf(this.review.number) + steps] ?? this.review.number;
   }
 
+  thumbnail(number) {
+    const smoothedSum = PAGE.cards[number].tiles.flat()[1];
+    const picture = smoothedSum ? paintTile(element("canvas"), smoothedSum) : element("canvas");
+    const properties = { value: number, tabIndex: -1, onclick: () => this.review.openCard(number) };
+    return element("button", properties, picture, element("span"), element("span"));
+  }
+
+  /** Put up the sheet that holds the current card, unless it is up. `first` is its start within `shown`. */
+  turnToCurrent() {
+    const first = SHEET_SIZE * Math.floor(Math.max(this.shown.indexOf(this.review.number), 0) / SHEET_SIZE);
+    if (first === this.first) return;
+    this.first = first;
+    const numbers = this.shown.slice(first, first + SHEET_SIZE);
+    byId("thumbnails").replaceChildren(...numbers.map((number) => this.thumbnail(number)));
+    byId("sheets").hidden = this.shown.length <= SHEET_SIZE;
+    byId("sheet").textContent = `${first + 1} to ${first + numbers.length}`;
+    byId("earlier").disabled = first === 0;
+    byId("later").disabled = first + SHEET_SIZE >= this.shown.length;
+  }
+
   draw() {
     const { review } = this;
     const entries = PAGE.cards.map((card) => review.work.entry(card.id));
     FILTERS.forEach((filter, i) => {
-      setText(this.filterButtons[i], `${filter.name} ${entries.filter(filter.passes).length}`);
+      this.filterButtons[i].textContent = `${filter.name} ${entries.filter(filter.passes).length}`;
       this.filterButtons[i].setAttribute("aria-pressed", filter === this.filter);
     });
-    for (const number of this.shown) {
-      const [card, entry, thumbnail] = [PAGE.cards[number], entries[number], this.thumbnails[number]];
-      const verdict = verdictOf(entry);
-      const score = review.isRevealed(card) ? card.scores[0]?.join(" ") : undefined;
-      setText(thumbnail.children[1], [card.id, score].filter(Boolean).join(" · "));
-      setText(thumbnail.children[2], [verdict?.name, entry.comment].filter(Boolean).join(" · "));
-      if (thumbnail.dataset.tone !== (verdict?.tone ?? "")) thumbnail.dataset.tone = verdict?.tone ?? "";
+    this.turnToCurrent();
+    for (const thumbnail of byId("thumbnails").children) {
+      const number = Number(thumbnail.value);
+      const card = PAGE.cards[number];
+      const verdict = verdictOf(entries[number]);
+      const score = review.isRevealed(card) ? card.scores[0]?.[1] : undefined;
+      thumbnail.children[1].textContent = score ? `${card.id} · score ${score}` : card.id;
+      thumbnail.children[2].textContent = [verdict?.name, entries[number].comment].filter(Boolean).join(" · ");
+      thumbnail.dataset.tone = verdict?.tone ?? "";
+      thumbnail.setAttribute("aria-current", number === review.number);
     }
-    const hadFocus = byId("thumbnails").contains(document.activeElement);
-    this.current?.removeAttribute("aria-current");
-    this.current = this.thumbnails[review.number];
-    this.current.setAttribute("aria-current", true);
-    if (hadFocus) this.current.focus({ preventScroll: true });
-    this.current.scrollIntoView({ block: "nearest" });
+    byId("thumbnails").querySelector('[aria-current="true"]')?.scrollIntoView({ block: "nearest" });
   }
 }

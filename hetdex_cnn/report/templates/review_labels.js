@@ -43,12 +43,34 @@ function writeLabels(ids, entryOf, reviewer) {
   return [LABELS_HEADER, ...rows, ""].join("\n");
 }
 
-function splitCells(line) {
-  const cells = line.matchAll(/"((?:[^"]|"")*)"|(\S+)/g);
-  return Array.from(cells, ([, inQuotes, bare]) => bare ?? inQuotes.replaceAll('""', '"').trim());
+/** A line's cells. They lie between spaces or, as a spreadsheet saves them, between `separator`s. */
+function splitCells(line, separator) {
+  const inQuotes = '"((?:[^"]|"")*)"';
+  const cell = separator ? ` *(?:${inQuotes} *|([^${separator}]*))${separator}` : `${inQuotes}|(\\S+)`;
+  const cells = (line + (separator ?? "")).matchAll(new RegExp(cell, "g"));
+  return Array.from(cells, ([, text, bare]) => (bare ?? text.replaceAll('""', '"')).trim());
+}
+
+/** The rows below the header, each with its cells under the header's names. */
+function readRows(text) {
+  const lines = text.split(/\r\n?|\n/).filter((line) => !/^\s*#|^[\s,;]*$/.test(line));
+  const headerAt = lines.findIndex((line) => /detectid/i.test(line) && /vis_class/i.test(line) && /flag/i.test(line));
+  const separator = lines[headerAt]?.match(/[\t,;]/)?.[0];
+  const names = splitCells(lines[headerAt] ?? "", separator).map((name) => name.toLowerCase());
+  if (!["detectid", "vis_class", "flag"].every((name) => names.includes(name))) {
+    throw new LabelsError("its header should name detectid, vis_class and flag");
+  }
+  return lines.slice(headerAt + 1).map((line, i) => {
+    const cells = splitCells(line, separator);
+    if (cells.length !== names.length) {
+      throw new LabelsError(`row ${i + 1} has ${cells.length} values for ${names.length} columns`);
+    }
+    return Object.fromEntries(names.map((name, k) => [name, cells[k]]));
+  });
 }
 
 function readEntry(row) {
+  if (!/^\d+$/.test(row.detectid)) throw new LabelsError(`${row.detectid} is not a detectid`);
   const entry = {};
   if (Number(row.flag) !== 0) {
     entry.verdict = Number(row.vis_class);
@@ -59,24 +81,14 @@ function readEntry(row) {
   if (row.comments && row.comments !== NO_COMMENT) entry.comment = row.comments;
   // The page sets neither of these, but hands back what the widget has set.
   for (const name of ["z", "counterpart"]) {
-    if (Number.isFinite(parseFloat(row[name])) && Number(row[name]) > -1) entry[name] = row[name];
+    if (row[name] && Number(row[name]) > -1) entry[name] = row[name];
   }
   return entry;
 }
 
 /** {entries: a Map by id, reviewer, page}. The widget's own files name no reviewer and no page. */
 function readLabels(text) {
-  const lines = text.split(/\r\n?|\n/).filter((line) => !/^\s*(#|$)/.test(line));
-  const [names = [], ...cells] = lines.map(splitCells);
-  if (!["detectid", "vis_class", "flag"].every((name) => names.includes(name))) {
-    throw new LabelsError("its first line should name detectid, vis_class and flag, with spaces between them");
-  }
-  const rows = cells.map((row, i) => {
-    if (row.length !== names.length) {
-      throw new LabelsError(`row ${i + 1} has ${row.length} values for ${names.length} columns`);
-    }
-    return Object.fromEntries(names.map((name, k) => [name, row[k]]));
-  });
+  const rows = readRows(text);
   for (const name of ["reviewer", "page"]) {
     if (rows.some((row) => row[name] !== rows[0][name])) throw new LabelsError(`it mixes more than one ${name}`);
   }
