@@ -51,7 +51,7 @@ def test_the_papers_labels_split_as_in_its_table_5(tmp_path):
 
 def test_a_trained_model_has_learnt_and_loads_in_elixers_network(model, batch, truth):
     scores = hetdex_cnn.score_cutouts(batch[900:], model)
-    assert metrics.roc_auc_score(truth["label"][900:], scores) > 0.6
+    assert metrics.roc_auc_score(truth["label"][900:], scores) > 0.62  # 0.754 ± 0.021 over 30 seeds
     np.testing.assert_allclose(scores[:50], elixer_scores(batch.images[900:950], model.folder), atol=1e-5)
     low, middle, high = model.card["intervals"]["low"]["auc"]
     assert low < middle < high and len(Table.read(model.folder / "seed_scatter.fits")) == 180
@@ -85,8 +85,8 @@ def test_the_schedule_halves_the_rate_and_stops_early(batch, truth, tmp_path):
     card = hetdex_cnn.train(batch, labels, tmp_path / "m", settings={**settings, "augment": "none"}).card
     assert sum(card["split"]["folds"][0]["augmented"].values()) == 53  # so the last batch is of one
     for curves in card["curves"]:
-        best, rates = np.argmin(curves["validation_loss"]), curves["learning_rate"]
-        assert len(rates) == best + 6 and rates[-1] == pytest.approx(rates[best] / 4, rel=1e-3)
+        losses, rates = curves["validation_loss"], curves["learning_rate"]
+        assert losses[-6] == min(losses) and rates[-1] == pytest.approx(rates[-6] / 4, rel=1e-3)
 
 
 def test_training_can_start_from_the_collaborations_weights(run, stored, batch, truth, tmp_path):
@@ -99,21 +99,24 @@ def test_training_can_start_from_the_collaborations_weights(run, stored, batch, 
     assert new.block1[3].p == 0
 
 
-def test_tuning_is_compared_with_its_start_on_the_same_rows(run, stored, batch, truth, tmp_path):
-    labels = truth["detectid", "label"][:700]
-    labels["picked_by"] = "doubtful"
-    labels.write(tmp_path / "labels.fits")
-    ruin = ["--set", "learning_rate=1", "--set", "weight_decay=1", "--set", "folds=2", "--max-epochs", 1]
-    options = ["--labels", tmp_path / "labels.fits", "--init", "synthetic", "-o", tmp_path / "m", "-j", 1]
-    said = run("train", stored / "cutouts.h5", *options, *ruin).err
-    assert (
-        "warning: the tuned model is worse than synthetic" in said and "700 were picked as doubtful" in said
+@pytest.mark.parametrize(("rate", "verdict"), [(1, "warning: the tuned model is worse"), (0.01, "is better")])
+def test_tuning_is_compared_with_its_start_on_the_same_rows(rate, verdict, run, stored, batch, tmp_path):
+    """The start cannot be bettered on its own verdicts, and cannot be worsened on their opposite."""
+    batch = batch[:500]
+    label = hetdex_cnn.score_cutouts(batch, "synthetic") > 0.5
+    label = label if "worse" in verdict else ~label
+    Table({"detectid": batch.detectid, "label": 1 * label, "picked_by": ["doubtful"] * 500}).write(
+        tmp_path / "l.fits"
     )
+    options = ["--labels", tmp_path / "l.fits", "--init", "synthetic", "-o", tmp_path / "m", "-j", 1]
+    settings = ["--set", f"learning_rate={rate}", "--set", f"weight_decay={rate}", "--set", "folds=2"]
+    said = run("train", stored / "cutouts.h5", *options, *settings, "--max-epochs", 2).err
+    assert f"{verdict} than synthetic" in said and "500 were picked as doubtful" in said
 
     tuned, split = hetdex_cnn.load_model(tmp_path / "m"), np.load(tmp_path / "m/split.npz")
     assert tuned.card["calibration"] is None
     test = np.isin(batch.detectid, split["detectid"][split["fold"] == 0])
-    real = np.array(truth["label"][test]) == 1
+    real = label[test]
     scores = np.array([hetdex_cnn.score_cutouts(batch[test], model) for model in ("synthetic", tuned)])
     start, end = (metrics.roc_auc_score(real, score) for score in scores)
     # The bootstrap, on the matrices of which real row outranks which false one.

@@ -11,7 +11,7 @@ import torch
 
 from hetdex_cnn.aliases import Array
 from hetdex_cnn.errors import InputError, ModelError
-from hetdex_cnn.model.architectures import READINGS, Shape
+from hetdex_cnn.model.architectures import Shape
 from hetdex_cnn.model.checkpoints import build
 from hetdex_cnn.model.ensemble import Model, ModelLike
 from hetdex_cnn.model.locate import load_model
@@ -21,6 +21,7 @@ from hetdex_cnn.training.recipe import Recipe, configure
 from hetdex_cnn.training.splits import add_flips
 
 MOST_SEEDS = 1000
+_OFFERED = ("paper", "fibers")
 
 
 @dataclass(frozen=True)
@@ -80,9 +81,11 @@ def make_plan(
 ) -> Plan:
     """The plan for the arguments of `train`."""
     start = None if init is None else load_model(init)
-    arch = arch or (start.derived.arch if start else "paper")
-    if arch not in READINGS:
-        raise InputError(f"There is no architecture {arch!r}; there are {' and '.join(READINGS)}.")
+    if arch is not None and arch not in _OFFERED:
+        raise InputError(f"There is no architecture {arch!r}; there are {' and '.join(_OFFERED)}.")
+    if start and (arch is None or start.derived.arch.startswith(arch)):
+        arch = start.derived.arch  # which may be an earlier version of the one named, such as fibers-v1
+    arch = arch or "paper"
     if not (0 <= seed < 2**32 and 1 <= seeds <= MOST_SEEDS):
         raise InputError(f"Give a seed of 0 to {2**32 - 1}, and 1 to {MOST_SEEDS:,} seeds.")
     recipe = recipe or ("paper" if arch == "paper" else "tuned")
