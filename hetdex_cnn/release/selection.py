@@ -22,17 +22,8 @@ CUT_COLUMNS = (
 )
 #: A condition on these alone selects by shot, place or measurement, which a calibration allows for.
 _NEUTRAL = {
-    "detectid",
-    "shotid",
-    "field",
-    "date",
-    "ra",
-    "dec",
-    "sn",
-    "wave",
-    "z_hetdex",
-    "linewidth",
-    "sigma",
+    *("detectid", "shotid", "field", "date", "flag_shot_cosmology", "ra", "dec"),
+    *("sn", "wave", "z_hetdex", "linewidth", "sigma"),
 }
 #: A cut that takes less than this share of the rows hardly changes their classes.
 _SLIGHT = 0.01

@@ -82,9 +82,12 @@ class Classes:
         for _ in range(25):  # Newton's method for a logistic regression
             chance = _expit(features @ coefficients)
             curvature = features.T * (total * chance * (1 - chance)) @ features + penalty
-            coefficients += np.linalg.solve(
+            step = np.linalg.solve(
                 curvature, (self.real - total * chance) @ features - penalty @ coefficients
             )
+            coefficients += step
+            if np.abs(step).max() < 1e-6:
+                break
         curve = features @ coefficients - np.log(self.real.sum() / self.false.sum())
         middle = len(LOGITS) // 2
         return np.r_[np.minimum.accumulate(curve[middle::-1])[:0:-1], np.maximum.accumulate(curve[middle:])]

@@ -201,7 +201,8 @@ def _doubts(shift: shares.Shift, unknown_cuts: list[str]) -> list[Note]:
         notes.append(
             Note(
                 f"the calibration does not record which of its rows pass {', '.join(unknown_cuts)}, so the "
-                "errors are widened. Calibrate with a catalog that has those columns to narrow them"
+                "errors are widened. To narrow them, calibrate on a catalog with the same columns and the "
+                "same condition"
             )
         )
     return notes

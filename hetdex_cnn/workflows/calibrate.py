@@ -26,7 +26,7 @@ from hetdex_cnn.model.locate import load_model
 from hetdex_cnn.provenance import provenance
 from hetdex_cnn.release.selection import CUT_COLUMNS, cuts_passed
 from hetdex_cnn.report.classification import reliability_figure
-from hetdex_cnn.report.drawing import save
+from hetdex_cnn.report.drawing import own_style, save
 from hetdex_cnn.scores.probability import describe, labelled_calibration
 from hetdex_cnn.scores.run import RunOptions, choose_model
 from hetdex_cnn.stats.calibration import KINDS, Calibration
@@ -141,11 +141,11 @@ def calibrate(
     for note in scored.notes:
         log.log(note.level, "%s", note)
     nameless = Model(scored.made_by["model"], [], {"model_sha256": scored.made_by["model_sha256"]})
-    _write(path, scored.model or nameless, _from_labels(scored), scored.cutouts, options)
+    _write(path, scored.model or nameless, _from_labels(scored, chosen.where), scored.cutouts, options)
     return load_model(path)
 
 
-def _from_labels(scored: Scored) -> Calibration:
+def _from_labels(scored: Scored, where: str | None) -> Calibration:
     index, columns = scored.index[scored.held_out], scored.held_out_columns
     ids = scored.labels.detectid[index]
     # The label table, and at last the input's own columns, may know of a cut that no catalog does.
@@ -153,6 +153,8 @@ def _from_labels(scored: Scored) -> Calibration:
         read_catalog(table, CUT_COLUMNS) for table in (scored.labels.table, {"detectid": ids, **columns})
     ]
     cuts = cuts_passed(ids, [*scored.catalogs, *others])
+    if where is not None:
+        cuts[where] = np.ones(len(ids), bool)  # a release with the same condition is then followed
     calibration = labelled_calibration(
         scored.score, scored.labels, index, columns, scored.made_by["simulated"], cuts
     )
@@ -183,6 +185,7 @@ def _from_injections(
     return model, dataclasses.replace(calibration, own_fit=estimate.record), batch[np.isfinite(score)]
 
 
+@own_style()
 def _write(
     path: Path, model: Model, calibration: Calibration, seen: Cutouts | None, options: dict[str, Any]
 ) -> None:
@@ -206,6 +209,7 @@ def _write(
             calibration.measured["sn"],
             KINDS[calibration.kind][0],
         )
+        figure.suptitle(f"On its own sample: {calibration.made_of}", fontsize=10, parse_math=False, wrap=True)
         save(figure, partial / stored.RELIABILITY, calibration.simulated)
         for name in (stored.SPLIT, stored.SCATTER, stored.SEEDS):
             if model.folder and (original := model.folder / name).exists():
