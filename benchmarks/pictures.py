@@ -16,7 +16,6 @@ FROM_THE_REPORT = ("purity", "trade_off", "redshifts_by_score", "contamination",
 def _demo():
     root = WORK / "demo"
     hetdex_cnn.demo(root, overwrite=True)
-    hetdex_cnn.plot(root / "source_catalog.fits", 3000000007, root=root).savefig(IMAGES / "card.png", dpi=90)
     shutil.copy(root / "candidates.png", IMAGES)
 
 

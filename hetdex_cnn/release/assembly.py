@@ -69,23 +69,14 @@ def assemble(
         raise InputError(f"None of the {len(columns[P_CNN]):,} selected rows has a score.")
     notes = joined.notes + _selection_notes(catalog, candidates, columns)
 
-    if model is not None:
-        model_behind(joined.made_by, model, joined.made_by["simulated"])  # a wrong name is never only a note
-    try:
-        probabilities = expectation.estimate_probabilities(columns, candidates, joined.made_by, model, pin)
-    except (InputError, ModelError) as error:
-        # A release can do without a purity, unless the user counts on one.
-        is_misuse = model is not None and isinstance(error, NoMixtureError | ForeignScoresError)
-        if criteria.needs_probabilities or pin is not None or is_misuse:
-            raise
-        probabilities, fit = None, joined.made_by.get(PROBABILITY_FIT)
-        notes += _without_purity(error, PROBABILITY in columns, fit)
-    else:
-        columns[PROBABILITY], fit = (
-            probabilities.estimate.probability,
-            json.dumps(probabilities.estimate.record),
-        )
+    probabilities, refusal = _probabilities_or_refusal(columns, candidates, joined, criteria, model, pin)
+    if probabilities:
+        columns[PROBABILITY] = probabilities.estimate.probability
+        fit = json.dumps(probabilities.estimate.record)
         notes += probabilities.notes + probabilities.caveats(criteria)
+    else:
+        fit = joined.made_by.get(PROBABILITY_FIT) if PROBABILITY in columns else None
+        notes += _without_purity(refusal, PROBABILITY in columns, fit)
 
     passing = choose_passing(columns, criteria, probabilities.measures if probabilities else "purity")
     columns[products.PASSES] = passing.mask.astype(np.int16)
@@ -136,8 +127,28 @@ def _selection_notes(catalog: Catalog, candidates: Candidates, columns: Mapping[
     return [Note.warning(note) for note in notes]
 
 
-def _without_purity(cause: Exception, has_probability: bool, fit: str | None) -> list[Note]:
-    notes = [Note(f"no purity is given. {str(cause).rstrip('.')}")]
+def _probabilities_or_refusal(
+    columns: Mapping[str, Array],
+    candidates: Candidates,
+    joined: CatalogScores,
+    criteria: Criteria,
+    model: ModelLike | None,
+    pin: Pin | None,
+) -> tuple[expectation.Probabilities | None, str]:
+    """The probabilities; or None, and why. A release can do without them, unless the user counts on them."""
+    if model is not None:
+        model_behind(joined.made_by, model, joined.made_by["simulated"])  # a wrong name is never only a note
+    try:
+        return expectation.estimate_probabilities(columns, candidates, joined.made_by, model, pin), ""
+    except (InputError, ModelError) as error:
+        is_misuse = model is not None and isinstance(error, NoMixtureError | ForeignScoresError)
+        if criteria.needs_probabilities or pin is not None or is_misuse:
+            raise
+        return None, str(error)
+
+
+def _without_purity(cause: str, has_probability: bool, fit: str | None) -> list[Note]:
+    notes = [Note(f"no purity is given. {cause.rstrip('.')}")]
     if has_probability:
         origin = json.loads(fit)["made_of"] if fit else "unknown rows"
         notes.append(

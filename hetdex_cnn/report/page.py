@@ -13,7 +13,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader
 from matplotlib.figure import Figure
 
-from hetdex_cnn.report.drawing import DPI, mark_simulated
+from hetdex_cnn.report.drawing import DPI, mark_simulated, own_style
 
 #: What stands in a table for a rate that would rest on a handful of rows.
 TOO_FEW = "too few rows"
@@ -47,12 +47,17 @@ def with_interval(value: float | None, interval: Sequence[float] | None) -> str:
     return f"{cell(value)} ({interval[0]:.3f} to {interval[-1]:.3f})"
 
 
+@own_style()
 def _embedded(figure: Figure, pdf: Path, simulated: bool) -> str:
+    """Save the figure as a PDF, and return it as a PNG in base 64."""
     if simulated:
         mark_simulated(figure)
+    # Saving a figure that has a layout engine draws it twice. So the layout is made once, and then fixed.
+    if engine := figure.get_layout_engine():
+        engine.execute(figure)
+    figure.set_layout_engine(None)
     png = io.BytesIO()
     figure.savefig(png, format="png", dpi=DPI)
-    figure.set_layout_engine("none")  # the layout is the slow part, and it is done
     figure.savefig(pdf, dpi=200)
     return base64.b64encode(png.getvalue()).decode()
 

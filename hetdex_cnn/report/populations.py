@@ -73,7 +73,7 @@ def over_the_sky(rows: int, height: float) -> tuple[Figure, Sequence[Any]]:
     finish(axes[-1], "redshift", "sky (model)")
     for ax in axes:
         for dip in SKY_DIPS:
-            ax.axvspan(redshift(dip - 10), redshift(dip + 10), color="#f0f0f0", lw=0, zorder=0)
+            ax.axvspan(*redshift(dip + np.array([-10, 10])), color="#f0f0f0", lw=0, zorder=0)
     to_wave = (lambda z: LYMAN_ALPHA * (1 + z), redshift)
     axes[0].secondary_xaxis("top", functions=to_wave).set_xlabel("wavelength (Å)")
     return figure, axes[:-1]

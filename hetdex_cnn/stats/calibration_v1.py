@@ -39,7 +39,7 @@ LOGITS = np.linspace(-12, 12, 241)
 _GROUPS = 10
 _FRACTIONS = np.linspace(0.0005, 0.9995, 1000)
 #: Ranges in which a whole catalog has at least `_LEAST_IN_RANGE` of a regime's rows.
-_RANGES = {
+_RANGES: dict[str, dict[str, list[tuple[float, float]]]] = {
     "low": {"sn": [(4.8, 4.9), (5.3, 5.5)]},
     "high": {"sn": [(5.5, 5.7), (9, np.inf)]},
     "both": {
@@ -193,7 +193,7 @@ class HistogramCalibration:
             raise _cannot(f"follow a release through its cuts ({', '.join(cuts)})")
         measured, rng = measurements_from(columns), np.random.default_rng(0)
         masks = {name: regimes(measured["sn"])[name] & np.isfinite(score) for name in self.by_regime}
-        covered = sum(np.count_nonzero(rows) for rows in masks.values())
+        covered = sum(int(rows.sum()) for rows in masks.values())
         origin = PINNED if shares else FITTED if covered >= FEWEST_TO_FIT else TOO_FEW
         probability, counts = np.full(len(score), np.nan, np.float32), {}
         for name, rows in masks.items():
@@ -224,7 +224,7 @@ class HistogramCalibration:
                     ]
             return draws
 
-        notes = uncovered_notes(np.count_nonzero(np.isfinite(score)) - covered)
+        notes = uncovered_notes(int(np.isfinite(score).sum()) - covered)
         notes += [too_few_note(covered)] if origin == TOO_FEW and covered else []
         record = {"made_of": self.made_of, "kind": self.kind, "shares": origin, "measurements": []}
         return Estimate.described(probability, redraw, record, notes)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -70,7 +70,7 @@ def estimate(
     cuts: Sequence[str],
 ) -> Estimate:
     """See `Calibration.estimate`. ``measured`` holds `measurements.MEASUREMENTS`."""
-    record = {
+    record: dict[str, Any] = {
         "calibration": calibration.sha256[:16],
         "made_of": calibration.made_of,
         "kind": calibration.kind,
@@ -82,7 +82,7 @@ def estimate(
         sample = sample.subset(sample.cuts[name])
 
     catalog = _Catalog(score, measured, np.flatnonzero(np.isfinite(score) & _covered(sample, measured)))
-    notes = uncovered_notes(np.count_nonzero(np.isfinite(score)) - len(catalog.rows))
+    notes = uncovered_notes(int(np.isfinite(score).sum()) - len(catalog.rows))
     if not len(catalog.rows):
         return Estimate.empty(len(score), record, notes)
     curve, shift, origin = _shares(sample, catalog, pin)

@@ -32,7 +32,9 @@ _SCALES = {
 def measurements_from(columns: Mapping[str, Array]) -> dict[str, Array]:
     """Those of `MEASUREMENTS` that catalog columns give, as float32 with NaN where unknown."""
     values = {name: np.asarray(columns[name], np.float32) for name in COLUMNS if name in columns}
-    measured = {name: _positive(values[name]) for name in ("sn", "wave", "linewidth") if name in values}
+    measured: dict[str, Array] = {
+        name: _positive(values[name]) for name in ("sn", "wave", "linewidth") if name in values
+    }
     if "continuum" in values and "continuum_err" in values:
         measured["continuum_sn"] = values["continuum"] / _positive(values["continuum_err"])
     return measured

@@ -119,5 +119,5 @@ def _maximise(curve: Curve, baseline: Baseline, matrix: Array, freedom: float) -
         moved += share * change
         if steps.converged:
             break
-    own = root(trust @ information @ trust.T + np.diag(precision))
+    own = root(trust @ information @ trust.T + np.diag(fit.precision))
     return shift, fit.covariance @ np.hstack([trust @ inherited, own])

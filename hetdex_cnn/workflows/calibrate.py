@@ -134,8 +134,9 @@ def calibrate(
         labels, soft=True, real_classes=real_classes, false_classes=false_classes
     ).for_calibration()
     if scores is None:
-        how = {"catalog": catalog, "every_seed": False, "device": device, "jobs": jobs, "progress": progress}
-        scored = score_pixels(source, fair, chosen, [model], **how)
+        scored = score_pixels(
+            source, fair, chosen, [model], catalog, RunOptions(device, jobs, None, progress), every_seed=False
+        )
     else:
         scored = take_scores(source, fair, chosen, scores, model, catalog)
     for note in scored.notes:

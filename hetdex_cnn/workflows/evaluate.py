@@ -25,6 +25,7 @@ from hetdex_cnn.provenance import model_facts, provenance
 from hetdex_cnn.report.evaluation import OPTIONAL_FIGURES, Evidence, pick_examples, write_evaluation_report
 from hetdex_cnn.scores.extra_columns import Uncertainty
 from hetdex_cnn.scores.probability import calibration_for
+from hetdex_cnn.scores.run import RunOptions
 from hetdex_cnn.scores.tables import read_scores
 from hetdex_cnn.stats import comparison
 from hetdex_cnn.stats.metrics import intervals, recovery, reliability, sampling_intervals, table6
@@ -116,8 +117,9 @@ def evaluate(
     _check_options(source, scores, len(names), threshold, extras)
     given = read_labels(labels, real_classes=real_classes, false_classes=false_classes)
     if scores is None:
-        how = {"catalog": catalog, "every_seed": True, "device": device, "jobs": jobs, "progress": progress}
-        scored = score_pixels(source, given, chosen, names, **how)
+        scored = score_pixels(
+            source, given, chosen, names, catalog, RunOptions(device, jobs, None, progress), every_seed=True
+        )
     else:
         scored = take_scores(source, given, chosen, scores, names[0], catalog)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array, Input, Progress, TableLike
+from hetdex_cnn.aliases import Array, Input, TableLike
 from hetdex_cnn.column_names import SCORE
 from hetdex_cnn.cutouts.batch import Cutouts
 from hetdex_cnn.cutouts.inputs import select
@@ -24,6 +24,7 @@ from hetdex_cnn.model.folder import other_seeds, trained_on
 from hetdex_cnn.model.locate import load_model, model_behind
 from hetdex_cnn.provenance import model_facts
 from hetdex_cnn.release.selection import CUT_COLUMNS
+from hetdex_cnn.scores.run import RunOptions
 from hetdex_cnn.scores.tables import read_scores
 from hetdex_cnn.simulation_mark import require_same_sky
 from hetdex_cnn.stats.comparison import FOREST_COLUMNS
@@ -125,20 +126,18 @@ def score_pixels(
     labels: Labels,
     selection: Selection,
     names: Sequence[ModelLike | None],
-    *,
     catalog: TableLike | None,
+    how: RunOptions,
+    *,
     every_seed: bool,
-    device: str | None,
-    jobs: int | None,
-    progress: Progress,
 ) -> Scored:
     """Score the labelled rows with each model and, if asked, with the other seeds of its training."""
     with labelled_candidates(source, labels, selection) as targets:
-        models = [load_model(name, device=device, simulated=targets.simulated) for name in names]
+        models = [load_model(name, device=how.device, simulated=targets.simulated) for name in names]
         request = max((model.request for model in models), key=lambda request: request.needs_fibers)
         catalogs = _catalogs(targets, catalog)
         columns = _columns(targets, labels, catalogs)
-        sample = load_sample(targets, labels, request, jobs, progress)
+        sample = load_sample(targets, labels, request, how.jobs, how.progress)
     usable = match(sample.cutouts.detectid, targets.detectid)
     held_out, split_known, notes = _not_trained_on(models, sample.cutouts)
     notes += [Note(f"{n:,} labelled rows are left out: {cause}") for cause, n in sample.dropped.items()]
@@ -147,7 +146,7 @@ def score_pixels(
         is_namesake = [other.name for other in models].count(model.name) > 1
         seeds = [model, *other_seeds(model)] if every_seed else [model]
         name = f"{model.name} ({number})" if is_namesake else model.name
-        scores[name] = np.array([seed.predict(cutouts, jobs)[0] for seed in seeds])
+        scores[name] = np.array([seed.predict(cutouts, how.jobs)[0] for seed in seeds])
     scorable = np.all([np.isfinite(values[0]) for values in scores.values()], axis=0)
     held_out[held_out] = scorable
     return Scored(
@@ -185,9 +184,8 @@ def take_scores(
     table = next((table for table in read_scores(scores) if SCORE in table.columns), None)
     if table is None:
         raise InputError("`scores=` names no table with a CNN score.")
-    wanted = (
-        labels.detectid if selection.detectid is None else np.intersect1d(labels.detectid, selection.ids())
-    )
+    listed = selection.ids()
+    wanted = labels.detectid if listed is None else np.intersect1d(labels.detectid, listed)
     require_some(match(wanted, table.detectid) >= 0, wanted, "the score tables")
     listing = _own_table(scores, labels) if source is None else source
     with select(listing, dataclasses.replace(selection, detectid=wanted)) as targets:
