@@ -7,6 +7,7 @@ so that its calibration and its survey share no shot, and thins the survey's cla
 import itertools
 import logging
 import time
+from unittest import mock
 
 import numpy as np
 from astropy.table import Table, join, vstack
@@ -16,13 +17,13 @@ from benchmarks import inputs
 from benchmarks.harness import WORK, table
 from hetdex_cnn.release.assembly import assemble
 from hetdex_cnn.release.passing import Criteria
-from hetdex_cnn.stats.calibration import calibration_of
+from hetdex_cnn.stats.calibration import _fitted_curve, calibration_of
 from hetdex_cnn.stats.measurements import COLUMNS
 from hetdex_cnn.stats.weights import best_cut, effective_density
 from hetdex_cnn.survey.catalog import read_catalog
 
 MODELS = ("synthetic", "synthetic-fibers")
-SEEDS, ROWS_A_SEED = (5001, 5002, 5003, 5004), 30_000
+SEEDS, ROWS_A_SEED = (5001, 5002, 5003), 30_000
 SURVEY, CALIBRATION, GOAL = 20_000, 10_000, 0.9
 #: The bundled calibrations, and those made here, have half their rows real.
 REAL_SHARES = (0.3, 0.7)
@@ -142,14 +143,16 @@ def _trials(
     everything, label, trials, *, model=MODELS[0], size=CALIBRATION, without=(), cut_on="p_cnn", **mix
 ):
     """One line of the table of purity goals: each trial has a calibration and a survey of its own."""
-    delivered, held, widths, sizes = [], 0, [], []
+    delivered, held, sizes = [], 0, []
+    widths = {share: [] for share in REAL_SHARES}
     for trial in range(trials):
         rng = np.random.default_rng([trial, *label.encode()])
         labelled, others = deal(everything, size, rng)
         sample = as_catalog(labelled, model, without)
-        calibration = hetdex_cnn.calibrate(
-            sample, sample, WORK / "calibration", scores=sample, overwrite=True
-        )
+        with mock.patch("hetdex_cnn.workflows.calibrate.save"):  # the figure would take longest
+            calibration = hetdex_cnn.calibrate(
+                sample, sample, WORK / "calibration", scores=sample, overwrite=True
+            )
         rows = survey(others, REAL_SHARES[trial % 2], rng, **mix)
         sizes.append(len(rows))
         made = release(rows, model, calibration, purity=GOAL, cut_on=cut_on)
@@ -157,34 +160,30 @@ def _trials(
             low, high = made.summary["purity"]["expected"][0]["purity_interval"]
             delivered.append(true_purity(made))
             held += low <= delivered[-1] <= high
-            widths.append(100 * (high - low))
-    figures = [f"{np.mean(delivered):.1%}", held, f"{np.mean(widths):.1f}"] if delivered else [None] * 3
-    return [label, trials, int(round(np.mean(sizes), -2)), trials - len(delivered), *figures]
+            widths[REAL_SHARES[trial % 2]].append(100 * (high - low))
+    by_share = [f"{np.mean(values):.1f}" if values else None for values in widths.values()]
+    purity = f"{np.mean(delivered):.1%}" if delivered else None
+    return [label, int(round(np.mean(sizes), -3)), trials, trials - len(delivered), held, purity, *by_share]
 
 
 def _goals(everything):
     cuts = ("source_type", "selected_det", "flag_best", "agn_flag", "z_hetdex")
-    lines = [
-        _trials(everything, "`synthetic`", 40),
-        _trials(everything, "`synthetic-fibers`", 40, model=MODELS[1]),
-        _trials(everything, "cut on `cnn_prob`", 20, cut_on="cnn_prob"),
-        _trials(everything, "3,000 labels", 20, size=3000),
-        _trials(everything, "cuts unknown to the calibration", 20, without=cuts),
-        _trials(everything, "artifacts 5% of the false", 10, artifact_share=0.05),
-        _trials(everything, "artifacts 50% of the false", 10, artifact_share=0.5),
-        _trials(everything, "artifacts 90% of the false", 10, artifact_share=0.9),
-        _trials(everything, "each family up to 3 times rarer or commoner", 10, tilt=np.log(3)),
-    ]
-    header = [
-        "Case",
-        "Surveys",
-        "Rows in each",
-        "Refused",
-        "True purity",
-        "Interval holds it",
-        "Width, points",
-    ]
-    table("purity", header, lines)
+    cases = {
+        "`synthetic`": (40, {}),
+        "`synthetic-fibers`": (40, {"model": MODELS[1]}),
+        "cut on `cnn_prob`": (10, {"cut_on": "cnn_prob"}),
+        "3,000 labels": (10, {"size": 3000}),
+        "cuts unknown to the calibration": (10, {"without": cuts}),
+        "artifacts 5%": (6, {"artifact_share": 0.05}),
+        "artifacts 50%": (6, {"artifact_share": 0.5}),
+        "each kind of artifact up to 3 times more or less": (10, {"tilt": np.log(3)}),
+        "no `family`": (10, {"without": ["family"]}),
+        "no `family`, artifacts 5%": (6, {"without": ["family"], "artifact_share": 0.05}),
+        "no `family`, artifacts 50%": (6, {"without": ["family"], "artifact_share": 0.5}),
+    }
+    lines = [_trials(everything, label, trials, **settings) for label, (trials, settings) in cases.items()]
+    header = ["Case", "Rows", "Surveys", "Goal out of reach", "Interval holds", "True purity"]
+    table("purity", [*header, "Width at 30%, points", "At 70%"], lines)
 
 
 def _redshifts(everything):
@@ -250,6 +249,7 @@ def _speed(everything):
     for size in (1, 20_000, 1_400_000, 14_000_000):
         at = np.random.default_rng(size).integers(len(everything), size=size)
         score, *columns = (np.asarray(everything[name], np.float32)[at] for name in (MODELS[0], *COLUMNS))
+        _fitted_curve.cache_clear()
         start = time.perf_counter()
         calibration.estimate(score, dict(zip(COLUMNS, columns, strict=True)))
         lines.append([size, time.perf_counter() - start])

@@ -59,6 +59,13 @@ class Probabilities:
             notes.append(
                 Note.warning(f"with this calibration the goal is one of {self.measures}, not of real lines")
             )
+        if self.key == "purity" and len(self.estimate.record["classes"]) == 2:
+            notes.append(
+                Note(
+                    "the calibration has one false class, so the intervals assume its mix of noise peaks "
+                    "and artifacts. Labels with a column family let that mix be fitted"
+                )
+            )
         if criteria.further_limits:
             names = " and ".join(criteria.further_limits)
             notes.append(

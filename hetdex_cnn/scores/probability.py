@@ -143,8 +143,18 @@ def labelled_calibration(
     """The calibration from some ``rows`` of the labels, with the scores and columns of the same rows."""
     label = labels.label[rows]
     usable = np.where(labels.may_calibrate[rows], score, np.nan)
+    is_noise = None
+    if labels.table.find("family"):
+        is_noise = labels.table.text("family", lower=True)[labels.row[rows]] == b"noise"
     calibration = Calibration.from_labels(
-        usable, label, columns, made_of="", kind=labels.kind, simulated=simulated, cuts=cuts
+        usable,
+        label,
+        columns,
+        made_of="",
+        kind=labels.kind,
+        simulated=simulated,
+        cuts=cuts,
+        is_noise=is_noise,
     )
     made_of = f"{len(calibration.score):,} {'simulated ' if simulated else ''}rows with {labels.meaning}"
     return dataclasses.replace(calibration, made_of=made_of)

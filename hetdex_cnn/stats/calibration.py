@@ -21,7 +21,7 @@ import numpy as np
 
 from hetdex_cnn.aliases import Array
 from hetdex_cnn.errors import InputError, ModelError
-from hetdex_cnn.stats.curves import fit_curve
+from hetdex_cnn.stats.curves import Curve, fit_curve
 from hetdex_cnn.stats.estimate import FEWEST_TO_FIT, OWN_SHARES, Estimate, Pin
 from hetdex_cnn.stats.estimation import estimate
 from hetdex_cnn.stats.measurements import measurements_from, well_known
@@ -43,6 +43,7 @@ KINDS = {
     "rules": ("labelled real", "agreement with the labels"),
     "team": ("called real by the team", "agreement with the team"),
 }
+_FEWEST_IN_A_PART = 100
 #: More rows than this would only slow the fits, so a random part is kept.
 _MOST_ROWS = 200_000
 
@@ -79,12 +80,21 @@ class Calibration:
         kind: str = "truth",
         simulated: bool = False,
         cuts: Mapping[str, Array] | None = None,
+        is_noise: Array | None = None,
     ) -> Calibration:
-        """Two classes, from labels between 0 (false) and 1 (real), and `measurements.COLUMNS`."""
-        membership = np.array([label, 1 - label], np.float32)
-        measured, classes = measurements_from(columns), ("real", "false")
+        """From labels between 0 (false) and 1 (real), and `measurements.COLUMNS`.
+
+        ``is_noise`` marks the false rows that are noise peaks. If there are enough of them and of the others,
+        the artifacts, these become two classes, so that a catalog may have another mix of the two.
+        """
+        classes = {"real": label, "false": 1 - label}
+        if is_noise is not None:
+            parts = {"noise": (1 - label) * is_noise, "artifact": (1 - label) * ~is_noise}
+            if min(part[np.isfinite(score)].sum() for part in parts.values()) >= _FEWEST_IN_A_PART:
+                classes = {"real": label, **parts}
+        membership, measured = np.array(list(classes.values()), np.float32), measurements_from(columns)
         return cls(
-            score, membership, measured, classes, kind, made_of, simulated, dict(cuts or {})
+            score, membership, measured, tuple(classes), kind, made_of, simulated, dict(cuts or {})
         )._checked()
 
     @classmethod
@@ -148,9 +158,13 @@ class Calibration:
         }
         return [name for name, count in fewest.items() if count >= FEWEST]
 
+    def curve(self, names: Sequence[str]) -> Curve:
+        """The odds of the classes, given the score and the named measurements."""
+        return _fitted_curve(self, tuple(names))
+
     def own_probabilities(self) -> Array:
         """The probabilities of the sample's own rows, at its own shares."""
-        return 1 - fit_curve(self.score, self.measured, self.membership).chance.sum(axis=0)
+        return 1 - self.curve(list(self.measured)).chance.sum(axis=0)
 
     def require_usable(self, shares: Pin | None) -> None:
         """Refuse a pin that this calibration cannot take."""
@@ -185,6 +199,13 @@ class Calibration:
     def sha256(self) -> str:
         """The SHA-256 of the sample's numbers."""
         return hashlib.sha256(b"".join(values.tobytes() for values in self._arrays().values())).hexdigest()
+
+    def __hash__(self) -> int:
+        return hash(self.sha256)
+
+    def __eq__(self, other: object) -> bool:
+        """Calibrations with the same numbers give the same curves."""
+        return isinstance(other, Calibration) and other.sha256 == self.sha256
 
     def save(self, folder: Path) -> dict[str, Any]:
         """Write the sample into a model's folder, and return the description that its card must hold."""
@@ -230,6 +251,12 @@ class Calibration:
         return calibration
 
 
+@functools.lru_cache(maxsize=2)
+def _fitted_curve(sample: Calibration, names: tuple[str, ...]) -> Curve:
+    """A script that asks for probabilities in a loop fits the curve only once."""
+    return fit_curve(sample.score, {name: sample.measured[name] for name in names}, sample.membership)
+
+
 def calibration_of(model: Model) -> Calibration | HistogramCalibration:
     """A model's calibration, in whichever version it was stored."""
     description = model.card.get("calibration")
@@ -244,9 +271,3 @@ def calibration_of(model: Model) -> Calibration | HistogramCalibration:
     from hetdex_cnn.stats.calibration_v1 import HistogramCalibration
 
     return HistogramCalibration.from_card(model.card)
-
-
-def reliability(*arguments: Any) -> Any:  # TRANSITIONAL
-    from hetdex_cnn.stats import metrics
-
-    return metrics.reliability(*arguments)

@@ -226,5 +226,11 @@ class HistogramCalibration:
 
         notes = uncovered_notes(int(np.isfinite(score).sum()) - covered)
         notes += [too_few_note(covered)] if origin == TOO_FEW and covered else []
-        record = {"made_of": self.made_of, "kind": self.kind, "shares": origin, "measurements": []}
+        record = {
+            "made_of": self.made_of,
+            "kind": self.kind,
+            "shares": origin,
+            "classes": ["real", "false"],
+            "measurements": [],
+        }
         return Estimate.described(probability, redraw, record, notes)

@@ -10,7 +10,8 @@ Errors that are correlated use the same numbers in their first columns.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,7 +24,7 @@ from hetdex_cnn.stats.logistic import Prior, chances, fit_logistic, response, ro
 _CORRECTION = 0.25
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Curve:
     """The odds given the score and all the measurements, with the sample's rows and their chances."""
 
@@ -58,7 +59,8 @@ def fit_curve(score: Array, measured: Mapping[str, Array], membership: Array) ->
     return Curve(design, fit.coefficients, root(fit.covariance), points, matrix, chance)
 
 
-def fit_baseline(curve: Curve, given: Collection[str]) -> Baseline:
+@functools.lru_cache(maxsize=2)
+def fit_baseline(curve: Curve, given: tuple[str, ...]) -> Baseline:
     """The mean of the curve's chances at each value of the ``given`` measurements.
 
     Fitting it to those chances, not to the labels, keeps the two consistent and leaves the labels' noise out.

@@ -11,7 +11,7 @@ import numpy as np
 from hetdex_cnn.aliases import Array
 from hetdex_cnn.errors import InputError
 from hetdex_cnn.stats import shares
-from hetdex_cnn.stats.curves import Curve, fit_curve, log_odds
+from hetdex_cnn.stats.curves import Curve, log_odds
 from hetdex_cnn.stats.design import Points, look_up
 from hetdex_cnn.stats.estimate import (
     DRAWS,
@@ -97,10 +97,11 @@ def estimate(
     typical_row = curve.design.matrix(catalog.place(curve, thinned(catalog.rows, 2000))).mean(axis=0)
     record |= {
         "shares": origin,
+        "classes": list(sample.classes),
         "measurements": list(curve.design.typical),
         "given": shift.given,
         "cuts": known_cuts,
-        "misfit": round(shift.misfit, 4),
+        "doubt": round(shift.doubt, 4),
         "shift_error": (draws @ typical_row).std(axis=1).round(4).tolist(),
         "shift": shift.coefficients.tolist(),
     }
@@ -126,10 +127,6 @@ def _covered(sample: Calibration, measured: Mapping[str, Array]) -> Array:
     return covered
 
 
-def _curve(sample: Calibration, names: Sequence[str]) -> Curve:
-    return fit_curve(sample.score, {name: sample.measured[name] for name in names}, sample.membership)
-
-
 def _shares(sample: Calibration, catalog: _Catalog, pin: Pin | None) -> tuple[Curve, shares.Shift, str]:
     """The curve for the catalog's measurements, the shift, and where the shift comes from."""
     known = well_known(catalog.measured, catalog.rows)
@@ -137,7 +134,7 @@ def _shares(sample: Calibration, catalog: _Catalog, pin: Pin | None) -> tuple[Cu
     if pin is not None:
         return *_pinned(sample, pin, names), PINNED
     if len(catalog.rows) >= FEWEST_TO_TEST:
-        curve = _curve(sample, names)
+        curve = sample.curve(names)
         freedom = shares.TEMPLATE_FREEDOM if sample.kind == "templates" else shares.LABELLED_FREEDOM
         shift = shares.fit_shift(curve, catalog.place(curve, catalog.representative()), freedom)
         if len(catalog.rows) >= FEWEST_TO_FIT:
@@ -155,16 +152,17 @@ def _pinned(sample: Calibration, pin: Pin, names: list[str]) -> tuple[Curve, sha
             raise InputError(
                 f"The fit whose shares are taken used {', '.join(lacking)}, which these rows lack."
             )
-        curve = _curve(sample, pin["measurements"])
+        curve = sample.curve(pin["measurements"])
         return curve, shares.fixed_shift(
             curve, pin["given"], np.array(pin["shift"]), np.array(pin["shift_error"])
         )
-    curve = _curve(sample, names)
+    curve = sample.curve(names)
+    unshifted = np.zeros((len(curve.coefficients), 1))
     if isinstance(pin, str):
         # Nothing is known of this catalog's shares, which may be far from the sample's.
-        return curve, shares.fixed_shift(curve, [], np.zeros((1, 1)), shares.CONSTANT_WIDTH / 2)
+        return curve, shares.fixed_shift(curve, [], unshifted, shares.CONSTANT_WIDTH / 2)
     own = sample.membership[0].mean(dtype=float)
-    return curve, shares.fixed_shift(curve, [], np.log([[(1 - pin) / pin * own / (1 - own)]]), 0)
+    return curve, shares.fixed_shift(curve, [], unshifted + np.log((1 - pin) / pin * own / (1 - own)), 0)
 
 
 def _shifted(curve: Curve, shift: shares.Shift, doubt: float) -> tuple[Array, Array]:
@@ -190,11 +188,11 @@ def _probability(curve: Curve, coefficients: Array, catalog: _Catalog) -> Array:
 
 def _doubts(shift: shares.Shift, unknown_cuts: list[str]) -> list[Note]:
     notes = []
-    if shift.misfit:
+    if shift.doubt:
         notes.append(
             Note.warning(
-                f"the calibration's classes misplace {shift.misfit:.1%} of these rows, as another mix of "
-                "artifacts would, so the errors are widened"
+                "these rows differ a little from any mixture of the calibration's classes, as with other "
+                "artifacts, so the errors are widened"
             )
         )
     if unknown_cuts:

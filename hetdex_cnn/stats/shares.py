@@ -23,8 +23,7 @@ CONSTANT_WIDTH = 1.5
 #: The expected size of its other coefficients, as a share of the calibration's own. A labelled sample
 #: shows how the shares run with the measurements; templates, whose numbers are arbitrary, do not.
 LABELLED_FREEDOM, TEMPLATE_FREEDOM = 0.1, 1.0
-#: The error in log odds for each unit of misfit. Other mixes of artifacts than the calibration's show as
-#: a misfit; in simulations, this covers the bias that they bring.
+#: The error in log odds for each unit of misfit. Artifacts unlike the calibration's show as a misfit.
 _ERROR_PER_MISFIT = 4
 _CONTINUUM = "continuum_sn"
 
@@ -36,13 +35,8 @@ class Shift(NamedTuple):
     coefficients: Array
     #: As in `curves`: its first columns go with the curve's own error.
     error: Array
-    #: The share of the rows that the mixture misplaces, where that is more than chance.
-    misfit: float = 0.0
-
-    @property
-    def doubt(self) -> float:
-        """The further error, in every row's log odds, that the misfit stands for."""
-        return _ERROR_PER_MISFIT * self.misfit
+    #: A further error in every row's log odds, for rows that the mixture does not quite fit.
+    doubt: float = 0.0
 
 
 def fixed_shift(curve: Curve, given: list[str], coefficients: Array, constant_error: Array | float) -> Shift:
@@ -77,12 +71,12 @@ def fit_shift(curve: Curve, points: Points, freedom: float) -> Shift:
         )
     if scores.misfit > MOST_MISFIT:
         raise NoMixtureError(f"{scores.misfit:.0%} of them lie elsewhere, where {MOST_MISFIT:.0%} may")
-    return Shift(given, coefficients, error, max(misfit, scores.misfit))
+    return Shift(given, coefficients, error, _ERROR_PER_MISFIT * max(misfit, scores.misfit))
 
 
 def _fit_given(curve: Curve, given: list[str], matrix: Array, freedom: float) -> tuple[Array, Array, Array]:
     """A shift's coefficients and error, and the weights that make the sample like the catalog."""
-    baseline = fit_baseline(curve, given)
+    baseline = fit_baseline(curve, tuple(given))
     coefficients, error = _maximise(curve, baseline, matrix, freedom)
     return coefficients, error, mixture.matching_weights(curve, baseline, coefficients, matrix)
 
