@@ -15,6 +15,8 @@ from hetdex_cnn.stats.curves import Baseline, Curve, log_odds
 from hetdex_cnn.stats.logistic import reference_chance
 
 _BINS = 8
+#: Where the sample has almost none of a class, its few rows must not stand for any number.
+_MOST_EXCESS = 50
 #: The 99.9th percentile of chi-square for the 7 degrees of freedom of those bins.
 _CHANCE_LIMIT = 24.3
 #: A catalog has been cut if it stops short of this share of the rows expected, and of this many.
@@ -40,6 +42,7 @@ def matching_weights(curve: Curve, baseline: Baseline, shift: Array, matrix: Arr
     # How much more common each class is in the catalog than in the sample, at each of the catalog's rows.
     excess = np.exp(np.vstack([np.zeros(len(catalog)), moved]).clip(max=20))
     excess *= reference_chance(before + moved) / reference_chance(before)
+    excess = np.minimum(excess, _MOST_EXCESS)
     gram = sample.T @ sample + np.diag(curve.design.prior.width[baseline.columns] ** -2.0)
     by_class = log_odds(np.linalg.solve(gram, (excess.astype(np.float32) @ catalog).T).T, sample)
     weights = np.sum(by_class * np.vstack([1 - curve.chance.sum(axis=0), curve.chance]), axis=0, dtype=float)

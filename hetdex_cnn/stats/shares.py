@@ -20,9 +20,10 @@ from hetdex_cnn.stats.logistic import MOST_STEPS, Prior, Steps, chances, posteri
 
 #: The expected size of a shift's constant, in log odds.
 CONSTANT_WIDTH = 1.5
-#: The expected size of its other coefficients, as a share of the calibration's own. A labelled sample
-#: shows how the shares run with the measurements; templates, whose numbers are arbitrary, do not.
-LABELLED_FREEDOM, TEMPLATE_FREEDOM = 0.1, 1.0
+#: The expected size of its other coefficients, as a share of the calibration's own. A labelled sample shows
+#: how the shares run with the measurements, and templates show it roughly. With much more freedom, classes
+#: that score alike trade places.
+LABELLED_FREEDOM, TEMPLATE_FREEDOM = 0.1, 0.2
 #: The error in log odds for each unit of misfit. Artifacts unlike the calibration's show as a misfit.
 _ERROR_PER_MISFIT = 4
 _CONTINUUM = "continuum_sn"
