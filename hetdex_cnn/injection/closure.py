@@ -80,10 +80,11 @@ def _scaled(wave: Array) -> Array:
     return (np.clip(wave, 3500, 5500) - 4500) / 1000
 
 
-def closure_test(file: DetectionFile, paths: dict[int, str], runner: ShotRunner) -> Closure:
+def closure_test(file: DetectionFile, paths: dict[int, str], runner: ShotRunner) -> Closure | None:
     """Test a release in some of the shots whose files are ``paths``. Raises `InputError` if it fails.
 
-    The sample does not depend on a run's seed, so every run on these shots has the same scale.
+    The result is None if no shot that was tried can be used. The sample does not depend on a run's seed, so
+    every run on these shots has the same scale.
     """
     rng = np.random.default_rng(0)
     waiting = rng.permutation(sorted(paths)).tolist()
@@ -97,8 +98,7 @@ def closure_test(file: DetectionFile, paths: dict[int, str], runner: ShotRunner)
         if sum(len(part["wave"]) for part in compared) >= ROWS / 2:
             break
     if not compared:
-        reason = next(runner.unusable[path] for path in paths.values() if path in runner.unusable)
-        raise InputError(f"None of the shots of {file.path} that were tried can be used. {reason}")
+        return None
     return _judge(file, {name: np.concatenate([part[name] for part in compared]) for name in compared[0]})
 
 

@@ -11,6 +11,7 @@ from hetdex_cnn.errors import InputError
 from hetdex_cnn.injection.sites import Alteration, Sites
 from hetdex_cnn.instrument.detector import TRACE_OFFSET, bin_columns, count_errors, fiber_profile, resample
 from hetdex_cnn.instrument.extraction import BIN, Patches
+from hetdex_cnn.survey.constants import SPECTRUM_WAVE
 from hetdex_cnn.survey.fibers import ShotFibers
 
 #: A stamp is a fibre's window of a cutout, and wider, so that the cutout can follow the fitted wavelength.
@@ -39,49 +40,28 @@ class Footprint:
     @classmethod
     def read(cls, file: ShotFibers, sites: Sites, raw: Patches) -> Footprint:
         lit = sites.nearest(LIT_FIBERS)
-        distinct, which = np.unique(lit.fiber, return_inverse=True)
-        which = which.reshape(lit.fiber.shape)
-        columns = bin_columns(file.whole("wavelength", distinct))
-        bin_column = np.lib.stride_tricks.sliding_window_view(columns, raw.wave.shape[1], axis=1)[
-            which, sites.bins[:, :1]
-        ]
-        site_bin = (sites.wave - raw.wave[:, 0]) / BIN
-        column = resample(
-            np.nan_to_num(bin_column), np.broadcast_to(site_bin[:, None, None], (*which.shape, 1))
-        )[..., 0]
+        column, bin_column = _columns(file, lit)
         first = np.rint(column).astype(np.intp) - STAMP_COLUMNS // 2
         wavelength, trace, response, counts, sky = (
             _stamp_columns(file, name, lit.fiber, first)
             for name in ("wavelength", "trace", "fiber_to_fiber", "sky_subtracted", "sky_spectrum")
         )
-        present = np.isfinite(lit.offset[..., 0])
-        response *= (response > 0.1) & (counts != 0) & present[..., None]
+        is_fiber = np.isfinite(lit.offset[..., 0])
+        response *= (response > 0.1) & (counts != 0) & is_fiber[..., None]
         bin_column = bin_column - first[..., None].astype(np.float32)
         bin_column[~((bin_column >= 0) & (bin_column <= STAMP_COLUMNS - 1))] = np.nan
 
-        names, exposure = (file.index[name][lit.fiber] for name in ("multiframe", "expnum"))
-        frame = 16 * np.unique(names, return_inverse=True)[1].reshape(names.shape) + exposure
-        same_frame = (frame[:, :, None] == frame[:, None]) & present[:, None]
-        near = np.abs(raw.wave - sites.wave[:, None])[:, None] < _CALIBRATION_REACH
-        calfib = raw.flux[:, : which.shape[1]] * near
+        same_frame = _same_frame(file, lit.fiber) & is_fiber[:, None]
+        is_near = np.abs(raw.wave - sites.wave[:, None])[:, None] < _CALIBRATION_REACH
+        calfib = raw.flux[:, :LIT_FIBERS] * is_near
         gain = _regress(_in_bins(counts, response, bin_column), calfib, same_frame)
-        if calfib.any() and not gain.any():
+        if calfib.any() and not (gain.any() and sky.any()):
             raise InputError(
-                f"{file.path}: sky_subtracted, fiber_to_fiber or wavelength is zero or does not match "
-                "calfib, so fluxes cannot be turned into electrons."
+                f"{file.path}: sky_subtracted, sky_spectrum, fiber_to_fiber or wavelength is zero or does "
+                "not match calfib, so a planted line cannot be turned into electrons."
             )
-        return cls(
-            raw,
-            same_frame,
-            column,
-            trace[..., STAMP_COLUMNS // 2],
-            wavelength,
-            response,
-            counts,
-            sky,
-            bin_column,
-            gain,
-        )
+        trace = trace[..., STAMP_COLUMNS // 2]
+        return cls(raw, same_frame, column, trace, wavelength, response, counts, sky, bin_column, gain)
 
     @property
     def profiles(self) -> Array:
@@ -157,6 +137,27 @@ def _windows(stamps: Array, down: Array, right: Array, height: int, width: int) 
         np.clip(right + columns, 0, windows.shape[2] - 1),
     )
     return windows[np.arange(len(stamps)), *corner]
+
+
+def _columns(file: ShotFibers, sites: Sites) -> tuple[Array, Array]:
+    """In each fibre, the fractional detector columns of the site's wavelength (n, k) and bins (n, k, b)."""
+    distinct, which = np.unique(sites.fiber, return_inverse=True)
+    of_every_bin = bin_columns(file.whole("wavelength", distinct))
+    bins = sites.bins
+    stretches = np.lib.stride_tricks.sliding_window_view(of_every_bin, bins.shape[1], axis=1)
+    of_bins = stretches[which.reshape(sites.fiber.shape), bins[:, :1]]
+    site_bin = (sites.wave - SPECTRUM_WAVE[bins[:, 0]]) / BIN
+    of_site = resample(
+        np.nan_to_num(of_bins), np.broadcast_to(site_bin[:, None, None], (*sites.fiber.shape, 1))
+    )
+    return of_site[..., 0], of_bins
+
+
+def _same_frame(file: ShotFibers, fiber: Array) -> Array:
+    """(n, k, k): whether two of the fibres (n, k) share an amplifier and an exposure."""
+    amplifier = np.unique(file.index["multiframe"][fiber], return_inverse=True)[1].reshape(fiber.shape)
+    exposure = file.index["expnum"][fiber]
+    return (amplifier[:, :, None] == amplifier[:, None]) & (exposure[:, :, None] == exposure[:, None])
 
 
 def _stamp_columns(file: ShotFibers, name: str, fiber: Array, first: Array) -> Array:

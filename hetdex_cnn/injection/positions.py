@@ -118,7 +118,7 @@ def measure_all(
     saved: FinishedWork | None = None,
     progress: Progress = no_progress,
 ) -> Measured:
-    """Measure ``positions`` in the archive's shots, or in those of them that are ``only``."""
+    """Measure ``positions``. Those that name no shot are looked for in every shot, or in those ``only``."""
     pairs, unplaced = _pair_with_shots(positions, archive, only)
     pieces = [
         (shotid, rows[part])
@@ -157,8 +157,6 @@ def _pair_with_shots(
     valid = np.flatnonzero(positions.outcome == Outcome.OFF_FIBERS)
     valid = valid[np.argsort(positions.dec[valid], kind="stable")]
     named, free = valid[positions.shotid[valid] > 0], valid[positions.shotid[valid] <= 0]
-    if only is not None:
-        named = named[np.isin(positions.shotid[named], only)]
     pairs = {
         int(positions.shotid[named[group[0]]]): named[group] for group in groups(positions.shotid[named])
     }

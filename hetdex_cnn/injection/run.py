@@ -5,14 +5,15 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array, Progress
+from hetdex_cnn.aliases import Array
 from hetdex_cnn.cutouts.targets import Targets
+from hetdex_cnn.errors import InputError
 from hetdex_cnn.injection import negatives
 from hetdex_cnn.injection.closure import Closure, Scale, closure_test
 from hetdex_cnn.injection.known import KnownSources
@@ -35,47 +36,63 @@ _SEED_OF = {"line": 1, "artifact": 2, "negative": 3}
 
 
 @dataclass(frozen=True)
-class _Source:
-    """A shot of the input: its release's files, and how many of the input's rows it has."""
+class InputShot:
+    """A shot of the input: how many of the input's rows it has, and its release's files and scale."""
 
     shotid: int
     path: str
     rows: int
     lines: DetectionFile
     continua: list[DetectionFile]
+    scale: Scale
+
+    def task(self, work: Callable[..., Trials], *arguments: object) -> ShotTask:
+        known = KnownSources.read(self.shotid, [self.lines], self.continua)
+        shot = Shot(self.shotid, self.path, known, self.scale)
+        inputs = (work.__name__, dataclasses.astuple(shot), arguments)
+        return ShotTask(self.path, functools.partial(work, shot, *arguments), inputs)
+
+
+def tested_shots(targets: Targets, runner: ShotRunner) -> tuple[list[InputShot], list[Closure]]:
+    """The targets' shots, and the closure test of each release. One with no usable shot is left out."""
+    shots, closures = [], []
+    for file, positions in targets.by_file:
+        folders = shot_folders(file.path, targets.places.shots)
+        rows = Counter(targets.shotid[positions].tolist())
+        paths = {shotid: str(find_shot(folders, shotid).absolute()) for shotid in sorted(rows)}
+        closure = closure_test(file, paths, runner)
+        if closure is None:
+            continue
+        closures.append(closure)
+        scale = Scale(tuple(closure["sn_scale"]), int(targets.detectid[positions[0]]))
+        continua = [
+            targets.places.stack.enter_context(DetectionFile(path)) for path in _continuum_files(file)
+        ]
+        shots += [
+            InputShot(shotid, path, rows[shotid], file, continua, scale) for shotid, path in paths.items()
+        ]
+    if not shots:
+        raise InputError(
+            f"None of the shots that were tried can be used. {next(iter(runner.unusable.values()))}"
+        )
+    return shots, closures
 
 
 class Injector:
-    """Plants trials in the shots of some targets, in proportion to their rows there.
+    """Plants trials in shots, in proportion to the input's rows there.
 
-    Making one runs the closure test of each release. ``counts`` then gathers, for each kind of trial,
-    how many were ``tried``, ``detected``, and ``reused`` from an earlier run.
+    ``counts`` gathers, for each kind of trial, how many were ``tried``, ``detected``, and ``reused`` from
+    an earlier run. ``report`` is called with the trials done so far.
     """
 
     def __init__(
-        self, targets: Targets, runner: ShotRunner, seed: int, total: int, progress: Progress
+        self, shots: list[InputShot], runner: ShotRunner, seed: int, report: Callable[[int], None]
     ) -> None:
-        self._runner, self._seed = runner, seed
-        self._total, self._progress = total, progress
+        self._shots = shots
+        self._runner = runner
+        self._seed = seed
+        self._report = report
         self.counts: dict[str, Counter[str]] = {kind: Counter() for kind in _SEED_OF}
-        self.closures: list[Closure] = []
-        self._sources: list[_Source] = []
-        self._scales: dict[DetectionFile, Scale] = {}
-        for file, positions in targets.by_file:
-            folders = shot_folders(file.path, targets.places.shots)
-            continua = [
-                targets.places.stack.enter_context(DetectionFile(path)) for path in _continuum_files(file)
-            ]
-            shotid, rows = np.unique(targets.shotid[positions], return_counts=True)
-            paths = {shot: str(find_shot(folders, shot).absolute()) for shot in shotid.tolist()}
-            self._sources += [
-                _Source(shot, paths[shot], n, file, continua)
-                for shot, n in zip(paths, rows.tolist(), strict=True)
-            ]
-            self.closures.append(closure_test(file, paths, runner))
-            self._scales[file] = Scale(
-                tuple(self.closures[-1]["sn_scale"]), int(targets.detectid[positions[0]])
-            )
 
     def lines(self, n: int) -> Iterator[Trials]:
         return self._planted("line", plant_lines, n)
@@ -88,63 +105,65 @@ class Injector:
     def _planted(
         self, kind: str, plant: Callable[[Shot, int, list[int]], Trials], n: int
     ) -> Iterator[Trials]:
-        sources = self._usable()
-        counts = _share_out(n, [source.rows for source in sources], self._rng(kind))
+        shots = self._usable()
+        counts = _share_out(n, [shot.rows for shot in shots], self._rng(kind))
         tasks = [
-            self._task(
-                source, plant, part.stop - part.start, [self._seed, _SEED_OF[kind], source.shotid, part.start]
-            )
-            for source, count in zip(sources, counts.tolist(), strict=True)
+            shot.task(plant, part.stop - part.start, [self._seed, _SEED_OF[kind], shot.shotid, part.start])
+            for shot, count in zip(shots, counts.tolist(), strict=True)
             for part in blocks(count, _TRIALS_PER_TASK)
         ]
         for trials, was_saved in self._runner.run(tasks):
             if trials is not None:
-                self._count(kind, trials["trials"], len(trials["trials"]) if was_saved else 0)
+                self._count(kind, trials["trials"], was_saved)
                 yield trials
 
     def negatives(self, n: int) -> Iterator[Trials]:
-        """``n`` negative peaks, or all that the shots hold. Each round searches more of each shot in turn."""
-        rng, sources = self._rng("negative"), self._usable()
-        order = [sources[i] for i in rng.permutation(len(sources))]
-        waiting = [(source, part) for part in range(negatives.PARTS) for source in order]
-        size, searched = _FIRST_ROUND, 0
-        while waiting and (lacking := n - self.counts["negative"]["tried"]):
-            # A round stops at the end of a part, because only then is it known which shots have another.
-            chosen = [(source, part) for source, part in waiting[:size] if part == waiting[0][1]]
-            tasks = [self._task(source, negatives.find_negatives, part) for source, part in chosen]
-            results, ifus, were_saved = [], {}, True
-            for (source, _), (peaks, was_saved) in zip(chosen, self._runner.run(tasks), strict=True):
-                ifus[source.path] = 0 if peaks is None else int(peaks.pop("ifus"))
-                results += [] if peaks is None else [peaks]
-                were_saved &= was_saved
-            waiting = [
-                (source, part)
-                for source, part in waiting[len(chosen) :]
-                if part < ifus.get(source.path, np.inf)
-            ]
+        """``n`` negative peaks, or all that the shots hold. Every shot gets a turn before any gets more."""
+        rng, shots = self._rng("negative"), self._usable()
+        shuffled = [shots[i] for i in rng.permutation(len(shots))]
+        waiting = deque((shot, 0) for shot in shuffled)
+        size = _FIRST_ROUND
+        searched = found = 0
+        while waiting and found < n:
+            parts = [waiting.popleft() for _ in range(min(size, len(waiting)))]
+            results, were_saved = self._search(parts, waiting)
             if results:
-                peaks = negatives.fair_sample(joined(results), lacking, rng)
-                self._count("negative", peaks["trials"], len(peaks["trials"]) if were_saved else 0)
+                peaks = negatives.fair_sample(joined(results), n - found, rng)
+                self._count("negative", peaks["trials"], were_saved)
+                found += len(peaks["trials"])
                 yield peaks
-            searched += len(chosen)
-            have = self.counts["negative"]["tried"]
-            size = int(np.clip(1.1 * searched * (n - have) / (have + 1), _FIRST_ROUND / 3, _LARGEST_ROUND))
+            searched += len(parts)
+            still_needed = 1.1 * searched * (n - found) / (found + 1)
+            size = int(np.clip(still_needed, _FIRST_ROUND / 3, _LARGEST_ROUND))
 
-    def _usable(self) -> list[_Source]:
-        return [source for source in self._sources if source.path not in self._runner.unusable]
+    def _search(
+        self, parts: list[tuple[InputShot, int]], waiting: deque[tuple[InputShot, int]]
+    ) -> tuple[list[Trials], bool]:
+        """The peaks in parts of shots, and whether an earlier run found them all.
+
+        A shot's first part tells how many IFUs it has. Its other parts then join those ``waiting``.
+        """
+        tasks = [shot.task(negatives.find_negatives, part) for shot, part in parts]
+        results, later, were_saved = [], [], True
+        for (shot, part), (peaks, was_saved) in zip(parts, self._runner.run(tasks), strict=True):
+            if peaks is not None:
+                n_parts = min(int(peaks.pop("ifus")), negatives.PARTS)
+                later += [(shot, other) for other in range(1, n_parts) if part == 0]
+                results.append(peaks)
+                were_saved &= was_saved
+        waiting.extend(sorted(later, key=lambda entry: entry[1]))
+        return results, were_saved
+
+    def _usable(self) -> list[InputShot]:
+        return [shot for shot in self._shots if shot.path not in self._runner.unusable]
 
     def _rng(self, kind: str) -> np.random.Generator:
         return np.random.default_rng([self._seed, _SEED_OF[kind]])
 
-    def _task(self, source: _Source, work: Callable[..., Trials], *arguments: object) -> ShotTask:
-        known = KnownSources.read(source.shotid, [source.lines], source.continua)
-        shot = Shot(source.shotid, source.path, known, self._scales[source.lines])
-        inputs = (work.__name__, dataclasses.astuple(shot), arguments)
-        return ShotTask(source.path, functools.partial(work, shot, *arguments), inputs)
-
-    def _count(self, kind: str, rows: Array, reused: int) -> None:
-        self.counts[kind].update(tried=len(rows), detected=int(rows["detected"].sum()), reused=reused)
-        self._progress(sum(count["tried"] for count in self.counts.values()), self._total)
+    def _count(self, kind: str, rows: Array, was_saved: bool) -> None:
+        detected = int(rows["detected"].sum())
+        self.counts[kind].update(tried=len(rows), detected=detected, reused=len(rows) if was_saved else 0)
+        self._report(sum(count["tried"] for count in self.counts.values()))
 
 
 def _continuum_files(file: DetectionFile) -> list[str]:
@@ -156,6 +175,8 @@ def _continuum_files(file: DetectionFile) -> list[str]:
 
 def _share_out(n: int, weights: list[int], rng: np.random.Generator) -> Array:
     """Whole numbers that add up to ``n``, and are in proportion to ``weights`` on average."""
+    if not weights:
+        return np.zeros(0, int)
     lump = int(np.clip(n // 400, 1, _LUMP))
     sizes = [part.stop - part.start for part in blocks(n, lump)]
     # Systematic sampling: evenly spaced marks along the weights, from a random start.

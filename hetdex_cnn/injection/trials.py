@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -113,12 +112,17 @@ def joined(parts: Sequence[Trials]) -> Trials:
 
 def batches(view: ShotSky, ra: Array, dec: Array, wave: Array, ifu: Array) -> Iterator[tuple[Array, Sites]]:
     """The places in batches, as their indices and their `Sites`, in an order that is cheap to read."""
-    by_ifu = groups(ifu)
-    crowded = [rows for rows in by_ifu if len(rows) >= _WORTH_HOLDING]
-    scattered = [rows for rows in by_ifu if len(rows) < _WORTH_HOLDING]
-    for rows in crowded + ([np.concatenate(scattered)] if scattered else []):
-        is_crowded = any(rows is group for group in crowded)
-        with view.file.holding(view.file.ifus[ifu[rows[0]]]) if is_crowded else nullcontext():
-            for part in blocks(len(rows), SITES_AT_ONCE):
-                some = rows[part]
-                yield some, view.sites(ra[some], dec[some], wave[some], REFINE_REACH + SEARCH_RADIUS)
+
+    def in_batches(rows: Array) -> Iterator[tuple[Array, Sites]]:
+        for part in blocks(len(rows), SITES_AT_ONCE):
+            some = rows[part]
+            yield some, view.sites(ra[some], dec[some], wave[some], REFINE_REACH + SEARCH_RADIUS)
+
+    scattered = [np.empty(0, np.intp)]
+    for rows in groups(ifu):
+        if len(rows) < _WORTH_HOLDING:
+            scattered.append(rows)
+            continue
+        with view.file.holding(view.file.ifus[ifu[rows[0]]]):
+            yield from in_batches(rows)
+    yield from in_batches(np.concatenate(scattered))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,10 +15,17 @@ from hetdex_cnn.instrument.limits import flux_limit
 from hetdex_cnn.stats.logistic import Prior, fit_logistic
 from hetdex_cnn.util.arrays import blocks
 
-#: ``brightness`` is the true flux over the local flux limit. It and the width enter by their logarithms.
-VARIABLES = ("brightness", "wave", "linewidth", "seeing")
+#: ``brightness`` is the true flux over the local flux limit. The fainter a detected line is, the
+#: more it owes to the noise and the less to its flux, so that scale flattens out below the limit.
+_SCALES: dict[str, Callable[[Any], Array]] = {
+    "brightness": lambda ratio: np.log(np.hypot(ratio, 0.6)),
+    "wave": np.asarray,
+    "linewidth": np.log,
+    "seeing": np.asarray,
+}
+VARIABLES = tuple(_SCALES)
 #: The terms of the log odds: for each, its variables with their numbers of functions, and the expected
-#: size of a coefficient. With `_functions`, they are part of the format of ``completeness.fits``.
+#: size of a coefficient. With `_SCALES` and `_functions`, they are the format of ``completeness.fits``.
 _TERMS: list[tuple[dict[str, int], float]] = [
     ({}, 5),
     ({"brightness": 6}, 3),
@@ -46,7 +53,7 @@ def _design(values: Mapping[str, Array], ranges: Mapping[str, Any]) -> Array:
     """Every term at every row. A value beyond the trials' range counts as at its end."""
     position = {}
     for name in VARIABLES:
-        scale = np.log if name in ("brightness", "linewidth") else np.asarray
+        scale = _SCALES[name]
         low, high = scale(ranges[name])
         position[name] = (scale(np.clip(values[name], *ranges[name])) - low) / max(high - low, 1e-6)
     n = len(position["wave"])

@@ -16,7 +16,7 @@ from hetdex_cnn.cutouts.targets import Targets
 from hetdex_cnn.errors import InputError, OutputError
 from hetdex_cnn.hdf5.new_file import new_hdf5
 from hetdex_cnn.injection.closure import describe
-from hetdex_cnn.injection.run import Injector, catalog_sample
+from hetdex_cnn.injection.run import Injector, catalog_sample, tested_shots
 from hetdex_cnn.injection.stored import InjectionWriter
 from hetdex_cnn.injection.tasks import ShotRunner
 from hetdex_cnn.injection.trials import REQUEST
@@ -110,10 +110,11 @@ def inject(
         _require_shots(targets)
         runner = ShotRunner(workers, saved)
         try:
-            injector = Injector(targets, runner, seed, total, progress)
+            usable, closures = tested_shots(targets, runner)
         except InputError:
             saved.discard(everything=False)
             raise
+        injector = Injector(usable, runner, seed, lambda done: progress(done, total))
         options = {
             "source": source,
             **vars(selection),
@@ -123,10 +124,10 @@ def inject(
             "seed": seed,
         }
         record = provenance(
-            options, simulated=targets.simulated, stored_as="cutouts", closure=json.dumps(injector.closures)
+            options, simulated=targets.simulated, stored_as="cutouts", closure=json.dumps(closures)
         )
         with new_file(path) as partial, new_hdf5(partial, record) as h5:
-            writer = InjectionWriter(h5, total, injector.closures, catalog_sample(targets))
+            writer = InjectionWriter(h5, total, closures, catalog_sample(targets))
             for trials in itertools.chain(
                 injector.lines(n), injector.negatives(negatives), injector.artifacts(artifacts)
             ):
@@ -141,7 +142,7 @@ def inject(
         reused=counts["reused"],
         missing=list(runner.unusable),
         notes=[
-            *(Note(describe(closure)) for closure in injector.closures),
+            *(Note(describe(closure)) for closure in closures),
             *_notes(injector.counts, negatives),
         ],
         seconds=time.monotonic() - start,

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.aliases import Input
+from hetdex_cnn.aliases import Array, Input
 from hetdex_cnn.column_names import SCORE, STATUS
 from hetdex_cnn.cutouts.selection import Selection
 from hetdex_cnn.errors import InputError
@@ -66,8 +66,7 @@ def score_positions(
             f"{extras.from_catalog[0].name} holds only for rows that the blind search selected, and "
             f"{table.origin} lists positions. Score the detectids of those that are in the catalog."
         )
-    rows = np.flatnonzero(table.meets(selection.where)) if selection.where else np.arange(len(table))
-    positions = _read_positions(table, rows)
+    rows, positions = _read_positions(table, selection)
     archive = Archive.find(selection.root, selection.shots)
     chosen = load_model(model, device=options.device, simulated=archive.simulated)
     extras.check(chosen, np.full(len(rows), np.nan), selection.chooses_rows, options.jobs)
@@ -98,17 +97,23 @@ def score_positions(
     return columns, provenance(asked, simulated=measured.simulated, **chosen.facts), summary
 
 
-def _read_positions(table: UserTable, rows: Any) -> Positions:
-    if len(rows) > MOST_POSITIONS:
-        raise InputError(f"{table.origin} has {len(rows):,} positions; the limit is {MOST_POSITIONS:,}.")
+def _read_positions(table: UserTable, selection: Selection) -> tuple[Array, Positions]:
+    """The selected rows, and their positions. A row that names a shot is left out if that one is."""
+    if len(table) > MOST_POSITIONS:
+        raise InputError(f"{table.origin} has {len(table):,} positions; the limit is {MOST_POSITIONS:,}.")
     ra, dec = table.positions()
     wave = table.measured(*_WAVE_NAMES, dtype=np.float64, unit=FIELDS["wave"].unit)
     if np.any(wave > 0) and np.nanmax(wave) < 1000:
         raise InputError(f"{table.origin}: no wavelength is over {np.nanmax(wave):g}. They must be in Å.")
-    return Positions(ra[rows], dec[rows], wave[rows], _read_shots(table)[rows])
+    shotid, only = _read_shots(table), selection.shotids()
+    is_selected = table.meets(selection.where) if selection.where else np.ones(len(table), bool)
+    if only is not None:
+        is_selected = is_selected & np.isin(shotid, [0, *only])
+    rows = np.flatnonzero(is_selected)
+    return rows, Positions(ra[rows], dec[rows], wave[rows], shotid[rows])
 
 
-def _read_shots(table: UserTable) -> Any:
+def _read_shots(table: UserTable) -> Array:
     """Each row's shot, given in either form; 0 where it has none."""
     name = table.find("shotid", "datevobs")
     if name is None:
