@@ -44,7 +44,7 @@ def plant_artifacts(shot: Shot, n: int, seed: list[int]) -> Trials:
     wave = np.empty(n)
     for name in np.unique(family):
         weights = families.ARTIFACTS[name].wavelengths(families.WAVE)
-        wave[family == name] = families.draw_wavelengths(weights, np.count_nonzero(family == name), rng)
+        wave[family == name] = families.draw_wavelengths(weights, int(np.sum(family == name)), rng)
     with ShotFibers(shot.path) as file:
         view = ShotSky(file)
         ra, dec, ifu = blank_places(view, shot.known, wave, rng)

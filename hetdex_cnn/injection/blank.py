@@ -51,8 +51,8 @@ def blank_places(
         # A wavelength that is hard to place gets more and more tries.
         tries = np.repeat(waiting, min(2**draw, max(1, 4096 // len(waiting))))
         chosen = rng.integers(len(fibers), size=len(tries))
-        centre = (shot.file.index[name][fibers[chosen]] for name in ("ra", "dec"))
-        place = sky.moved(*centre, rng.normal(0, _SCATTER, (len(tries), 2)))
+        fiber_ra, fiber_dec = (shot.file.index[name][fibers[chosen]] for name in ("ra", "dec"))
+        place = sky.moved(fiber_ra, fiber_dec, rng.normal(0, _SCATTER, (len(tries), 2)))
         good = is_blank(shot, known, *place, wave[tries])
         for column, values in zip((ra, dec, ifu), (*place, ifu_of[chosen]), strict=True):
             column[tries[good]] = values[good]

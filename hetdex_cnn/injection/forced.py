@@ -134,7 +134,7 @@ def _fitted_columns(sites: Sites, measured: Measurement) -> Arrays:
     is_a_line = (fit.flux > 0) & (fit.linewidth > 1) & (fit.linewidth < 50) & np.isfinite(fit.sn)
     is_a_line &= np.abs(fit.wave - measured.wavein) < np.maximum(2 * SEARCH_WIDTH, fit.linewidth)
     flux, continuum, sn = fit_fixed_line(measured.spectra, measured.wavein)
-    fixed = {
+    fixed: dict[str, Array | float] = {
         "wave": measured.wavein,
         "sn": sn,
         "flux": flux,

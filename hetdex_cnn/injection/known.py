@@ -48,7 +48,7 @@ class KnownSources:
     def any_near(self, ra: Array, dec: Array, wave: Array, radius: float, wave_range: float) -> Array:
         """Which places have a continuum source within ``radius``, or a line also within ``wave_range``."""
         _, arcsec, angstrom = self._around(ra, dec, wave, radius)
-        return (np.isfinite(arcsec) & ~(angstrom >= wave_range)).any(axis=1)
+        return np.count_nonzero(np.isfinite(arcsec) & ~(angstrom >= wave_range), axis=1) > 0
 
     def ids_at(self, ra: Array, dec: Array, wave: Array) -> Array:
         """The id of the nearest line within `SAME_LINE` of each place, or `NO_ID`."""

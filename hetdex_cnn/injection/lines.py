@@ -47,7 +47,7 @@ def plant_lines(shot: Shot, n: int, seed: list[int]) -> Trials:
     """``n`` trial lines at random blank places of a shot."""
     rng = np.random.default_rng(seed)
     wave = rng.uniform(*WAVES, n)
-    width = np.exp(rng.uniform(*np.log(WIDTHS), n))
+    width = np.exp(rng.uniform(np.log(WIDTHS[0]), np.log(WIDTHS[1]), n))
     brightness = np.exp(np.interp(rng.random(n), _FAINTER, np.log(_BRIGHTNESS)))
     with ShotFibers(shot.path) as file:
         view = ShotSky(file)

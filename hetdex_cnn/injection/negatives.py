@@ -37,7 +37,7 @@ def find_negatives(shot: Shot, part: int) -> Trials:
         file.require_spectra()
         view = ShotSky(file)
         per_ifu = [_search_ifu(shot, view, fibers) for fibers in file.ifus[part::PARTS]]
-        nothing = _measure(shot, view, view.sites(*np.empty((3, 0)), APERTURE))
+        nothing = _measure(shot, view, view.sites(np.empty(0), np.empty(0), np.empty(0), APERTURE))
         counts = np.array([len(peaks["trials"]) for peaks in per_ifu], np.intp)
         return joined([nothing, *per_ifu]) | {"per_ifu": counts, "ifus": np.array(len(file.ifus))}
 
@@ -65,7 +65,8 @@ def _measure(shot: Shot, view: ShotSky, sites: Sites) -> Trials:
     enter_fits(rows, shot, view, sites, measured)
     rows["noise"] = measured.spectra.noise(sites.wave)
     chosen = np.flatnonzero((rows["detected"] == 1) & ~_has_spike(raw, sites, measured))
-    rows, sites, measured, raw, flipped = (values[chosen] for values in (rows, sites, measured, raw, flipped))
+    rows, sites, measured = rows[chosen], sites[chosen], measured[chosen]
+    raw, flipped = raw[chosen], flipped[chosen]
 
     # The pipeline's errors grow with a positive peak and not with a negative one. So the positive peak
     # that mirrors this one, pixel for pixel, would have a lower S/N.

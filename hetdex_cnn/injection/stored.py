@@ -49,7 +49,10 @@ class InjectionWriter:
         rows = [
             (
                 closure["release"],
-                *(np.nan if part[name] is None else part[name] for name in _CLOSURE_ROW.names[1:]),
+                *(
+                    np.nan if part[name] is None else part[name]
+                    for name in ("wave_min", "wave_max", "rows", *RATIOS)
+                ),
             )
             for closure in closures
             for part in closure["by_wavelength"]
@@ -62,7 +65,9 @@ class InjectionWriter:
         self._table.append(rows)
         detected = rows[rows["detected"] == 1]
         if len(detected):
-            pixels = {name: trials[name] for name in ("images", "status", "wave", "fibers", "weights")}
+            pixels: dict[str, Any] = {
+                name: trials[name] for name in ("images", "status", "wave", "fibers", "weights")
+            }
             columns = {name: detected[name] for name in _MEASURED} | {"flux_noise_1sigma": detected["noise"]}
             self._cutouts.put(
                 self._detected + np.arange(len(detected)),

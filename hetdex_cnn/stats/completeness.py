@@ -189,7 +189,7 @@ class Completeness:
     def to_table(self) -> tuple[dict[str, Array], str]:
         """The columns of ``completeness.fits``, and the JSON text that goes with them."""
         curves = {"kept": self.kept_curve, "detected": self.detected_curve}
-        columns = {}
+        columns: dict[str, Array] = {}
         for name, curve in curves.items():
             columns |= {name: curve.coefficients, f"{name}_covariance": curve.covariance}
         description = {"version": 1, "cut": self.cut, "sn_cut": self.sn_cut, "seeing": self.seeing}

@@ -74,7 +74,7 @@ class Archive:
         return present
 
     def _listed_pointings(self) -> dict[int, tuple[float, float]]:
-        centres = {}
+        centres: dict[int, tuple[float, float]] = {}
         for folder in self.folders:
             for release in RELEASES:
                 path = folder.parent.parent / "survey" / f"survey_{release}.h5"

@@ -108,7 +108,7 @@ def completeness(
         "shares": shares,
         "sn_cut": sn_cut,
     }
-    record = provenance(options, simulated=injections.simulated, **chosen.facts)
+    record = provenance(options, simulated=injections.simulated, stored_as="table", **chosen.facts)
     columns, description = measured.function.to_table()
     with new_folder(path, [FILE, "figures"]) as partial:
         write_table(

@@ -94,7 +94,11 @@ def score_positions(
             summary.notes.append(Note(f"{count:,} rows {reason}"))
     note_drift(summary)
     asked = {"source": table.origin, **vars(selection), "refine": refine, "add": extras.names or None}
-    return columns, provenance(asked, simulated=measured.simulated, **chosen.facts), summary
+    return (
+        columns,
+        provenance(asked, simulated=measured.simulated, stored_as="table", **chosen.facts),
+        summary,
+    )
 
 
 def _read_positions(table: UserTable, selection: Selection) -> tuple[Array, Positions]:

@@ -9,7 +9,7 @@ import click
 import hetdex_cnn
 from hetdex_cnn.cli import console, options
 
-_COUNT = {"type": click.IntRange(0), "metavar": "N"}
+_COUNT: dict[str, Any] = {"type": click.IntRange(0), "metavar": "N"}
 
 
 @click.command("inject")
