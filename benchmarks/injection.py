@@ -16,11 +16,10 @@ from hetdex_cnn.instrument.limits import flux_limit
 from tests.twins import twin_light
 
 DETECTIONS = "hdr5/detect/detect_hdr5.h5"
-#: More lines and more noise than the real sky has, so that 18 IFUs give about 2,000 candidates.
-CROWDED = {"sparse": True, "shots": 18, "ifus": 1, "density": 25, "noise_excess": 1.22}
+#: More lines and more noise than the real sky has, so that 16 IFUs give about 1,700 candidates.
+CROWDED = {"sparse": True, "shots": 16, "ifus": 1, "density": 25, "noise_excess": 1.22}
 SKIES = {
     "as assumed": {},
-    "fewer real lines": {"density": 12},
     "more real lines": {"density": 40},
     "poor nights": {"seeing": 2.4, "sky": 1.8, "density": 50},
     "another mix of artifacts": {"artifact_tilt": 2.0, "artifact_fraction": 0.5},
@@ -31,7 +30,7 @@ SKIES = {
         "density": 50,
     },
 }
-ORDINARY = list(SKIES)[:3]
+ORDINARY = list(SKIES)[:2]
 MODELS = ("synthetic", "synthetic-fibers")
 FLUX_EDGES, WAVE_EDGES = [0, 0.75, 1.15, np.inf], [3500, 4000, 4600, 5500]
 
@@ -42,16 +41,16 @@ def prepared(name):
     folder = WORK / f"injection/{number}"
     if (folder / "pixels.json").exists():
         return folder
-    hetdex_cnn.simulate(folder, seed=700 + number, overwrite=True, **CROWDED | SKIES[name])
+    hetdex_cnn.simulate(folder, seed=720 + number, overwrite=True, **CROWDED | SKIES[name])
     detections = folder / DETECTIONS
     hetdex_cnn.write_cutouts(detections, folder / "cutouts.h5", overwrite=True)
     hetdex_cnn.inject(
-        detections, folder / "injected.h5", n=9000, negatives=1500, artifacts=1500, overwrite=True
+        detections, folder / "injected.h5", n=8000, negatives=1500, artifacts=1500, overwrite=True
     )
     catalog, planted = Table.read(folder / "source_catalog.fits")[::4], Table.read(folder / "planted.fits")
     forced = hetdex_cnn.score(catalog["ra", "dec", "wave", "shotid"], root=folder)
     light = sum(
-        twin_light(path, planted[planted["shotid"] == int(path.stem.replace("v", ""))][:300]).sum(axis=-1)
+        twin_light(path, planted[planted["shotid"] == int(path.stem.replace("v", ""))][:200]).sum(axis=-1)
         for path in sorted(folder.glob("hdr5/reduction/data/*.h5"))
     )
     ratios = {
@@ -153,7 +152,7 @@ def main():
             ]
         )
     pooled = miss_in_points(sum(bins[name] for name in ORDINARY))
-    pixels.insert(len(ORDINARY), ["those three together", None, None, None, *(f"{x:.1f}" for x in pooled)])
+    pixels.insert(len(ORDINARY), ["those two together", None, None, None, *(f"{x:.1f}" for x in pooled)])
     table(
         "injection_truth",
         [

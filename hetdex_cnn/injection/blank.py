@@ -24,19 +24,21 @@ def is_blank(shot: ShotSky, known: KnownSources, ra: Array, dec: Array, wave: Ar
     """Which places lie on the fibres, and clear of ``known`` sources and of any continuum in the fibres."""
     sites = shot.sites(ra, dec, wave, _CONTINUUM_REACH)
     blank = sites.covered & ~known.any_near(ra, dec, wave, *CLEARANCE)
-    fibers = np.unique(sites.fiber[blank])
-    return blank & ~np.isin(sites.fiber, fibers[_has_continuum(shot, fibers)]).any(axis=1)
+    blank[blank] = (continuum_levels(shot, sites.fiber[blank]) <= _CONTINUUM_LEVEL).all(axis=1)
+    return blank
 
 
-def _has_continuum(shot: ShotSky, fibers: Array) -> Array:
+def continuum_levels(shot: ShotSky, fibers: Array) -> Array:
+    """Each fibre's mean flux over its whole spectrum, in units of its error. Lines count for little."""
     shot.file.require_spectra()
-    level = np.zeros(len(fibers))
-    for part in blocks(len(fibers), 512):
-        flux, error = (shot.file.whole(name, fibers[part]) for name in ("calfib", "calfibe"))
+    distinct, which = np.unique(fibers, return_inverse=True)
+    level = np.zeros(len(distinct), np.float32)
+    for part in blocks(len(distinct), 512):
+        flux, error = (shot.file.whole(name, distinct[part]) for name in ("calfib", "calfibe"))
         good = (error > 0) & np.isfinite(flux)
         deviations = np.clip(np.where(good, flux, 0) / np.where(good, error, 1), -3, 3)
         level[part] = deviations.sum(axis=1) / np.maximum(good.sum(axis=1), 1)
-    return level > _CONTINUUM_LEVEL
+    return level[which].reshape(fibers.shape)
 
 
 def blank_places(

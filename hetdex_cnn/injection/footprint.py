@@ -63,12 +63,16 @@ class Footprint:
         trace = trace[..., STAMP_COLUMNS // 2]
         return cls(raw, same_frame, column, trace, wavelength, response, counts, sky, bin_column, gain)
 
-    @property
-    def profiles(self) -> Array:
-        """(n, k, rows, k): the share of each fibre's light that falls in each row of each stamp."""
+    def stamps_of(self, flux: Array, spectrum: Array | float = 1.0) -> Array:
+        """The electrons (n, k, rows, columns) of a ``calfib`` of ``flux`` (n, k) times ``spectrum``.
+
+        ``spectrum`` is (n, k, columns). A stamp also catches the edge of its neighbours' light, with its own spectrum.
+        """
         rows = np.rint(self.trace)[..., None] + np.arange(STAMP_ROWS, dtype=np.float32) - STAMP_ROWS // 2
         from_centre = rows[..., None] - (self.trace - np.float32(TRACE_OFFSET))[:, None, None]
-        return fiber_profile(from_centre) * self.same_frame[:, :, None]
+        profiles = fiber_profile(from_centre) * self.same_frame[:, :, None]
+        in_row = profiles @ (flux * self.gain).astype(np.float32)[:, None, :, None]
+        return in_row * (spectrum * self.response).astype(np.float32)[:, :, None]
 
     @property
     def own_profile(self) -> Array:

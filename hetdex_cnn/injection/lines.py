@@ -93,12 +93,10 @@ def _photons(
     """One realisation of each line's electrons, (n, k, rows, columns)."""
     psf = TruePSF(view.file.observing.seeing, view.file.observing.pa)
     shares = psf.shares(sites.offset[:, :LIT_FIBERS], sites.wave[:, None])
-    in_fiber = (flux[:, None] * shares * footprint.gain).astype(np.float32)
-    # A stamp also catches the edge of its neighbours' light, whose wavelengths differ too little to matter.
-    in_row = footprint.profiles @ in_fiber[:, None, :, None]
     from_centre = footprint.wavelength - sites.wave[:, None, None].astype(np.float32)
-    in_column = unit_line(from_centre, width[:, None, None].astype(np.float32)) * footprint.response
-    expected = in_row * in_column[:, :, None].astype(np.float32)
+    expected = footprint.stamps_of(
+        flux[:, None] * shares, unit_line(from_centre, width[:, None, None].astype(np.float32))
+    )
     lit = np.flatnonzero(expected > 1e-3)
     stamps = np.zeros(expected.shape, np.float32)
     stamps.ravel()[lit] = rng.poisson(expected.ravel()[lit])

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 
 import numpy as np
 
 from hetdex_cnn.aliases import Array
-from hetdex_cnn.injection.blank import is_blank
+from hetdex_cnn.injection.blank import continuum_levels, is_blank
 from hetdex_cnn.injection.footprint import LIT_FIBERS, Footprint
-from hetdex_cnn.injection.sites import SITES_AT_ONCE, ShotSky, Sites, filled
+from hetdex_cnn.injection.sites import SITES_AT_ONCE, Alteration, ShotSky, Sites, filled
 from hetdex_cnn.injection.trials import Shot, Trials, catalog_sn, enter_fits, joined, new_rows, with_pixels
 from hetdex_cnn.instrument import sky
 from hetdex_cnn.instrument.extraction import Patches, fill_masks
@@ -59,22 +60,23 @@ def _search_ifu(shot: Shot, view: ShotSky, fibers: Array) -> Trials:
 def _measure(shot: Shot, view: ShotSky, sites: Sites) -> Trials:
     """Fit the flipped spectra at the sites, and keep those that are detected and are no echo."""
     raw = view.raw_patches(sites)
-    flipped = dataclasses.replace(raw, flux=-raw.flux)
+    footprint = Footprint.read(view.file, sites, raw)
+    # Only the noise is flipped. Faint continuum, as in the wings of a star, lies under positive peaks too.
+    continuum = continuum_levels(view, sites.fiber) * np.median(raw.error, axis=2)
+    flipped = dataclasses.replace(raw, flux=(2 * continuum[..., None] - raw.flux) * (raw.flux != 0))
     measured = measure_at(view.psf, filled(flipped), sites.wave)
     rows = new_rows(shot, view, "negative", len(sites))
     enter_fits(rows, shot, view, sites, measured)
     rows["noise"] = measured.spectra.noise(sites.wave)
-    chosen = np.flatnonzero((rows["detected"] == 1) & ~_has_spike(raw, sites, measured))
-    rows, sites, measured = rows[chosen], sites[chosen], measured[chosen]
-    raw, flipped = raw[chosen], flipped[chosen]
+    rows["detected"] &= ~_has_spike(raw, sites, measured)
 
     # The pipeline's errors grow with a positive peak and not with a negative one. So the positive peak
     # that mirrors this one, pixel for pixel, would have a lower S/N.
-    mirrored = Footprint.read(view.file, sites, raw).with_flux(flipped.flux[:, :LIT_FIBERS])
-    mirrored.flux[:] = flipped.flux
+    mirrored = dataclasses.replace(flipped, error=footprint.with_flux(flipped.flux[:, :LIT_FIBERS]).error)
     rows["mirrored_sn"] = catalog_sn(shot, view, sites, measure_at(view.psf, filled(mirrored), sites.wave))
 
-    peaks = with_pixels(rows, view, sites, measured, flipped, lambda detected: _flip, sign=-1)
+    flipping = functools.partial(_flipping, footprint, footprint.stamps_of(2 * continuum[:, :LIT_FIBERS]))
+    peaks = with_pixels(rows, view, sites, measured, flipped, flipping, sign=-1)
     peaks["trials"] = rows[rows["detected"] == 1]
     fibers = peaks["fibers"]
     has_hole = (fibers.min(axis=(2, 3)) < -_SPIKE_IN_FRAME * fibers.std(axis=(2, 3))).any(axis=1)
@@ -89,8 +91,15 @@ def _has_spike(raw: Patches, sites: Sites, measured: Measurement) -> Array:
     return (spikes & counts[..., None] & in_range[:, None]).any(axis=(1, 2))
 
 
-def _flip(pixels: Array, *where: Array) -> None:
-    np.negative(pixels, out=pixels)
+def _flipping(footprint: Footprint, twice_continuum: Array, rows: Array) -> Alteration:
+    """What flips the windows of the sites ``rows`` about their continuum."""
+    restore = footprint.adding(twice_continuum, rows)
+
+    def alter(pixels: Array, site: Array, place: Array, row: Array, column: Array) -> None:
+        np.negative(pixels, out=pixels)
+        restore(pixels, site, place, row, column)
+
+    return alter
 
 
 def fair_sample(peaks: Trials, n: int, rng: np.random.Generator) -> Trials:
