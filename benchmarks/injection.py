@@ -45,7 +45,7 @@ def prepared(name):
     detections = folder / DETECTIONS
     hetdex_cnn.write_cutouts(detections, folder / "cutouts.h5", overwrite=True)
     hetdex_cnn.inject(
-        detections, folder / "injected.h5", n=8000, negatives=1500, artifacts=1500, overwrite=True
+        detections, folder / "injected.h5", n=8000, negatives=1500, artifacts=2500, overwrite=True
     )
     catalog, planted = Table.read(folder / "source_catalog.fits")[::4], Table.read(folder / "planted.fits")
     forced = hetdex_cnn.score(catalog["ra", "dec", "wave", "shotid"], root=folder)

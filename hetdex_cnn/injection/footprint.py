@@ -53,7 +53,7 @@ class Footprint:
 
         same_frame = _same_frame(file, lit.fiber) & is_fiber[:, None]
         is_near = np.abs(raw.wave - sites.wave[:, None])[:, None] < _CALIBRATION_REACH
-        calfib = raw.flux[:, :LIT_FIBERS] * is_near
+        calfib = raw.flux[:, : lit.fiber.shape[1]] * is_near
         gain = _regress(_in_bins(counts, response, bin_column), calfib, same_frame)
         if calfib.any() and not (gain.any() and sky.any()):
             raise InputError(
@@ -66,7 +66,8 @@ class Footprint:
     def stamps_of(self, flux: Array, spectrum: Array | float = 1.0) -> Array:
         """The electrons (n, k, rows, columns) of a ``calfib`` of ``flux`` (n, k) times ``spectrum``.
 
-        ``spectrum`` is (n, k, columns). A stamp also catches the edge of its neighbours' light, with its own spectrum.
+        ``spectrum`` is (n, k, columns). A stamp also catches the edge of its neighbours' light, which is
+        given its own fibre's spectrum.
         """
         rows = np.rint(self.trace)[..., None] + np.arange(STAMP_ROWS, dtype=np.float32) - STAMP_ROWS // 2
         from_centre = rows[..., None] - (self.trace - np.float32(TRACE_OFFSET))[:, None, None]

@@ -17,6 +17,8 @@ from hetdex_cnn.util.arrays import first_few, match
 
 #: The real class comes first.
 CLASSES = ("line", "negative", "artifact")
+#: The columns in which the lines are matched to the catalog.
+MATCHED = ("sn", "wave", "linewidth")
 _NAMES = {"line": "injected lines", "negative": "negative peaks", "artifact": "simulated artifacts"}
 #: For each class: the fewest that are accepted, and the number that gives a purity to about two points.
 FEWEST = {"line": 1000, "negative": 250, "artifact": 50}
@@ -65,18 +67,24 @@ def _counts(trials: Mapping[str, Array]) -> dict[str, int]:
 
 
 def make_templates(
-    injections: Injections, trials: Mapping[str, Array], score: Array, catalog_sn: Array, catalog_score: Array
+    injections: Injections,
+    trials: Mapping[str, Array],
+    score: Array,
+    catalog: Mapping[str, Array],
+    catalog_score: Array,
 ) -> Templates:
-    """Templates from `suitable_trials` with their scores, for a catalog with these S/N and scores."""
+    """Templates from `suitable_trials` with their scores, for a catalog with these columns and scores."""
     member = match(trials["kind"], np.array(CLASSES, trials["kind"].dtype))
     lines = np.flatnonzero((member == 0) & (trials["true_flux"] > 0))
     noise, flux, wave, width, line_sn = (
         trials[name][lines] for name in ("noise", "true_flux", "true_wave", "true_linewidth", "sn")
     )
     brightness = flux / flux_limit(noise, wave, width)
-    knee = population.fit_knee(brightness, line_sn, score[lines], catalog_sn, catalog_score)
+    knee = population.fit_knee(brightness, line_sn, score[lines], catalog["sn"], catalog_score)
     weights = population.sky_weights(brightness, line_sn, knee)
-    line_entries = np.repeat(np.arange(len(lines)), population.copies(weights))
+    fitted = {name: trials[name][lines] for name in MATCHED}
+    copies = population.copies(population.like_catalog(weights, fitted, catalog, catalog_score))
+    line_entries = np.repeat(np.arange(len(lines)), copies)
     entries = np.r_[lines[line_entries], np.flatnonzero(member > 0)]
 
     variants = {}

@@ -11,16 +11,15 @@ from hetdex_cnn.cutouts.selection import Selection
 from hetdex_cnn.cutouts.targets import Targets
 from hetdex_cnn.errors import InputError
 from hetdex_cnn.injection.stored import Injections
-from hetdex_cnn.injection.templates import CLASSES, make_templates, suitable_trials
+from hetdex_cnn.injection.templates import CLASSES, MATCHED, make_templates, suitable_trials
 from hetdex_cnn.model.ensemble import Model
 from hetdex_cnn.scores.run import RunOptions, score_targets
 from hetdex_cnn.stats.calibration import Calibration
 from hetdex_cnn.stats.estimate import thinned
 from hetdex_cnn.summary import Note, Summary
-from hetdex_cnn.survey.constants import SN_SPLIT
 
-#: So many of the catalog's brighter rows show how its counts fall with S/N.
-_MOST_BRIGHTER_ROWS = 10_000
+#: So many of the catalog's rows show how its lines spread in S/N, width and wavelength.
+_MOST_CATALOG_ROWS = 20_000
 
 
 def score_trials(injections: Injections, detectid: Array, model: Model, options: RunOptions) -> Array:
@@ -40,9 +39,9 @@ def injected_calibration(
         injections, catalog.detectid, catalog.shotid, catalog.columns("wave")["wave"]
     )
     score = score_trials(injections, trials["detectid"], model, options)
-    brighter = catalog[thinned(np.flatnonzero(catalog.sn > SN_SPLIT), _MOST_BRIGHTER_ROWS)]
-    catalog_score = score_targets(brighter, model, [], options, Summary())[SCORE]
-    templates = make_templates(injections, trials, score, brighter.sn, catalog_score)
+    some = catalog[thinned(np.arange(len(catalog)), _MOST_CATALOG_ROWS)]
+    catalog_score = score_targets(some, model, [], options, Summary())[SCORE]
+    templates = make_templates(injections, trials, score, some.columns(*MATCHED), catalog_score)
     calibration = Calibration.from_templates(
         templates.score,
         templates.member,
