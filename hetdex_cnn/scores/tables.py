@@ -41,9 +41,17 @@ class Scores:
 
     detectid: Array
     columns: dict[str, Array]
-    facts: dict[str, Any]
+    provenance: dict[str, Any]
     #: How many tables they came from.
     parts: int
+
+    @property
+    def facts(self) -> dict[str, Any]:  # TRANSITIONAL
+        return self.provenance
+
+    @facts.setter
+    def facts(self, record: dict[str, Any]) -> None:
+        self.provenance = record
 
     def for_ids(self, detectid: Array) -> dict[str, Array]:
         """The columns for these ids. One that is absent gets NaN, and the status `Status.UNSELECTED`."""
@@ -56,14 +64,16 @@ class Scores:
 
 @dataclass
 class _Parts:
+    """The tables of one kind, as they are read."""
+
     ids: list[Array] = field(default_factory=list)
     columns: list[dict[str, Array]] = field(default_factory=list)
-    facts: list[dict[str, Any]] = field(default_factory=list)
+    records: list[dict[str, Any]] = field(default_factory=list)
 
     def add(self, ids: Array, columns: dict[str, Array], table: UserTable) -> None:
         self.ids.append(ids)
         self.columns.append(columns)
-        self.facts.append({"origin": table.origin, **table.meta})
+        self.records.append({"origin": table.origin, **table.meta})
 
 
 def read_scores(sources: Any, progress: Progress = no_progress) -> list[Scores]:
@@ -151,9 +161,10 @@ def drop_partial_probability(columns: dict[str, Any]) -> None:
 
 
 def _merge(parts: _Parts, *, modelled: bool) -> Scores:
-    facts = _one_origin(parts.facts) if modelled else parts.facts[0]
+    """One table from the parts, which must all come from one model if they are ``modelled``."""
+    record = _one_origin(parts.records) if modelled else parts.records[0]
     names = dict.fromkeys(name for columns in parts.columns for name in columns)
-    fits = {part.get(PROBABILITY_FIT) for part in parts.facts}
+    fits = {part.get(PROBABILITY_FIT) for part in parts.records}
     if len(parts.ids) > 1 and PROBABILITY in names and (len(fits) > 1 or None in fits):
         drop_partial_probability(names)
     sizes = [len(ids) for ids in parts.ids]
@@ -173,10 +184,10 @@ def _merge(parts: _Parts, *, modelled: bool) -> Scores:
     if np.any(ids[1:] == ids[:-1]):
         ids, columns = _without_repeats(ids, columns, next(iter(names)))
     recorded = [*NO_MODEL, "options", *([PROBABILITY_FIT] if PROBABILITY in columns else [])]
-    facts = {key: facts[key] for key in recorded if key in facts}
-    if any(part.get("simulated") for part in parts.facts):
-        facts["simulated"] = True
-    return Scores(ids, columns, facts, len(sizes))
+    record = {key: record[key] for key in recorded if key in record}
+    if any(part.get("simulated") for part in parts.records):
+        record["simulated"] = True
+    return Scores(ids, columns, record, len(sizes))
 
 
 def _joined(arrays: list[Array]) -> Array:
@@ -186,8 +197,9 @@ def _joined(arrays: list[Array]) -> Array:
     return whole
 
 
-def _one_origin(facts: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    by_model = {part.get("model_sha256", UNKNOWN): part for part in facts}
+def _one_origin(records: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """The provenance that the parts share. Parts from different models are refused."""
+    by_model = {part.get("model_sha256", UNKNOWN): part for part in records}
     if len(by_model) > 1:
         made = "; ".join(
             f"{p.get('model', UNKNOWN)} ({sha[:8]}) made {p['origin']}" for sha, p in by_model.items()
@@ -195,9 +207,9 @@ def _one_origin(facts: Sequence[dict[str, Any]]) -> dict[str, Any]:
         raise InputError(
             f"The score tables come from {len(by_model)} models, which one column never mixes: {made}."
         )
-    if UNKNOWN in by_model and len(facts) > 1:
-        log.warning("these %s tables record no model, and are taken to come from one", len(facts))
-    return {**NO_MODEL, **facts[0]}
+    if UNKNOWN in by_model and len(records) > 1:
+        log.warning("these %s tables record no model, and are taken to come from one", len(records))
+    return {**NO_MODEL, **records[0]}
 
 
 def _without_repeats(ids: Array, columns: dict[str, Array], main: str) -> tuple[Array, dict[str, Array]]:

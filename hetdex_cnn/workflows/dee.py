@@ -108,8 +108,9 @@ def dee_table(
     Examples
     --------
     >>> votes = hetdex_cnn.count_votes("demo/classifications.csv")
-    >>> means = hetdex_cnn.dee_table("demo/source_catalog.fits", votes, root="demo")  # doctest: +SKIP
-    >>> rejected = means[means["dee_mean"] < 0.2]  # doctest: +SKIP
+    >>> means = hetdex_cnn.dee_table("demo/source_catalog.fits", votes, root="demo", where="sn > 5.5", jobs=1)
+    >>> means.colnames[:2]
+    ['detectid', 'dee_mean']
     """
     from astropy.table import Table
 
