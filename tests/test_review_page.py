@@ -116,7 +116,11 @@ def test_the_tutorial_leads_from_verdicts_to_a_tuned_model(browser, run, survey,
     real = np.array([truth[detectid] == 1 for detectid in ids])
     slips = np.arange(len(ids)) % 10 == 0
     for name, says_real in (("ada", real), ("bo", real ^ slips)):
-        browser.press(name, Keys.ENTER, *np.where(says_real, "5", "1"))
+        browser.press(name, Keys.ENTER)
+        keys = np.where(says_real, "5", "1").tolist()  # sent in one go, which spares a frame for each
+        browser.evaluate(
+            "arguments[0].map((key) => dispatchEvent(new KeyboardEvent('keydown', {key})))", keys
+        )
         browser.click("Download the labels")
         browser.take_download(tmp_path)
         browser.press("r")

@@ -6,6 +6,8 @@ import math
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from hetdex_cnn.aliases import Array
 from hetdex_cnn.survey.constants import redshift
 
@@ -90,6 +92,11 @@ class Card:
         return "position" if self.detectid is None else str(self.detectid)
 
     @property
+    def z(self) -> float:
+        """The redshift, if the line is Lyman-alpha."""
+        return float(redshift(np.asarray(self.wave)))
+
+    @property
     def shot(self) -> str | None:
         """The shot as the survey's files name it, such as ``20190208v035``."""
         return None if self.shotid is None else f"{self.shotid // 1000}v{self.shotid % 1000:03d}"
@@ -103,7 +110,7 @@ class Card:
         """The name and the text of each measurement that is known."""
         texts = _known(
             ("wavelength", self.wave, "{:.1f} Å"),
-            ("z(Lyα)", redshift(self.wave), "{:.3f}"),
+            ("z(Lyα)", self.z, "{:.3f}"),
             ("S/N", self.sn, "{:.2f}"),
             ("width σ", self.linewidth, "{:.1f} Å"),
             ("χ²", self.chi2, "{:.2f}"),
@@ -132,7 +139,7 @@ class Card:
         measured = _known(
             ("S/N", self.sn, "{:.2f}"),
             ("wave", self.wave, "{:.1f}"),
-            ("z", redshift(self.wave), "{:.3f}"),
+            ("z", self.z, "{:.3f}"),
             ("RA", self.ra, "{:.5f}"),
             ("Dec", self.dec, "{:+.5f}"),
         )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import logging
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +24,7 @@ from hetdex_cnn.model.locate import load_model
 from hetdex_cnn.provenance import SIMULATED_MARK
 from hetdex_cnn.report.card import Card
 from hetdex_cnn.scores.tables import unit_interval
-from hetdex_cnn.status import MEANINGS, Status, usable
+from hetdex_cnn.status import MEANINGS, UNSCORED, Status, usable
 from hetdex_cnn.util.arrays import first_few
 
 log = logging.getLogger(__name__)
@@ -142,7 +143,7 @@ def _scored(
 def _in_words(card: Card) -> str:
     reasons = [meaning for bit, meaning in MEANINGS.items() if card.cnn_status & bit.value]
     if card.scores():
-        prefix = "" if usable(np.int32(card.cnn_status)) else "not scored anew: "
+        prefix = "not scored anew: " if card.cnn_status & UNSCORED else ""
         return prefix + "; ".join(reasons)
     reasons = [reason for reason in reasons if not reason.startswith("scored")]
     return "unscored: " + ("; ".join(reasons) or "there is no model, and no stored score")
@@ -175,6 +176,7 @@ def make_cards(
     for row, has_pixels in enumerate(usable(cutouts.status)):
         has_fibers = has_pixels and cutouts.fibers is not None
         has_spectrum = np.isfinite(spectra[0][row]).any()
+        measured: dict[str, Any] = {name: float(columns[name][row]) for name in numbers}
         card = Card(
             detectid=int(cutouts.detectid[row]) if cutouts.detectid[row] >= 0 else None,
             shotid=int(columns["shotid"][row]) if columns["shotid"][row] > 0 else None,
@@ -188,7 +190,7 @@ def make_cards(
             spectrum_err=_row_of(spectra[1], row, has_spectrum),
             maps=_row_of(heat, row, np.isfinite(score[row])),
             simulated=cutouts.simulated,
-            **{name: float(columns[name][row]) for name in numbers},
+            **measured,
         )
         cards.append(dataclasses.replace(card, status=_in_words(card)))
     return cards

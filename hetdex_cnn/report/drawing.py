@@ -92,7 +92,7 @@ def save(figure: Figure, path: Path, simulated: bool) -> None:
     """Write a figure in the format that the path's ending names."""
     if simulated:
         mark_simulated(figure)
-    quick = (
-        {"pil_kwargs": {"compress_level": 3}} if path.suffix == ".png" else {}
-    )  # half the time of the usual 6
-    figure.savefig(path, dpi=DPI, **quick)
+    options: dict[str, Any] = {}
+    if path.suffix == ".png":
+        options["pil_kwargs"] = {"compress_level": 3}  # quicker than the usual 6, and hardly larger
+    figure.savefig(path, dpi=DPI, **options)

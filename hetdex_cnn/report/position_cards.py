@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -31,7 +32,7 @@ _UNMEASURED = {
 }
 
 
-def _position(at: Sequence[float], selection: Selection) -> dict[str, float]:
+def _position(at: Sequence[float], selection: Selection) -> dict[str, Any]:
     if selection.detectid is not None or selection.where is not None or selection.cutouts is not None:
         raise InputError("`at=` measures in the shot files, and goes with no ids, `where=` or `cutouts=`.")
     try:
@@ -58,10 +59,10 @@ def _stored_for(detectid: Array, source: Input, selection: Selection) -> dict[st
     return {name: take(columns[name], rows) for name in ("stored_score", "published_score", PROBABILITY)}
 
 
-def _explained(card: Card, outcome: Outcome, position: dict[str, float]) -> Card:
+def _explained(card: Card, outcome: Outcome, position: dict[str, Any]) -> Card:
     """A card with the status words that only a position needs."""
     if outcome in _UNMEASURED:
-        return dataclasses.replace(card, status=f"unscored: {_UNMEASURED[outcome]}", **position)  # type: ignore[arg-type]
+        return dataclasses.replace(card, status=f"unscored: {_UNMEASURED[outcome]}", **position)
     if card.sn < SN_LIMIT:
         faint = f"below the catalog's S/N of {SN_LIMIT}, where a score means little"
         return dataclasses.replace(card, status="; ".join(filter(None, [faint, card.status])))
@@ -81,7 +82,9 @@ def read_position_cards(
     position = _position(at, selection)
     chosen = optional_model(model, Archive.find(selection.root, selection.shots).simulated)
     measured = measure_positions(
-        *position.values(),
+        position["ra"],
+        position["dec"],
+        position["wave"],
         selection.shotid,
         root=selection.root,
         shots=selection.shots,

@@ -120,9 +120,8 @@ def explain(
             cards = (
                 read_cards(targets[on_sheets[:ON_CARDS]], chosen, maps=True, jobs=1) if len(on_sheets) else []
             )
-            record = provenance(
-                {"source": source, **vars(selection)}, simulated=targets.simulated, **chosen.facts
-            )
+            options = {"source": source, **vars(selection)}
+            record = provenance(options, simulated=targets.simulated) | chosen.facts
             _write_folder(path, explanation, on_sheets, cards, record)
     return explanation
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -177,11 +177,12 @@ def review(
     path = check_output(output, overwrite, inputs=[source, selection])
     if path.suffix.lower() not in (".html", ".htm"):
         raise OutputError(f"The page's name must end in .html, for a browser to open it: {output} does not.")
+    picking = Picking(pick or ("doubtful" if between is None else "range"), n, between, threshold)
     rng = np.random.default_rng(seed)
     with select(source, selection) as selected:
         is_list = selection.detectid is not None or is_list_of_ids(selected)
-        usual_way = "range" if between is not None else "list" if is_list else "doubtful"
-        picking = Picking(pick or usual_way, n, between, threshold)
+        if is_list and pick is None and between is None:
+            picking = replace(picking, way="list")
         candidates = _each_once(selected)
         if picking.needs_scores:
             rows = picking.by_score(_scores_to_pick_by(candidates, model, jobs, progress), rng)
@@ -213,6 +214,6 @@ def review(
             about=about,
             show_scores=show_scores,
             reviewer=reviewer,
-            provenance=provenance(options, simulated=picked.simulated, **(chosen.facts if chosen else {})),
+            provenance=provenance(options, simulated=cards[0].simulated) | (chosen.facts if chosen else {}),
         )
     return page
