@@ -111,8 +111,8 @@ class Calibration:
     ) -> Calibration:
         """Any number of classes, each a sample of its own. ``member`` indexes ``classes``; 0 is real.
 
-        A class's size is arbitrary, and its spread in S/N, wavelength and width need only be roughly right. Each of the
-        ``variants`` masks the rows of one alternative calibration, for a range of purity.
+        A class's size is arbitrary, and its spread in S/N, wavelength and width need only be roughly right.
+        Each of the ``variants`` masks the rows of one alternative calibration, for a range of purity.
         """
         present = [number for number in range(len(classes)) if number == 0 or np.any(member == number)]
         membership = (member == np.array(present)[:, None]).astype(np.float32)
