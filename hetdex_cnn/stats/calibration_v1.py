@@ -199,7 +199,7 @@ class HistogramCalibration:
         for name, rows in masks.items():
             classes, size = self.by_regime[name], np.count_nonzero(rows)
             if origin != PINNED and size >= FEWEST_TO_TEST:
-                if size >= FEWEST_TO_FIT:
+                if size * _LEAST_IN_RANGE >= 1:
                     _require_whole(name, measured, rows)
                 classes.require_mixture(_histogram(score[rows]), rng)
             # With no rows to count, a draw of the share may be anything.
