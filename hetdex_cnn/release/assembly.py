@@ -164,7 +164,10 @@ def _add_changes(
     if joined.previous is None:
         return None
     previous, passes = joined.previous[candidates.keep], columns[products.PASSES] == 1
-    columns[products.CHANGE] = change = changes(columns, previous, passes, criteria)
+    change = changes(columns, previous, passes, criteria)
+    if not joined.replaced and not change.any():
+        return None
+    columns[products.CHANGE] = change
     if joined.replaced:
         columns[products.PREVIOUS] = previous
     counts = {

@@ -16,6 +16,7 @@ from hetdex_cnn.release.selection import Candidates
 from hetdex_cnn.scores.probability import calibration_for, describe
 from hetdex_cnn.stats.calibration import KINDS
 from hetdex_cnn.stats.estimate import Estimate, NoMixtureError, Pin
+from hetdex_cnn.stats.metrics import FEWEST_FOR_A_RATE
 from hetdex_cnn.stats.purity import SLICES, Expectations
 from hetdex_cnn.stats.weights import best_cut, effective_density
 from hetdex_cnn.summary import Note
@@ -136,10 +137,12 @@ def expect(
     }
 
 
-def compare_choices(probability: Array, score: Array, passes: Array) -> dict[str, Any]:
+def compare_choices(probability: Array, score: Array, passes: Array) -> dict[str, Any] | None:
     """The expected effective density of each way to use the release, and the best cut on the score."""
     known = np.isfinite(probability)
     chance = probability[known]
+    if len(chance) < FEWEST_FOR_A_RATE:
+        return None
     threshold, density = best_cut(score[known], chance)
     densities = {
         "no cut": effective_density(np.ones(len(chance)), chance),

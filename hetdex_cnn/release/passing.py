@@ -10,6 +10,7 @@ import numpy as np
 from hetdex_cnn.aliases import Array
 from hetdex_cnn.column_names import DEE_MEAN, PROBABILITY
 from hetdex_cnn.errors import InputError
+from hetdex_cnn.stats.metrics import FEWEST_FOR_A_RATE
 from hetdex_cnn.stats.purity import SLICES, lowest_threshold, redshift_bin
 from hetdex_cnn.summary import Note
 
@@ -87,6 +88,10 @@ def _further_cuts(columns: Mapping[str, Array], limits: Mapping[str, float]) -> 
 def _meet_goal(columns: Mapping[str, Array], rows: Array, criteria: Criteria, place: str, word: str) -> float:
     assert criteria.purity is not None
     probability = columns[PROBABILITY][rows]
+    if len(probability) < FEWEST_FOR_A_RATE:
+        raise InputError(
+            f"Only {len(probability)} rows of {place} could pass, which is too few to reach a {word}."
+        )
     threshold, most = lowest_threshold(columns[criteria.cut_on][rows], probability, criteria.purity)
     if threshold is None:
         hint = (

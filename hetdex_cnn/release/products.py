@@ -47,7 +47,11 @@ def selected_columns(catalog: Catalog, scores: Mapping[str, Array], rows: Array)
 def carried_columns(catalog: Catalog, names: Sequence[str], rows: Array) -> list[Column]:
     """Further columns of the input's selected rows, with their types, nulls, units and descriptions."""
     table, columns = catalog.table, []
+    held = [name for name in catalog.columns if name not in _SPENT]
+    already_there = {table.find(*FIELDS[name].aliases or (name,)) for name in held}
     for name in dict.fromkeys(table.require(name) for name in names):
+        if name in already_there and name.lower() in held:
+            continue
         values = table.raw(name)[rows]
         if values.dtype.kind in "OU":
             values = table.text(name)[rows]
@@ -62,17 +66,15 @@ def carried_columns(catalog: Catalog, names: Sequence[str], rows: Array) -> list
 
 
 def catalog_table(columns: Mapping[str, Array], carried: Sequence[Column], meta: Mapping[str, Any]) -> Table:
-    """Our columns, with units and descriptions, then the ``carried`` ones that are not among them."""
+    """Our columns, with units and descriptions, then the ``carried`` ones."""
     table = Table(dict(columns), meta=dict(meta), copy=False)
     for column in table.itercols():
         field = (FIELDS | _OURS).get(column.name, Field("Added by a plugin"))
         column.unit, column.description = field.unit, field.description
     for column in carried:
         # FITS ignores the case of names. The public catalog's RA is the source's, and ours the detection's.
-        if column.name.lower() not in columns:
-            table.add_column(column, copy=False)
-        elif not np.array_equal(column, columns[column.name.lower()].astype(column.dtype, copy=False)):
-            table.add_column(column, name=f"{column.name}_input", copy=False)
+        is_taken = column.name.lower() in map(str.lower, table.colnames)
+        table.add_column(column, name=f"{column.name}_input" if is_taken else column.name, copy=False)
     return table
 
 

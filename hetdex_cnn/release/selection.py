@@ -116,6 +116,8 @@ class Candidates:
 
 def select_candidates(catalog: Catalog, where: str | None = None) -> Candidates:
     """Make the paper's cuts, then the user's, then keep each id once."""
+    if len(catalog) == 0:
+        raise InputError(f"{catalog.table.origin} has no rows.")
     cuts = paper_cuts(catalog) + ([] if where is None else [_users_cut(catalog, where)])
     keep, left = np.ones(len(catalog), bool), len(catalog)
     counts, shaping = [{"cut": "input rows", "applied": True, "rows": left}], {}

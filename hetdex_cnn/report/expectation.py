@@ -112,10 +112,10 @@ def _explanation(expectation: Row, each_slice: bool) -> str:
 
 
 def sections(columns: Mapping[str, Array], summary: Row) -> Iterator[Section]:
-    """The sections of the survey report that need probabilities; none if the release has none."""
+    """The sections of the survey report that need probabilities; none if too few rows have one."""
     key = "purity" if summary["purity"] else "agreement"
     expectation = summary[key]
-    if not expectation:
+    if not expectation or not summary["weights"]:
         return
     bins = expectation["by_redshift"]
     subsets = [row for row in expectation["expected"] if bins or not row["subset"].startswith("z")]

@@ -53,11 +53,11 @@ def join_scores(catalog: Catalog, sources: Any) -> CatalogScores:
     if table.find(DEE_MEAN):
         joined.columns[DEE_MEAN] = read_fraction(table, DEE_MEAN)
     for scores in tables:
-        require_same_sky("These scores", bool(scores.facts.get("simulated")), table.origin, simulated)
+        require_same_sky("These scores", bool(scores.provenance.get("simulated")), table.origin, simulated)
         joined.notes += _unmatched(scores, catalog)
         joined.columns |= scores.for_ids(catalog.columns["detectid"])
         if SCORE in scores.columns:
-            joined.made_by = scores.facts
+            joined.made_by = scores.provenance
     joined.made_by = {**joined.made_by, "simulated": simulated}
     return joined
 

@@ -21,8 +21,6 @@ SLICES = {
     f"z {REDSHIFT_EDGES[first]:.1f} to {REDSHIFT_EDGES[last]:.1f}": slice(first, last)
     for first, last in itertools.pairwise(range(0, _BINS + 1, 16))
 }
-#: A purity that fewer rows reach is not counted as reached.
-FEWEST_SELECTED = 10
 #: The errors of a cell's sum are taken from at most this many of its rows.
 _MOST_REDRAWN = 100
 
@@ -34,11 +32,14 @@ def redshift_bin(z: Array) -> Array:
 
 
 def running_purity(ranked_by: Array, probability: Array) -> tuple[Array, Array, Array]:
-    """Each threshold on ``ranked_by``, falling; how many rows reach it; and their expected purity."""
+    """Each threshold on ``ranked_by``, falling; how many rows reach it; and their expected purity.
+
+    Thresholds that only a handful of rows reach are left out.
+    """
     order = np.argsort(ranked_by)[::-1]
     ranked = ranked_by[order]
     last = np.flatnonzero(np.r_[ranked[1:] < ranked[:-1], True])
-    last = last[last + 1 >= min(FEWEST_SELECTED, len(ranked))]
+    last = last[last + 1 >= FEWEST_FOR_A_RATE]
     return ranked[last], last + 1, np.cumsum(probability[order], dtype=float)[last] / (last + 1)
 
 
@@ -46,7 +47,7 @@ def lowest_threshold(ranked_by: Array, probability: Array, goal: float) -> tuple
     """The lowest threshold whose rows reach the goal, None if none does; and the highest purity of any."""
     thresholds, _, purity = running_purity(ranked_by, probability)
     reached = thresholds[purity >= goal]
-    return float(reached[-1]) if len(reached) else None, float(purity.max())
+    return float(reached[-1]) if len(reached) else None, float(purity.max(initial=0))
 
 
 class Expectations:

@@ -195,13 +195,13 @@ def take_scores(
         columns = _columns(targets, labels, catalogs)
         simulated = bool(targets.places.listing.simulated or labels.table.meta.get("simulated"))
     require_same_sky(
-        "These scores", bool(table.facts.get("simulated")), targets.places.listing.name, simulated
+        "These scores", bool(table.provenance.get("simulated")), targets.places.listing.name, simulated
     )
     score = table.for_ids(targets.detectid)[SCORE]
     scored = np.isfinite(score)
     if not scored.any():
         raise InputError(f"None of the {len(score):,} labelled rows has a score.")
-    made_by = {**model_facts(table.facts), "simulated": simulated}
+    made_by = {**model_facts(table.provenance), "simulated": simulated}
     model = None if name is None else model_behind(made_by, name, simulated)
 
     # Without pixels only the ids can tell which rows were trained on, and simulations share their ids.
