@@ -139,7 +139,7 @@ def as_numbers(values: Array, origin: str, dtype: type = np.float32, *, among_co
     elif values.dtype.kind not in "biuf":
         raise InputError(f"{origin} holds {values.dtype.name}, not numbers.")
     with np.errstate(over="ignore"):
-        numbers = values.astype(dtype)
+        numbers: Array = values.astype(dtype)
     numbers[masked] = np.nan
     return numbers
 
