@@ -46,7 +46,8 @@ def consult(xy: Array, dee_prob: Array, cores: int) -> Verdicts:
         nearest[at] = rows[:, 0]
         verdicts.mean[at] = near[:, :NEIGHBOURS].mean(axis=1)
         verdicts.held_out[at] = (near.sum(axis=1) - dee_prob[at]) / (k - 1)
-        verdicts.priority[at] = ndtr(-np.abs(verdicts.mean[at] - CUT) * np.sqrt(NEIGHBOURS) / (near.std(axis=1) + 1e-6))
+        error = (near.std(axis=1) + 1e-6) / np.sqrt(NEIGHBOURS)
+        verdicts.priority[at] = ndtr(-np.abs(verdicts.mean[at] - CUT) / error)
     verdicts.priority[voted] = np.nan
     _share_out(verdicts.priority, nearest)
     return verdicts

@@ -67,7 +67,9 @@ class PublicSpectra:
             spectra[lines[among], wavelength - first_bin[among]] = values
         return spectra
 
-    def _wavelengths(self, first_bin: Array, column: Array, progress: Progress) -> Iterator[tuple[int, slice, Array]]:
+    def _wavelengths(
+        self, first_bin: Array, column: Array, progress: Progress
+    ) -> Iterator[tuple[int, slice, Array]]:
         """Each wavelength's number, the lines whose windows hold it, and their values. ``first_bin`` rises."""
         (n_wavelengths, n_sources), dtype = self._image.shape, self._image.dtype
         buffer = np.empty(n_sources, dtype)

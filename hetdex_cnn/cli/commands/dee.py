@@ -16,7 +16,9 @@ from hetdex_cnn.cli.team_options import team_classes
 @click.option("--votes", required=True, metavar="TABLE", help="detectid and dee_prob.")
 @options.table_output
 @click.option(
-    "--spectra", metavar="FILE", help="The public release's hetdex_sc2_spec file, in place of detection files."
+    "--spectra",
+    metavar="FILE",
+    help="The public release's hetdex_sc2_spec file, in place of detection files.",
 )
 @click.option("--map", metavar="PATH", help="Keep the map here; if it exists, use it without refitting.")
 @click.option("--report", metavar="DIR", help="Also write the figures, and the sources to vote on next.")
