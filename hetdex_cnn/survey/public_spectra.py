@@ -70,7 +70,7 @@ class PublicSpectra:
     def _wavelengths(
         self, first_bin: Array, column: Array, progress: Progress
     ) -> Iterator[tuple[int, slice, Array]]:
-        """Each wavelength's number, the lines whose windows hold it, and their values. ``first_bin`` rises."""
+        """Each wavelength, the lines whose windows hold it, and their values. ``first_bin`` rises."""
         (n_wavelengths, n_sources), dtype = self._image.shape, self._image.dtype
         buffer = np.empty(n_sources, dtype)
         with open(self.path, "rb", buffering=0) as file:
