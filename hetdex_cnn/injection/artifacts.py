@@ -24,7 +24,7 @@ from hetdex_cnn.injection.trials import (
 from hetdex_cnn.instrument import sky
 from hetdex_cnn.instrument.detector import READ_NOISE, resample
 from hetdex_cnn.instrument.extraction import Patches, extract
-from hetdex_cnn.instrument.search import measure
+from hetdex_cnn.instrument.search import Measurement, measure
 from hetdex_cnn.survey.constants import FIBERS_PER_AMPLIFIER
 from hetdex_cnn.survey.fibers import ShotFibers
 from hetdex_cnn.synthetic import families, reduction, scene
@@ -64,6 +64,20 @@ def _plant(shot: Shot, view: ShotSky, sites: Sites, family: Array, rng: np.rando
     rows["true_ra"], rows["true_dec"] = sites.ra, sites.dec
     rows["noise"] = extract(view.psf, filled(raw)).noise(sites.wave)
 
+    stamps, reduced = _draw(view, sites, footprint, family, rng)
+    changed = footprint.with_flux(raw.flux[:, :LIT_FIBERS] + footprint.in_flux(footprint.extracted(stamps)))
+    changed = _masked(changed, footprint, reduced.rejected)
+    measured = measure(view.psf, filled(changed), sites.wave, SEARCH_RADIUS)
+    enter_fits(rows, shot, view, sites, measured)
+    rows["detected"] &= _chi2fib(footprint, reduced.chi2, measured) < WORST_CHI2FIB
+    adding = functools.partial(footprint.adding, stamps, rejected=reduced.rejected)
+    return with_pixels(rows, view, sites, measured, changed, adding)
+
+
+def _draw(
+    view: ShotSky, sites: Sites, footprint: Footprint, family: Array, rng: np.random.Generator
+) -> tuple[Array, reduction.Extracted]:
+    """Each artifact's electrons (n, k, rows, columns), and what the reduction would make of them."""
     profile = footprint.own_profile[..., None]
     variance = READ_NOISE**2 + profile * np.maximum(footprint.sky[:, :, None], 0)
     weights = profile[:, 0, :, 0] / np.square(profile[:, 0, :, 0]).sum(axis=1, keepdims=True)
@@ -72,27 +86,22 @@ def _plant(shot: Shot, view: ShotSky, sites: Sites, family: Array, rng: np.rando
         _scene_sites(view, sites, footprint), family, view.file.observing.seeing, column_noise, rng, _WEAKEST
     )
     stamps[:, :, scene.OWN_ROWS + 1 :] = 0  # the last row is the next fibre's, as in the simulator's frames
-    stamps += rng.standard_normal(stamps.shape, np.float32) * np.sqrt(
-        np.maximum(stamps, 0)
-    )  # their own photons
+    photon_noise = np.sqrt(np.maximum(stamps, 0))
+    stamps += photon_noise * rng.standard_normal(stamps.shape, np.float32)
 
-    # The reduction masks a column that does not look like the fibre's profile, and the catalog drops a
-    # line whose brightest fibre nearly fails. Noise like the frames' own stands in for theirs in that test.
+    # The reduction masks a column that does not look like the fibre's profile. Noise like the frames' own
+    # stands in for theirs in that test.
     own = np.s_[:, :, : scene.OWN_ROWS]
     noisy = stamps[own] + rng.standard_normal(stamps[own].shape, np.float32) * np.sqrt(variance[own])
-    reduced = reduction.extract(noisy, profile[own], variance[own], rejected)
-    changed = footprint.with_flux(raw.flux[:, :LIT_FIBERS] + footprint.in_flux(footprint.extracted(stamps)))
-    changed = _masked(changed, footprint, reduced.rejected)
+    return stamps, reduction.extract(noisy, profile[own], variance[own], rejected)
 
-    measured = measure(view.psf, filled(changed), sites.wave, SEARCH_RADIUS)
-    enter_fits(rows, shot, view, sites, measured)
-    brightest = measured.shares[:, :LIT_FIBERS].argmax(axis=1)
-    each = np.arange(len(sites))
-    column = np.abs(footprint.wavelength[each, brightest] - measured.wavein[:, None]).argmin(axis=1)
-    at_line = np.clip(column[:, None] + np.arange(-1, 2), 0, STAMP_COLUMNS - 1)
-    rows["detected"] &= reduced.chi2[each[:, None], brightest[:, None], at_line].max(axis=1) < WORST_CHI2FIB
-    adding = functools.partial(footprint.adding, stamps, rejected=reduced.rejected)
-    return with_pixels(rows, view, sites, measured, changed, adding)
+
+def _chi2fib(footprint: Footprint, chi2: Array, measured: Measurement) -> Array:
+    """The worst ``chi2`` (n, k, columns) of the brightest fibre within a column of the line."""
+    brightest = (np.arange(len(chi2)), measured.shares[:, :LIT_FIBERS].argmax(axis=1))
+    column = np.abs(footprint.wavelength[brightest] - measured.wavein[:, None]).argmin(axis=1)
+    at_line = np.abs(np.arange(STAMP_COLUMNS) - column[:, None]) <= 1
+    return (chi2[brightest] * at_line).max(axis=1)
 
 
 def _masked(patches: Patches, footprint: Footprint, rejected: Array) -> Patches:

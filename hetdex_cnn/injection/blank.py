@@ -44,10 +44,13 @@ def continuum_levels(shot: ShotSky, fibers: Array) -> Array:
 def blank_places(
     shot: ShotSky, known: KnownSources, wave: Array, rng: np.random.Generator
 ) -> tuple[Array, Array, Array]:
-    """For each wavelength a blank place, uniform over the shot's fibres: ``ra``, ``dec`` and the IFU."""
+    """For each wavelength a blank place, uniform over the shot's fibres: ``ra``, ``dec`` and the IFU.
+
+    The IFU is -1 for a wavelength at which known sources leave no room.
+    """
     fibers = np.concatenate(shot.file.ifus)
     ifu_of = np.repeat(np.arange(len(shot.file.ifus)), [len(rows) for rows in shot.file.ifus])
-    ra, dec, ifu = np.empty(len(wave)), np.empty(len(wave)), np.empty(len(wave), np.intp)
+    ra, dec, ifu = np.empty(len(wave)), np.empty(len(wave)), np.full(len(wave), -1)
     waiting = np.arange(len(wave))
     for draw in range(_MOST_DRAWS):
         # A wavelength that is hard to place gets more and more tries.
@@ -60,5 +63,7 @@ def blank_places(
             column[tries[good]] = values[good]
         waiting = np.setdiff1d(waiting, tries[good])
         if not len(waiting):
-            return ra, dec, ifu
-    raise InputError(f"{shot.file.path} has no blank sky: sources cover nearly all of its fibres.")
+            break
+    if len(waiting) == len(wave):
+        raise InputError(f"{shot.file.path} has no blank sky: sources cover nearly all of its fibres.")
+    return ra, dec, ifu

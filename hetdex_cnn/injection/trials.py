@@ -111,7 +111,7 @@ def joined(parts: Sequence[Trials]) -> Trials:
 
 
 def batches(view: ShotSky, ra: Array, dec: Array, wave: Array, ifu: Array) -> Iterator[tuple[Array, Sites]]:
-    """The places in batches, as their indices and their `Sites`, in an order that is cheap to read."""
+    """`blank_places` in batches, as their indices and their `Sites`, in an order that is cheap to read."""
 
     def in_batches(rows: Array) -> Iterator[tuple[Array, Sites]]:
         for part in blocks(len(rows), SITES_AT_ONCE):
@@ -119,7 +119,9 @@ def batches(view: ShotSky, ra: Array, dec: Array, wave: Array, ifu: Array) -> It
             yield some, view.sites(ra[some], dec[some], wave[some], REFINE_REACH + SEARCH_RADIUS)
 
     scattered = [np.empty(0, np.intp)]
-    for rows in groups(ifu):
+    placed = np.flatnonzero(ifu >= 0)
+    for group in groups(ifu[placed]):
+        rows = placed[group]
         if len(rows) < _WORTH_HOLDING:
             scattered.append(rows)
             continue

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 from dataclasses import dataclass
@@ -44,14 +45,13 @@ class Archive:
                 return cls(release_files(place), folders)
         return cls([], folders)
 
-    @property
+    @functools.cached_property
     def simulated(self) -> bool:
-        """Whether it bears the simulator's mark, judged by its detection files or else by a shot."""
-        marks = []
-        for path in self.detections or [find_shot(self.folders, min(self._present()))]:
-            with RangeFile(path) as file:
-                marks.append(file.simulated)
-        return all(marks)
+        """Whether its pixels bear the simulator's mark, judged by the first shot that can be read."""
+        for shotid in sorted(self._present):
+            with contextlib.suppress(InputError), RangeFile(find_shot(self.folders, shotid)) as file:
+                return file.simulated
+        return False
 
     def pointings(self, only: Array | None = None) -> dict[int, tuple[float, float] | str]:
         """For each shot, or each that is in ``only``: its ``ra`` and ``dec``, or why they are unknown.
@@ -59,9 +59,10 @@ class Archive:
         The survey files list most shots. Any other file in the folders is asked for its own pointing.
         """
         listed = self._listed_pointings()
-        wanted = sorted(self._present() | set(listed) if only is None else set(only.tolist()))
+        wanted = sorted(self._present | set(listed) if only is None else set(only.tolist()))
         return {shotid: listed.get(shotid) or self._own_pointing(shotid) for shotid in wanted}
 
+    @functools.cached_property
     def _present(self) -> set[int]:
         """The shots whose files are in the folders."""
         names = [name for folder in self.folders if folder.is_dir() for name in os.listdir(folder)]
@@ -82,10 +83,8 @@ class Archive:
                     with RangeFile(path) as file:
                         table = file.table("/Survey", ["shotid", "ra", "dec"])
                         rows = table.read(np.arange(table.nrows), "shotid", "ra", "dec")
-                    centres |= {
-                        shotid: (ra, dec)
-                        for shotid, ra, dec in zip(*(v.tolist() for v in rows.values()), strict=True)
-                    }
+                    pairs = zip(rows["ra"].tolist(), rows["dec"].tolist(), strict=True)
+                    centres.update(zip(rows["shotid"].tolist(), pairs, strict=True))
         return centres
 
     def _own_pointing(self, shotid: int) -> tuple[float, float] | str:

@@ -143,7 +143,7 @@ def inject(
         missing=list(runner.unusable),
         notes=[
             *(Note(describe(closure)) for closure in closures),
-            *_notes(injector.counts, negatives),
+            *_notes(injector.counts, n, negatives),
         ],
         seconds=time.monotonic() - start,
     )
@@ -170,12 +170,18 @@ def _require_shots(targets: Targets) -> None:
     targets.check(REQUEST)
 
 
-def _notes(counts: Mapping[str, Counter[str]], negatives: int) -> list[Note]:
+def _notes(counts: Mapping[str, Counter[str]], n: int, negatives: int) -> list[Note]:
     notes = [
         Note(f"{counts[kind]['detected']:,} of {counts[kind]['tried']:,} trial {kind}s were detected")
         for kind in ("line", "artifact")
         if counts[kind]["tried"]
     ]
+    if counts["line"]["tried"] < n:
+        notes.append(
+            Note.warning(
+                f"{n - counts['line']['tried']:,} of the {n:,} lines fell in unusable shots, or found no blank sky"
+            )
+        )
     peaks = counts["negative"]["tried"]
     if peaks < negatives:
         notes.append(
