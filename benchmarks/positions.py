@@ -20,7 +20,7 @@ from hetdex_cnn.util.threads import one_blas_thread
 
 SKY = WORK / "positions"
 DETECTIONS = SKY / "hdr5/detect/detect_hdr5.h5"
-IFUS, IFUS_IN_A_SHOT = 6, 78
+IFUS, IFUS_IN_A_SHOT = 4, 78
 
 
 def random_positions(n):
@@ -55,7 +55,7 @@ def get_spectra_seconds(positions):
 def positions_table():
     rows = []
     hetdex_cnn.score(random_positions(2)[0], root=SKY, jobs=1)
-    for n in (10, 300, 10_000):
+    for n in (10, 200, 10_000):
         path, positions = random_positions(n)
         work = functools.partial(hetdex_cnn.score, path, root=SKY, jobs=1)
         call = min(seconds(work) for _ in range(3 if n < 1000 else 1))
@@ -101,7 +101,7 @@ def inject_table():
     shot = Shot(0, str(path), KnownSources.read(0, []), Scale())
     scattered, crowded = (cost(functools.partial(plant_lines, shot, n, [0])) for n in (20 * IFUS, 250 * IFUS))
     search = cost(lambda: [find_negatives(shot, part) for part in range(min(PARTS, IFUS))])
-    whole = command("inject", DETECTIONS, "-o", SKY / "injected.h5", "-n", 5000, "-j", 1, "--overwrite", "-q")
+    whole = command("inject", DETECTIONS, "-o", SKY / "injected.h5", "-n", 3000, "-j", 1, "--overwrite", "-q")
     table(
         "inject_speed",
         ["Work", "Speed", "Read"],
@@ -117,8 +117,8 @@ def inject_table():
                 f"{crowded[1] / IFUS:.0f} MB an IFU",
             ],
             [
-                f"`inject -n 5000`, start to end ({whole.megabytes:.0f} MB of memory)",
-                f"{5000 / whole.seconds:.0f} trials/s",
+                f"`inject -n 3000`, start to end ({whole.megabytes:.0f} MB of memory)",
+                f"{3000 / whole.seconds:.0f} trials/s",
                 None,
             ],
             [

@@ -179,7 +179,8 @@ def _notes(counts: Mapping[str, Counter[str]], n: int, negatives: int) -> list[N
     if counts["line"]["tried"] < n:
         notes.append(
             Note.warning(
-                f"{n - counts['line']['tried']:,} of the {n:,} lines fell in unusable shots, or found no blank sky"
+                f"{n - counts['line']['tried']:,} of the {n:,} lines fell in unusable shots, or found no "
+                "blank sky"
             )
         )
     peaks = counts["negative"]["tried"]
