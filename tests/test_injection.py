@@ -135,6 +135,7 @@ def test_blank_sky_is_scored_and_has_no_signal(sky, trials):
     assert np.mean(forced["sn"] < 0) > 0.15
     assert np.nanmedian(forced["sn"]) < 1.5
     assert set(forced["detectid"]) == {-999}
+    assert not np.any(forced["cnn_status"] & Status.UNFAMILIAR)
 
 
 def test_a_bad_position_costs_its_own_row(sky, catalog, caplog):

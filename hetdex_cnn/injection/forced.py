@@ -20,7 +20,7 @@ from hetdex_cnn.instrument.fit import SEARCH_WIDTH, fit_fixed_line
 from hetdex_cnn.instrument.psf import APERTURE
 from hetdex_cnn.instrument.search import REFINE_REACH, Measurement, measure, measure_at
 from hetdex_cnn.status import Status
-from hetdex_cnn.survey.constants import SPECTRUM_WAVE
+from hetdex_cnn.survey.constants import SN_LIMIT, SPECTRUM_WAVE
 from hetdex_cnn.survey.fibers import ShotFibers
 from hetdex_cnn.util.arrays import blocks
 
@@ -122,6 +122,8 @@ def _measure(view: ShotSky, sites: Sites, raw: Patches, forcing: Forcing) -> Arr
     cutouts = view.cutouts(sites, measured, forcing.request)
     cutouts.sn = columns["sn"].astype(np.float32)
     columns |= forcing.step(cutouts, 1)
+    # A model's familiar cutouts all hold a peak. Blank sky is unlike them, and that is no news.
+    columns[STATUS][~(cutouts.sn >= SN_LIMIT)] &= ~Status.UNFAMILIAR.value
     if forcing.spectra:
         whole = view.whole_spectra(sites, measured.position)
         columns |= {"spectrum": whole.flux / BIN, "spectrum_err": whole.error / BIN}
