@@ -99,19 +99,27 @@ def test_training_can_start_from_the_collaborations_weights(run, stored, batch, 
     assert new.block1[3].p == 0
 
 
-@pytest.mark.parametrize(("rate", "verdict"), [(1, "warning: the tuned model is worse"), (0.01, "is better")])
-def test_tuning_is_compared_with_its_start_on_the_same_rows(rate, verdict, run, stored, batch, tmp_path):
-    """The start cannot be bettered on its own verdicts, and cannot be worsened on their opposite."""
+@pytest.mark.parametrize(
+    ("flipped", "rate", "verdict"),
+    [
+        (0, 1, "warning: the tuned model is worse"),
+        (4, 0.01, "is better than synthetic"),
+        (1, 0.01, "its AUC"),
+    ],
+)
+def test_tuning_is_compared_with_its_start(flipped, rate, verdict, run, stored, batch, tmp_path):
+    """The labels are the start's own verdicts, of which so many in four are turned over.
+
+    With none, tuning can only lose, and with all it can only gain. With some, both models have an error.
+    """
     batch = batch[:500]
-    label = hetdex_cnn.score_cutouts(batch, "synthetic") > 0.5
-    label = label if "worse" in verdict else ~label
-    Table({"detectid": batch.detectid, "label": 1 * label, "picked_by": ["doubtful"] * 500}).write(
-        tmp_path / "l.fits"
-    )
-    options = ["--labels", tmp_path / "l.fits", "--init", "synthetic", "-o", tmp_path / "m", "-j", 1]
+    label = (hetdex_cnn.score_cutouts(batch, "synthetic") > 0.5) ^ (np.arange(500) % 4 < flipped)
+    labels = {"detectid": batch.detectid, "label": label.astype(int), "picked_by": ["doubtful"] * 500}
+    Table(labels).write(tmp_path / "labels.fits")
+    options = ["--labels", tmp_path / "labels.fits", "--init", "synthetic", "-o", tmp_path / "m", "-j", 1]
     settings = ["--set", f"learning_rate={rate}", "--set", f"weight_decay={rate}", "--set", "folds=2"]
     said = run("train", stored / "cutouts.h5", *options, *settings, "--max-epochs", 2).err
-    assert f"{verdict} than synthetic" in said and "500 were picked as doubtful" in said
+    assert verdict in said and "500 were picked as doubtful" in said
 
     tuned, split = hetdex_cnn.load_model(tmp_path / "m"), np.load(tmp_path / "m/split.npz")
     assert tuned.card["calibration"] is None
