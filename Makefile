@@ -36,8 +36,8 @@ model: $(READY)  ## Train and calibrate the bundled models
 define bundle
 $(BIN)/hetdex-cnn train build/model/train/cutouts.h5 --labels build/model/train/truth.fits \
 	$(2) --recipe tuned -o build/model/$(1) --overwrite
-$(BIN)/hetdex-cnn calibrate build/model/fresh/cutouts.h5 --labels build/model/fresh/truth.fits \
-	--model build/model/$(1) -o hetdex_cnn/model/bundled/$(1) --overwrite
+$(BIN)/hetdex-cnn calibrate build/model/fresh/source_catalog.fits --cutouts build/model/fresh/cutouts.h5 \
+	--labels build/model/fresh/truth.fits --model build/model/$(1) -o hetdex_cnn/model/bundled/$(1) --overwrite
 rm hetdex_cnn/model/bundled/$(1)/reliability.png
 endef
 

@@ -1,7 +1,6 @@
 from .cutouts.batch import Cutouts as Cutouts
 from .cutouts.selection import Selection as Selection
 from .cutouts.stored import StoredCutouts as StoredCutouts
-from .dee.statistic import dee_mean as dee_mean
 from .errors import FileInUseError as FileInUseError
 from .errors import HetdexCnnError as HetdexCnnError
 from .errors import InputError as InputError
@@ -10,8 +9,10 @@ from .errors import OutputError as OutputError
 from .model.ensemble import Model as Model
 from .model.gradcam import Explanation as Explanation
 from .model.locate import load_model as load_model
+from .report.card import Card as Card
 from .scores.extra_columns import CatalogColumn as CatalogColumn
 from .scores.extra_columns import CutoutColumn as CutoutColumn
+from .stats.completeness import Completeness as Completeness
 from .status import Status as Status
 from .summary import Note as Note
 from .summary import Summary as Summary
@@ -19,9 +20,13 @@ from .synthetic.shot import Conditions as Conditions
 from .training.recipe import Recipe as Recipe
 from .workflows.annotate import annotate as annotate
 from .workflows.calibrate import calibrate as calibrate
+from .workflows.check import check as check
+from .workflows.completeness import completeness as completeness
+from .workflows.completeness import load_completeness as load_completeness
 from .workflows.cutouts import get_cutouts as get_cutouts
 from .workflows.cutouts import write_cutouts as write_cutouts
 from .workflows.dee import dee_table as dee_table
+from .workflows.dee_mean import dee_mean as dee_mean
 from .workflows.demo import demo as demo
 from .workflows.evaluate import evaluate as evaluate
 from .workflows.explain import explain as explain
@@ -29,8 +34,11 @@ from .workflows.explain import plot as plot
 from .workflows.fetch_model import fetch_model as fetch_model
 from .workflows.get_2dimage import get_2Dimage as get_2Dimage
 from .workflows.info import info as info
+from .workflows.inject import inject as inject
 from .workflows.label import make_labels as make_labels
 from .workflows.release import make_release as make_release
+from .workflows.review import ReviewPage as ReviewPage
+from .workflows.review import review as review
 from .workflows.score import score as score
 from .workflows.score import score_cutouts as score_cutouts
 from .workflows.score import write_scores as write_scores

@@ -16,7 +16,6 @@ from hetdex_cnn.version import VERSION
 Format = Literal["annotation", "table", "cutouts", "model", "map"]
 #: The version in which each format is written, which is also the newest that can be read.
 FORMAT_VERSIONS: dict[Format, int] = {"annotation": 1, "table": 1, "cutouts": 1, "model": 2, "map": 1}
-FORMAT_VERSION = 1
 UNKNOWN = "unknown"
 NO_MODEL = {"model": UNKNOWN, "model_sha256": UNKNOWN}
 #: The HDF5 attribute that holds provenance as JSON: a file's at its root, our columns' on their table.

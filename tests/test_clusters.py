@@ -143,7 +143,7 @@ def test_cores_follow_the_allocation(monkeypatch):
     script = """
 import os
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-from hetdex_cnn.util.workers import allowed_cores
+from hetdex_cnn.util.threads import allowed_cores
 print(allowed_cores())
 """
     assert subprocess.check_output([sys.executable, "-c", script]) == b"1\n"

@@ -11,22 +11,17 @@ from helpers import detections, same_scores
 
 import hetdex_cnn
 from hetdex_cnn.dee.maps import read_map
-from hetdex_cnn.provenance import FORMAT_VERSION
 
 
-@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
-def old(request, tmp_path):
-    return shutil.copytree(Path(__file__).parent / f"stored/v{request.param}", tmp_path / "old")
+@pytest.fixture
+def old(tmp_path):
+    """Every format at version 1. Version 2 of model folders is opened in test_calibration.py."""
+    return shutil.copytree(Path(__file__).parent / "stored/v1", tmp_path / "old")
 
 
 @pytest.mark.parametrize("model", ["paper", "fibers"])
 def test_models_give_the_scores_that_they_gave(old, model):
-    found, expected = (
-        hetdex_cnn.score(old / "cutouts.h5", old / model, add="prob"),
-        Table.read(old / f"{model}.ecsv"),
-    )
-    same_scores(found, expected)
-    np.testing.assert_allclose(found["cnn_prob"], expected["cnn_prob"], atol=1e-3)
+    same_scores(hetdex_cnn.score(old / "cutouts.h5", old / model), Table.read(old / f"{model}.ecsv"))
 
 
 def test_an_annotated_file_is_completed_from_a_score_table(old):

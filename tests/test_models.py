@@ -38,7 +38,7 @@ def test_the_fast_paths_agree_with_the_modules(arch, kernels):
     fast, plain = (build(arch, Shape(5, *kernels, 8, 0.2, 0.0)).train() for _ in range(2))
     rng = np.random.default_rng(0)
     inputs = Inputs(
-        rng.standard_normal((37, 1, 9, 40), np.float32), rng.standard_normal((37, fast.facts), np.float32)
+        rng.standard_normal((37, 1, 9, 40), np.float32), rng.standard_normal((37, fast.extras), np.float32)
     )
     for logits in (training_logits(fast, *inputs), plain(*map(torch.tensor, inputs))):
         logits.square().sum().backward()

@@ -29,14 +29,19 @@ def several(*names: str, **settings: Any) -> Decorator:
 
 
 class TakesTables(click.Command):
-    """``--scores`` takes all the words up to the next option, as a shell's wildcard gives them."""
+    """An option whose metavar ends in ... takes all the words up to the next option, as a wildcard gives."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        words, taking = list[str](), False
+        greedy = {
+            name for option in self.params if str(option.metavar).endswith("...") for name in option.opts
+        }
+        words: list[str] = []
+        taking = None
         for word in args:
-            if taking and not word.startswith("-") and words[-1] != "--scores":
-                words.append("--scores")
-            taking = word == "--scores" or (taking and not word.startswith("-"))
+            if word.startswith("-"):
+                taking = word if word in greedy else None
+            elif taking and words[-1] != taking:
+                words.append(taking)
             words.append(word)
         return super().parse_args(ctx, words)
 

@@ -81,6 +81,7 @@ class CatalogSource(Source):
 
     def __init__(self, table: UserTable, near: Path | None = None, home: Any = None) -> None:
         self.table = table
+        self._rows = CatalogRows(table)
         self._near, self._home = near, home
 
     def _find_files(self, selection: Selection) -> list[Any]:
@@ -92,7 +93,7 @@ class CatalogSource(Source):
         return release_files(selection.root)
 
     def select(self, selection: Selection, stored: StoredCutouts | None, stack: ExitStack) -> Targets:
-        catalog, listed = CatalogRows(self.table), selection.ids()
+        catalog, listed = self._rows, selection.ids()
         homes = [] if self._home is None else [self._home]
         places = Places(
             stack,

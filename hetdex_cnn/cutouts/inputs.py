@@ -61,12 +61,6 @@ def open_source(source: Input) -> Source:
     return listing or CatalogSource(open_catalog(source))
 
 
-def is_list_of_ids(targets: Targets) -> bool:
-    """Whether the input was ids and nothing else."""
-    table = getattr(targets.places.listing, "table", None)
-    return table is not None and len(table.names) == 1
-
-
 def open_stored(cutouts: Input, stack: ExitStack) -> StoredCutouts:
     """The stored cutouts that a selection names, opened."""
     stored = open_source(cutouts).own_cutouts

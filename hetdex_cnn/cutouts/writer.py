@@ -61,8 +61,6 @@ class CutoutWriter:
         spectra: tuple[Array, Array] | None = None,
     ) -> None:
         """Store some rows: their cutouts, catalog ``columns``, and 1D fluxes and errors per Å."""
-        if isinstance(columns, np.ndarray):  # TRANSITIONAL
-            columns = {"shotid": columns}
         images = {"im_sum": cutouts.images, "im_wave": cutouts.wave, "im_array": cutouts.fibers}
         _write_rows(self._tables[FIBER_IMAGES], positions, detectid=cutouts.detectid, **images)
         if spectra is not None:

@@ -190,9 +190,3 @@ def _copies(spectra: Array, rows: Array) -> Array:
         )
         rows = rows[counts[group] > 1]
     return np.isin(np.arange(len(spectra)), rows)
-
-
-def __getattr__(name: str) -> object:  # TRANSITIONAL
-    if name != "dee_mean":
-        raise AttributeError(name)
-    return __import__("importlib").import_module("hetdex_cnn.workflows.dee_mean").dee_mean

@@ -8,6 +8,7 @@ whatever else we meet is declined, and HDF5 then lists the chunks itself.
 
 from __future__ import annotations
 
+import itertools
 import struct
 from collections.abc import Callable, Iterator
 
@@ -16,9 +17,10 @@ import numpy as np
 from hetdex_cnn.aliases import Array
 
 _LAYOUT, _CONTINUATION = 0x08, 0x10
-#: A layout message of version 3, for chunks of one dimension and the row's own.
+#: A layout message of version 3, for chunks with two dimensions: the table's and the row's own.
 _CHUNKED_TABLE = bytes([3, 2, 2])
-_LARGEST_HEADER = 1 << 20
+#: Limits on an object header, so that a damaged one is not followed for ever.
+_LARGEST_BLOCK, _MOST_BLOCKS = 1 << 20, 1000
 _MOST_ENTRIES = 64
 _ENTRY = np.dtype([("size", "<u4"), ("filters", "<u4"), ("row", "<i8"), ("_", "<i8"), ("address", "<i8")])
 NODE = np.dtype(
@@ -36,19 +38,29 @@ BytesAt = Callable[[int, int], bytes]
 
 
 def _messages(bytes_at: BytesAt, address: int) -> Iterator[tuple[int, bytes]]:
-    """The kind and body of each message of an object header of version 1."""
-    version, count, size = struct.unpack("<BxH4xI", bytes_at(address, 12))
-    blocks = [(address + 16, size)] if version == 1 else []
-    for start, size in blocks:
-        block, at = bytes_at(start, min(size, _LARGEST_HEADER)), 0
-        while at + 8 <= len(block) and count:
-            kind, length = struct.unpack_from("<HH", block, at)
-            body = block[at + 8 : at + 8 + length]
-            if kind == _CONTINUATION:
-                blocks.append(struct.unpack_from("<QQ", body))
+    """The kind and body of each message of an object header, of version 1 or 2."""
+    prefix = bytes_at(address, 40)
+    if prefix.startswith(b"OHDR\x02"):
+        flags = prefix[5]
+        at = 6 + (16 if flags & 0x20 else 0) + (4 if flags & 0x10 else 0)  # past times, and storage limits
+        width = 1 << (flags & 3)
+        blocks = [(address + at + width, int.from_bytes(prefix[at : at + width], "little"))]
+        heading = struct.Struct("<BH3x" if flags & 0x04 else "<BHx")
+        frame = 4  # a further block has a signature before it, and a checksum after
+    else:
+        blocks = [(address + 16, int.from_bytes(prefix[8:12], "little"))] if prefix[0] == 1 else []
+        heading = struct.Struct("<HH4x")
+        frame = 0
+    for start, size in itertools.islice(blocks, _MOST_BLOCKS):
+        block, at = bytes_at(start, min(size, _LARGEST_BLOCK)), 0
+        while at + heading.size <= len(block):
+            kind, length = heading.unpack_from(block, at)
+            at += heading.size + length
+            body = block[at - length : at]
+            if kind == _CONTINUATION and len(body) >= 16:
+                further, further_size = struct.unpack_from("<qq", body)
+                blocks.append((further + frame, further_size - 2 * frame))
             yield kind, body
-            at += 8 + length
-            count -= 1
 
 
 def find_root(bytes_at: BytesAt, header: int) -> int | None:

@@ -15,7 +15,7 @@ import numpy as np
 from hetdex_cnn.aliases import Array
 from hetdex_cnn.cutouts.batch import Cutouts, centre
 from hetdex_cnn.errors import ModelError
-from hetdex_cnn.model.architectures import Shape
+from hetdex_cnn.model.architectures import Shape, stored_architecture
 from hetdex_cnn.model.derived import add_to_cache, cached_path, key_of, read_derived, write_derived
 from hetdex_cnn.model.ensemble import LazyNetworks, Model
 from hetdex_cnn.provenance import require_known_format
@@ -65,7 +65,9 @@ def _described_folds(folder: Path, card: dict) -> Sequence[Network]:
     """The folds that a card lists. That of a calibration of finished scores lists none."""
     if not card["files"]:
         return []
-    return _read_folds([folder / name for name in card["files"]], card["arch"], Shape(**card["network"]))
+    return _read_folds(
+        [folder / name for name in card["files"]], stored_architecture(card), Shape(**card["network"])
+    )
 
 
 def _read_bare_checkpoints(folder: Path, name: str) -> Model:

@@ -96,8 +96,8 @@ class FileRun:
     def take(self, tables: list[Scores], model_name: ModelLike | None) -> None:
         """Take finished columns. ``model_name`` also stands for the model of a table that records none."""
         for table in tables:
-            if model_name is not None and table.facts.get("model_sha256") == UNKNOWN:
-                table.facts |= {**load_model(model_name).facts, _VOUCHED: True}
+            if model_name is not None and table.provenance.get("model_sha256") == UNKNOWN:
+                table.provenance |= {**load_model(model_name).facts, _VOUCHED: True}
         take_finished(self.annotation, self.file, self._selected, tables, self.summary)
         model = None
         if self.extras.names or model_name is not None:

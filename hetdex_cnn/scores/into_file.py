@@ -123,9 +123,9 @@ def take_finished(
 ) -> None:
     """Put score tables into the annotation of a file's ``selected`` rows, or of all."""
     for table in tables:
-        require_same_sky("These scores", bool(table.facts.get("simulated")), file.path, file.simulated)
+        require_same_sky("These scores", bool(table.provenance.get("simulated")), file.path, file.simulated)
         join = _Join(file, selected, table)
-        made_by = {**provenance({}, simulated=file.simulated), **table.facts}
+        made_by = {**provenance({}, simulated=file.simulated), **table.provenance}
         if join.unused:
             kind = next(iter(table.columns))
             summary.notes.append(

@@ -45,14 +45,6 @@ class Scores:
     #: How many tables they came from.
     parts: int
 
-    @property
-    def facts(self) -> dict[str, Any]:  # TRANSITIONAL
-        return self.provenance
-
-    @facts.setter
-    def facts(self, record: dict[str, Any]) -> None:
-        self.provenance = record
-
     def for_ids(self, detectid: Array) -> dict[str, Array]:
         """The columns for these ids. One that is absent gets NaN, and the status `Status.UNSELECTED`."""
         at = match(detectid, self.detectid)

@@ -88,8 +88,6 @@ class DetectionFile(RangeFile):
         record = self.record
         return {**record.get("cnn_prob", {}), **record.get("cnn_score", {}), "simulated": self.simulated}
 
-    facts = score_provenance  # TRANSITIONAL
-
     def require_columns(self, names: Iterable[str]) -> None:
         require_columns(self.columns, names, f"{self.path}: {self.where}")
 

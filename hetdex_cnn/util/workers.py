@@ -26,7 +26,7 @@ _ONE_THREAD = dict.fromkeys(
 )
 
 
-def process_pool(workers: int) -> Any:
+def _process_pool(workers: int) -> Any:
     """A `concurrent.futures` executor of single-threaded processes.
 
     loky starts fresh interpreters without importing the caller's script, so the script needs no
@@ -163,7 +163,7 @@ class Workers(ExitStack):
             if self._pool is None and self._client:
                 self._pool = self._client.get_executor(pure=False)
             elif self._pool is None:
-                self._pool = process_pool(self._processes)
+                self._pool = _process_pool(self._processes)
             return self._pool.submit(_attempt, task)
         except Exception as error:  # workers cannot start, or one has died since the last call
             failed: Future = Future()

@@ -12,11 +12,12 @@ import numpy as np
 from hetdex_cnn.aliases import Array, Ids, Input, PathLike, Progress, Shots, no_progress
 from hetdex_cnn.column_names import SCORE, STATUS
 from hetdex_cnn.cutouts.batch import HEIGHT, WIDTH, Cutouts, centre
-from hetdex_cnn.cutouts.inputs import select
+from hetdex_cnn.cutouts.inputs import open_source, select
 from hetdex_cnn.cutouts.selection import Selection
 from hetdex_cnn.cutouts.stored import ROWS_PER_TASK, native_pixels
 from hetdex_cnn.cutouts.stored_arrays import as_images
 from hetdex_cnn.cutouts.stream import Columns
+from hetdex_cnn.errors import InputError
 from hetdex_cnn.model.ensemble import ModelLike
 from hetdex_cnn.model.inputs import require_size
 from hetdex_cnn.model.locate import load_model
@@ -80,11 +81,26 @@ def score_cutouts(
 
 
 def _score(
-    source: Input, model: ModelLike | None, selection: Selection, extras: ExtraColumns, options: RunOptions
+    source: Input,
+    model: ModelLike | None,
+    selection: Selection,
+    extras: ExtraColumns,
+    options: RunOptions,
+    refine: bool,
 ) -> tuple[Columns, dict[str, Any], Summary]:
     """The score table's columns and provenance, and the summary of the run."""
+    try:
+        opened = open_source(source)
+    except InputError:
+        # A table with no ids may hold positions. Asking only now spares every catalog a second reading.
+        from hetdex_cnn.workflows.positions import as_positions, score_positions
+
+        positions = as_positions(source)
+        if positions is None:
+            raise
+        return score_positions(positions, model, selection, extras, options, refine)
     summary = Summary()
-    with select(source, selection) as targets:
+    with select(opened, selection) as targets:
         chosen = choose_model(targets, model, options.device)
         extras.check(chosen, targets.sn, selection.chooses_rows, options.jobs)
         asked = {"source": source, **vars(selection), "add": extras.names or None}
@@ -112,6 +128,7 @@ def score(
     shots: PathLike | None = None,
     cutouts: Input = None,
     selection: Selection | None = None,
+    refine: bool = True,
     add: str | Iterable[str] = (),
     shares: Any = None,
     device: str | None = None,
@@ -125,11 +142,14 @@ def score(
     ----------
     source
         A detection file (a path, or open in PyTables), stored cutouts, a catalog, ids, or hetdex_api's
-        ``Detections``, whose current selection is taken.
+        ``Detections``, whose current selection is taken. Or a table of positions, with ``ra``, ``dec``,
+        ``wave``, perhaps ``shotid``, and no ``detectid``.
     model
         A registered name, a model's folder or a `Model`. `load_model` says which is the default.
     detectid, shotid, where, root, shots, cutouts, selection
         Which rows to take, and where their pixels lie: see `Selection`.
+    refine
+        For positions: move each to the best S/N within about 1″ and 6 Å, as the pipeline does.
     add
         Further columns: ``"prob"``, ``"uncertainty"``, or a plugin's.
     shares
@@ -148,7 +168,8 @@ def score(
     -------
     astropy.table.Table
         ``detectid``, ``cnn_score``, ``cnn_status`` and the added columns, for each selected id in order.
-        Its ``meta`` is the provenance.
+        Positions get a row for each shot that covers them, with the fit there. Its ``meta`` is the
+        provenance.
 
     Examples
     --------
@@ -162,7 +183,7 @@ def score(
         selection, detectid=detectid, shotid=shotid, where=where, root=root, shots=shots, cutouts=cutouts
     )
     options = RunOptions(device, jobs, scheduler, progress)
-    columns, record, summary = _score(source, model, selection, load_columns(add, shares), options)
+    columns, record, summary = _score(source, model, selection, load_columns(add, shares), options, refine)
     for note in summary.notes:
         log.log(note.level, "%s", note)
     return Table(columns, meta=record, copy=False)
@@ -180,6 +201,7 @@ def write_scores(
     shots: PathLike | None = None,
     cutouts: Input = None,
     selection: Selection | None = None,
+    refine: bool = True,
     add: str | Iterable[str] = (),
     shares: Any = None,
     overwrite: bool = False,
@@ -194,13 +216,16 @@ def write_scores(
     ----------
     source
         A detection file (a path, or open in PyTables), stored cutouts, a catalog, ids, or hetdex_api's
-        ``Detections``, whose current selection is taken.
+        ``Detections``, whose current selection is taken. Or a table of positions, with ``ra``, ``dec``,
+        ``wave``, perhaps ``shotid``, and no ``detectid``.
     output
         The table to write, in the format of its extension.
     model
         A registered name, a model's folder or a `Model`. `load_model` says which is the default.
     detectid, shotid, where, root, shots, cutouts, selection
         Which rows to take, and where their pixels lie: see `Selection`.
+    refine
+        For positions: move each to the best S/N within about 1″ and 6 Å, as the pipeline does.
     add
         Further columns: ``"prob"``, ``"uncertainty"``, or a plugin's.
     shares
@@ -235,7 +260,7 @@ def write_scores(
     path = check_table_output(output, overwrite, [source, selection, shares])
     saved = FinishedWork(path)
     options = RunOptions(device, jobs, scheduler, progress, saved)
-    columns, record, summary = _score(source, model, selection, load_columns(add, shares), options)
+    columns, record, summary = _score(source, model, selection, load_columns(add, shares), options, refine)
     write_table(columns, path, record)
     saved.discard()
     summary.seconds = time.monotonic() - start

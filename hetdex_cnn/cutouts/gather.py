@@ -1,3 +1,0 @@
-"""TRANSITIONAL"""
-
-from hetdex_cnn.cutouts.stream import gather  # noqa: F401
