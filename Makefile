@@ -4,7 +4,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 UPSTREAM := .venv-upstream/.ready
 
-.PHONY: demo test test-install lint docs bench model clean
+.PHONY: demo test test-install test-cases lint docs bench model clean
 
 demo: $(READY)  ## Simulate a survey, annotate it and write the report, in demo/
 	$(BIN)/hetdex-cnn demo demo --overwrite
@@ -12,8 +12,11 @@ demo: $(READY)  ## Simulate a survey, annotate it and write the report, in demo/
 test: $(READY) $(UPSTREAM)  ## The default suite
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
-test-install: $(READY)  ## The committed tree, installed from a wheel and from a git URL
+test-install: $(READY) $(UPSTREAM)  ## The slow tests, with installs from a wheel and from a git URL
 	$(BIN)/pytest -q -m slow
+
+test-cases: $(READY)  ## The reference cases in ../shared, where they are at hand
+	if [ -d ../shared/cases ]; then $(BIN)/pytest -q -n 2 -p no:cacheprovider ../shared/cases; fi
 
 lint: $(READY)
 	$(BIN)/ruff check .
