@@ -46,7 +46,9 @@ def _page_row(name, n, *source):
 def pictures():
     survey, images = inputs.small_survey(), REPOSITORY / "docs/images"
     catalog = survey / "source_catalog.fits"
-    clear_line = hetdex_cnn.check(catalog, where="(sn > 7) & (sn < 7.5)", root=survey)
+    clear_line = hetdex_cnn.check(
+        catalog, where="(sn > 6.5) & (sn < 7.5) & (abs(continuum) < 0.2)", root=survey
+    )
     best = max(clear_line, key=lambda card: np.nan_to_num(card.cnn_score))
     hetdex_cnn.plot(catalog, best.detectid, root=survey).savefig(images / "card.png", dpi=90)
 

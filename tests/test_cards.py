@@ -175,6 +175,8 @@ def test_review_picks_the_doubtful_a_range_a_list_or_a_sample(survey, original, 
     samples = [review(scored, pick="random", n=8, seed=seed) for seed in (1, 1, 2)]
     assert picked(samples[0]) == picked(samples[1]) and set(picked(samples[0])) != set(picked(samples[2]))
     assert samples[0].picked_by == "random"
+    few = hetdex_cnn.get_cutouts(original, nearest)
+    assert set(picked(review(scored, pick="random", cutouts=few))) == set(nearest)
     assert review(scored, pick="random", n=2, where="cnn_score > 0.5").picked_by == "range"
     assert review(scored, pick="random", n=2, detectid=nearest).picked_by == "list"
 

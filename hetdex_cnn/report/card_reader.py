@@ -70,13 +70,17 @@ def is_list_of_ids(targets: Targets) -> bool:
     return isinstance(listing, CatalogRows) and len(set(listing.table.names) - {SIMULATED_MARK}) == 1
 
 
+def can_have_pixels(targets: Targets) -> bool:
+    """Whether there are stored cutouts or detection files in which to look for the targets."""
+    return targets.places.stored is not None or targets.places.has_files()
+
+
 def is_unknown(targets: Targets) -> Array:
     """The mask of the ids that nothing describes. To be in a bare list of ids is not enough."""
-    places = targets.places
     unknown = np.ones(len(targets), bool)
     if not is_list_of_ids(targets):
-        unknown &= targets.rows_in(places.listing) < 0
-    if unknown.any() and (places.stored is not None or places.has_files()):
+        unknown &= targets.rows_in(targets.places.listing) < 0
+    if unknown.any() and can_have_pixels(targets):
         unknown &= ~targets.has_pixels
     return unknown
 
@@ -93,7 +97,7 @@ def require_some_known(targets: Targets) -> None:
     """Refuse targets that are all unknown, and say where they were looked for."""
     if not is_unknown(targets).all():
         return
-    if is_list_of_ids(targets) and targets.places.stored is None and not targets.places.has_files():
+    if is_list_of_ids(targets) and not can_have_pixels(targets):
         targets.require_in_files()  # which says that there is no survey to look in
     raise InputError(f"{first_few(targets.detectid, 20)}: {not_found(targets)}.")
 

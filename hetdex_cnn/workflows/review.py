@@ -18,6 +18,7 @@ from hetdex_cnn.model.ensemble import ModelLike
 from hetdex_cnn.provenance import provenance
 from hetdex_cnn.report.card import Card
 from hetdex_cnn.report.card_reader import (
+    can_have_pixels,
     is_list_of_ids,
     is_unknown,
     not_found,
@@ -73,6 +74,14 @@ def _each_once(targets: Targets) -> Targets:
     first = np.sort(np.unique(targets.detectid, return_index=True)[1])
     first = first[~unknown[first]]
     return targets if len(first) == len(targets) else targets[first]
+
+
+def _viewable(targets: Targets) -> Targets:
+    """Less the rows of a catalog that are in no detection file, or not among the given cutouts."""
+    if not can_have_pixels(targets):
+        return targets
+    has_pixels = targets.has_pixels
+    return targets[has_pixels] if has_pixels.any() and not has_pixels.all() else targets
 
 
 def _own_scores(targets: Targets) -> Array:
@@ -184,6 +193,8 @@ def review(
         if is_list and pick is None and between is None:
             picking = replace(picking, way="list")
         candidates = _each_once(selected)
+        if picking.way != "list":
+            candidates = _viewable(candidates)
         if picking.needs_scores:
             rows = picking.by_score(_scores_to_pick_by(candidates, model, jobs, progress), rng)
         else:
