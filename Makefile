@@ -28,7 +28,7 @@ docs: $(READY)  ## The manual, in docs/_build
 	$(BIN)/sphinx-build -q -W --keep-going docs docs/_build
 
 bench: $(READY) $(UPSTREAM)  ## Every benchmark; name some with ONLY="inference cutouts"
-	$(BIN)/python -m benchmarks $(ONLY)
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks $(ONLY)
 
 model: $(READY)  ## Train and calibrate the bundled models
 	$(BIN)/hetdex-cnn simulate build/model/train --seed 1001 --cutouts 32000 --overwrite

@@ -2,20 +2,13 @@
 
 import importlib
 import sys
+from pathlib import Path
 
 from benchmarks.harness import publish
 
-NAMES = (
-    "shots",
-    "inference",
-    "training",
-    "scale",
-    "commands",
-    "tsne",
-    "accuracy",
-    "realism",
-    "comparison",
-    "pictures",
+#: A benchmark is a module with a ``main``.
+NAMES = sorted(
+    path.stem for path in Path(__file__).parent.glob("[a-z]*.py") if "\ndef main(" in path.read_text()
 )
 
 if unknown := set(sys.argv[1:]) - set(NAMES):

@@ -34,7 +34,7 @@ def simulation(seed, **settings):
 
 
 def small_survey():
-    return simulation(3001, shots=6)
+    return simulation(3011, shots=6)
 
 
 def _moved(rows, slot):

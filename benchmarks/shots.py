@@ -1,6 +1,5 @@
 """Scores and cutouts from shot files of real size, beside hetdex_api's get_2Dimage."""
 
-import functools
 import shutil
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import tables
 
 import hetdex_cnn
 from benchmarks import inputs
-from benchmarks.harness import command, evict, race, seconds, table
+from benchmarks.harness import command, race, seconds, table
 from benchmarks.peers import get_2dimage_seconds
 
 
@@ -22,11 +21,11 @@ def _annotate(det, *options):
 
 
 def _reads(work):
-    """Megabytes asked for, calls, and megabytes that came from the disk, in this process."""
+    """The megabytes and the calls that some work reads, in this process."""
 
     def counters():
         fields = dict(line.split(": ") for line in Path("/proc/self/io").read_text().splitlines())
-        return np.array([int(fields[name]) for name in ("rchar", "syscr", "read_bytes")]) / [1e6, 1, 1e6]
+        return np.array([int(fields[name]) for name in ("rchar", "syscr")]) / [1e6, 1]
 
     before = counters()
     work()
@@ -34,24 +33,16 @@ def _reads(work):
 
 
 def _per_added_row(one, ten, *options):
-    times = [[_annotate(det, *options).seconds for det in (one, ten)] for _ in range(3)]
+    times = [[_annotate(det, *options).seconds for det in (one, ten)] for _ in range(2)]
     return float(np.diff(np.min(times, axis=0))[0]) / (9 * inputs.PER_SHOT)
 
 
-def _library(det, cold):
-    """Seconds and reads for each row of `annotate` on one core. A cold run finds each shot uncached."""
-    path, spent, n = copy_of(det), [0.0], hetdex_cnn.info(det)["rows"]
-    per_shot = n // len(list((det.parents[1] / "reduction/data").iterdir()))
-
-    def between(done, total):
-        if cold and done % per_shot == 0:
-            spent[0] += seconds(lambda: evict(inputs.real_size_shot()))
-
-    if not cold:
-        hetdex_cnn.score(det)
-    work = functools.partial(hetdex_cnn.annotate, path, jobs=1, progress=between)
-    reads = _reads(lambda: spent.append(seconds(work)))
-    return (spent[1] - spent[0]) / n, *(reads / n).round(3).tolist()
+def _library(det):
+    """Seconds, megabytes and reads for each row of `annotate` on one core."""
+    path, spent = copy_of(det), []
+    n = len(hetdex_cnn.score(det))
+    reads = _reads(lambda: spent.append(seconds(lambda: hetdex_cnn.annotate(path, jobs=1))))
+    return spent[0] / n, *(reads / n).round(3).tolist()
 
 
 def _drop_in(det):
@@ -66,44 +57,27 @@ def _drop_in(det):
 
 
 def main():
-    one, ten, candidates = inputs.survey(1), inputs.survey(10), inputs.survey(20, 250)
-    scattered = inputs.survey(100, 1)
+    one, ten = inputs.survey(1), inputs.survey(10)
+    candidates, scattered = inputs.survey(24, 250), inputs.survey(200, 1)
     hetdex_cnn.score(ten)
-    warm = get_2dimage_seconds(one)
+    peer = get_2dimage_seconds(one)
     paper, fibres = (_per_added_row(one, ten, "--model", name) for name in ("synthetic", "synthetic-fibers"))
     cases = {
-        "command, for each added row, 2 cores": (warm, paper),
-        "the same, with the fibre network": (warm, fibres),
-        "`get_2Dimage` drop-in, one id at a time": (warm, _drop_in(one)),
-        "library, 1 core, whole shots": (warm, *_library(ten, False)),
-        "library, 1 core, 250 rows a shot": (warm, *_library(candidates, False)),
-        "library, 1 core, 1 row a shot": (
-            get_2dimage_seconds(scattered, "reopen"),
-            *_library(scattered, False),
-        ),
+        "command, whole shots, for each added row, 2 cores": (peer, paper),
+        "the same, with the fibre network": (peer, fibres),
+        "library, 1 core, whole shots": (peer, *_library(ten)),
+        "library, 1 core, 250 rows a shot": (peer, *_library(candidates)),
+        "library, 1 core, 1 row a shot": (get_2dimage_seconds(scattered, "reopen"), *_library(scattered)),
+        "`get_2Dimage` drop-in, one id at a time": (peer, _drop_in(one)),
     }
-    cold = get_2dimage_seconds(one, "cold")
-    cases |= {
-        "cold cache, whole shots": (cold, *_library(ten, True)),
-        "cold cache, 250 rows a shot": (cold, *_library(candidates, True)),
-        "cold cache, 1 row a shot": (
-            get_2dimage_seconds(scattered, "reopen", "cold"),
-            *_library(scattered, True),
-        ),
-    }
-    header = ["Case", "Rows/s", "hetdex_api, rows/s", "Ratio", "MB a row", "Reads a row", "MB from disk"]
     rows = [
-        [name, 1 / ours, 1 / peer, peer / ours, *(rest or [None] * 3)]
-        for name, (peer, ours, *rest) in cases.items()
+        [name, 1 / ours, 1 / theirs, theirs / ours, *(reads or [None, None])]
+        for name, (theirs, ours, *reads) in cases.items()
     ]
-    table("shots", header, rows)
+    table("shots", ["Case", "Rows/s", "hetdex_api, rows/s", "Ratio", "MB a row", "Reads a row"], rows)
 
-    cut = race({jobs: functools.partial(hetdex_cnn.get_cutouts, ten, jobs=jobs) for jobs in (1, 2)}, 4)
-    start, rows = ["-s", inputs.FIRST_SHOT, "-o", one.with_name("part.fits"), "--overwrite", "-q"], []
-    for shots in (1, 10, 100):
-        det = inputs.survey(shots)
-        whole, task = _annotate(det), command("score", det, *start)
-        rows.append([shots, shots * inputs.PER_SHOT, whole.seconds, whole.megabytes, task.seconds])
-    table("growth", ["Shots", "Rows", "`annotate`, s", "Peak MB", "One launcher task, s"], rows)
-    rows = [[jobs, 10 * inputs.PER_SHOT / spent, cut[1] / spent] for jobs, spent in cut.items()]
-    table("workers", ["Workers", "Cutouts/s", "Ratio"], rows)
+    rows = []
+    for shots, per_shot in ((24, 250), (120, 250), (480, 250), (10, inputs.PER_SHOT)):
+        cost = _annotate(inputs.survey(shots, per_shot))
+        rows.append([shots, shots * per_shot, cost.seconds, cost.megabytes])
+    table("growth", ["Shots", "Rows", "`annotate`, s", "Peak MB"], rows)

@@ -1,20 +1,16 @@
 """Prints the seconds that hetdex_api's get_2Dimage takes for a detection. Runs in .venv-upstream."""
 
-import os
 import sys
 import time
 
-from benchmarks.harness import evict
 from tests.upstream.oracle import Detections, Fibers, get_2Dimage
 
-n, cold, reopen = int(sys.argv[1]), "cold" in sys.argv, "reopen" in sys.argv
+n, reopen = int(sys.argv[1]), "reopen" in sys.argv
 detects = Detections("hdr2.1", loadtable=False)
 rows = detects.hdfile.root.Detections.read()
 rows = rows[rows["shotid"] == rows["shotid"][0]] if not reopen else rows
 rows, fibers, times = rows[:: len(rows) // n][:n], None, []
-for row in [*rows] * (1 if cold else 2):
-    if cold:
-        evict(os.path.join("hdr2.1/reduction/data", os.listdir("hdr2.1/reduction/data")[0]))
+for row in [*rows] * 2:  # the first pass warms the cache
     if fibers is not None and reopen:
         fibers.close()
     start = time.perf_counter()

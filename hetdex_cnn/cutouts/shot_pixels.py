@@ -105,8 +105,10 @@ class ShotTask(Task):
             )
         try:
             with ShotFile(self.name) as shot:
+                if self.storage_is_slow:
+                    shot.reader.use_threads()
                 cutouts = cut(shot, self.detectid, counts, fibers, self.request)
-                report.waited = shot.reader.has_waited
+                report.storage_is_slow = shot.reader.needs_threads
         except InputError as error:
             unread = Cutouts.empty(self.detectid, self.request, Status.NO_SHOT)
             return unread, Report(unreadable={self.name: str(error)})

@@ -72,7 +72,9 @@ class _Bundle:
         for task in remaining:
             columns, report = self._run(task)
             yield columns, report
-            if report.waited:
+            if report.storage_is_slow:
+                for later in self.tasks:
+                    later.storage_is_slow = True
                 pool = ThreadPoolExecutor(_SHOTS_AT_ONCE)
                 try:
                     yield from pool.map(self._run, remaining)

@@ -24,8 +24,8 @@ class Report:
     #: The file that could not be read, and why.
     unreadable: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
-    #: Whether the storage made it wait, so that the next tasks had better overlap.
-    waited: bool = False
+    #: Whether each of its reads had to wait, so that the next tasks had better overlap.
+    storage_is_slow: bool = False
 
 
 class Task(ABC):
@@ -36,6 +36,8 @@ class Task(ABC):
     detectid: Array
     #: What to call it in a message.
     name: str
+    #: Set where the task before it has found the storage to be slow.
+    storage_is_slow = False
 
     @abstractmethod
     def cut(self) -> tuple[Cutouts, Report]:

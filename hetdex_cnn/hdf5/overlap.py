@@ -25,8 +25,6 @@ from hetdex_cnn.util.files import WholeReader, read_into
 
 #: A read has waited if it took longer than this, plus its size over this many bytes a second.
 _WAIT, _CACHE_RATE = 1e-4, 1e9
-#: So many more reads must wait than not, counting those that did not at a quarter, before we change way.
-_PATIENCE = 3
 _THREADS = 32
 
 #: The offset in the file, the size, and the place in the buffer.
@@ -37,6 +35,11 @@ class _Way(enum.IntEnum):
     IN_TURN = 0
     WITH_HINTS = 1
     IN_THREADS = 2
+
+
+#: So many reads in a row must wait before the next way is tried. Hints that work make the disk answer in
+#: bursts, so they are given longer.
+_PATIENCE = {_Way.IN_TURN: 2, _Way.WITH_HINTS: 8}
 
 
 @functools.cache
@@ -59,25 +62,30 @@ class Reader:
     def __init__(self, fd: int) -> None:
         self._fd = fd
         self._way = _Way.IN_TURN
-        self._waits = 0.0
+        self._waits = 0
 
     @property
-    def has_waited(self) -> bool:
-        """Whether the file has turned out not to be in the cache."""
-        return self._way > _Way.IN_TURN
+    def needs_threads(self) -> bool:
+        """Whether each read has turned out to wait, whatever the hints."""
+        return self._way is _Way.IN_THREADS
+
+    def use_threads(self) -> None:
+        """Skip the other ways, as when another file of the same storage has needed threads."""
+        self._way = _Way.IN_THREADS
 
     def fill(self, buffer: memoryview, pieces: list[Piece]) -> None:
         """Read each piece, whole. A file that ends before one does is an `OSError`."""
         while pieces:
-            if self._way is _Way.IN_THREADS:
-                return self._in_threads(buffer, pieces)
-            if self._way is _Way.WITH_HINTS:
+            way = self._way
+            if way is _Way.IN_THREADS:
+                self._in_threads(buffer, pieces)
+                return
+            if way is _Way.WITH_HINTS:
                 for offset, size, _ in pieces:
                     advise(self._fd, offset, size, "POSIX_FADV_WILLNEED")
-            pieces = self._until_slow(buffer, pieces)
-        return None
+            pieces = self._until_slow(buffer, pieces, way)
 
-    def _until_slow(self, buffer: memoryview, pieces: list[Piece]) -> list[Piece]:
+    def _until_slow(self, buffer: memoryview, pieces: list[Piece], way: _Way) -> list[Piece]:
         """Read in turn. If reads keep waiting, move on to the next way, and return the unread pieces."""
         fd, preadv, clock = self._fd, os.preadv, time.perf_counter
         remaining, before = iter(pieces), clock()
@@ -86,13 +94,13 @@ class Reader:
             if preadv(fd, [buffer[place : place + size]], offset) != size:
                 self._read(buffer, (offset, size, place))
             now = clock()
-            if now - before > _WAIT + size / _CACHE_RATE:
+            if now - before < _WAIT + size / _CACHE_RATE:
+                self._waits = 0
+            else:
                 self._waits += 1
-                if self._waits >= _PATIENCE:
-                    self._way, self._waits = _Way(min(self._way + 1, _Way.IN_THREADS)), 0
+                if self._waits >= _PATIENCE[way]:
+                    self._way, self._waits = _Way(way + 1), 0
                     break
-            elif self._waits > 0:
-                self._waits -= 0.25
             before = now
         return list(remaining)
 
