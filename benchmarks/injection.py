@@ -18,19 +18,14 @@ from tests.twins import twin_light
 DETECTIONS = "hdr5/detect/detect_hdr5.h5"
 #: More lines and more noise than the real sky has, so that 16 IFUs give about 1,700 candidates.
 CROWDED = {"sparse": True, "shots": 16, "ifus": 1, "density": 25, "noise_excess": 1.22}
+SMALLER = {"shots": 9, "noise_excess": 1.25, "density": 45}
 SKIES = {
     "as assumed": {},
-    "more real lines": {"density": 40},
-    "poor nights": {"seeing": 2.4, "sky": 1.8, "density": 50},
-    "another mix of artifacts": {"artifact_tilt": 2.0, "artifact_fraction": 0.5},
-    "wider PSF wings, larger and skewed lines": {
-        "psf_beta": 2.5,
-        "source_size": 1.3,
-        "red_wing": 0.3,
-        "density": 50,
-    },
+    "poor nights": SMALLER | {"seeing": 2.4, "sky": 1.8, "density": 100},
+    "another mix of artifacts": SMALLER | {"artifact_tilt": 2.0},
+    "wider PSF wings; larger, skewed lines": SMALLER
+    | {"psf_beta": 2.5, "source_size": 1.3, "red_wing": 0.3, "density": 100},
 }
-ORDINARY = list(SKIES)[:2]
 MODELS = ("synthetic", "synthetic-fibers")
 FLUX_EDGES, WAVE_EDGES = [0, 0.75, 1.15, np.inf], [3500, 4000, 4600, 5500]
 
@@ -41,11 +36,17 @@ def prepared(name):
     folder = WORK / f"injection/{number}"
     if (folder / "pixels.json").exists():
         return folder
-    hetdex_cnn.simulate(folder, seed=720 + number, overwrite=True, **CROWDED | SKIES[name])
+    settings = CROWDED | SKIES[name]
+    hetdex_cnn.simulate(folder, seed=720 + number, overwrite=True, **settings)
     detections = folder / DETECTIONS
     hetdex_cnn.write_cutouts(detections, folder / "cutouts.h5", overwrite=True)
     hetdex_cnn.inject(
-        detections, folder / "injected.h5", n=8000, negatives=1500, artifacts=2500, overwrite=True
+        detections,
+        folder / "injected.h5",
+        n=500 * settings["shots"],
+        negatives=1500,
+        artifacts=2500 * settings["shots"] // 16,
+        overwrite=True,
     )
     catalog, planted = Table.read(folder / "source_catalog.fits")[::4], Table.read(folder / "planted.fits")
     forced = hetdex_cnn.score(catalog["ra", "dec", "wave", "shotid"], root=folder)
@@ -151,8 +152,6 @@ def main():
                 *(f"{x:.1f}" for x in miss_in_points(bins[name])),
             ]
         )
-    pooled = miss_in_points(sum(bins[name] for name in ORDINARY))
-    pixels.insert(len(ORDINARY), ["those two together", None, None, None, *(f"{x:.1f}" for x in pooled)])
     table(
         "injection_truth",
         [

@@ -20,7 +20,7 @@ from twins import twin_light
 
 import hetdex_cnn
 from hetdex_cnn import InputError, Status
-from hetdex_cnn.injection import lines, population, templates
+from hetdex_cnn.injection import lines, mix, population, templates
 from hetdex_cnn.injection import run as injection_run
 from hetdex_cnn.injection.positions import measure_positions
 from hetdex_cnn.instrument.limits import flux_limit
@@ -442,6 +442,7 @@ def test_a_fitted_curve_and_its_errors_match_a_known_one():
 @pytest.fixture
 def few_will_do(monkeypatch):
     monkeypatch.setattr(templates, "FEWEST", {"line": 300, "negative": 10, "artifact": 10})
+    monkeypatch.setattr(templates, "_FEWEST_ROWS", 100)
 
 
 def test_bare_checkpoints_are_calibrated_with_no_label(sky, injected, few_will_do, run, tmp_path):
@@ -456,7 +457,6 @@ def test_bare_checkpoints_are_calibrated_with_no_label(sky, injected, few_will_d
     calibration = json.loads((model / "model.json").read_text())["calibration"]
     assert list(calibration["classes"]) == ["line", "negative", "artifact"]
     assert {"more faint lines", "only light from the sky"} <= set(calibration["variants"])
-    assert "continuum_sn" in calibration["measurements"]
     probability = hetdex_cnn.score(sky / DETECTIONS, model, add="prob")["cnn_prob"]
     real = Table.read(sky / "truth.fits")["label"] == 1
     assert np.nanmean(probability[real]) > np.nanmean(probability[~real]) + 0.1
@@ -509,6 +509,24 @@ def test_the_faint_end_is_recovered_from_the_counts():
         ours = np.repeat(brightness, copies)[np.repeat(sn, copies) < 5.3]
         assert ours.mean() == pytest.approx(sky_brightness[sky_sn < 5.3].mean(), abs=0.02)
         assert ours.mean() < brightness[sn < 5.3].mean() - 0.03
+
+
+def test_artifacts_that_score_as_lines_are_counted_by_their_wavelengths():
+    rng = np.random.default_rng(0)
+
+    def draw(lines, noise, residuals):
+        group = np.repeat([0, 1, 2], [lines, noise, residuals])
+        return group, {
+            "sn": 4.8 + rng.exponential(np.where(group == 1, 0.3, 1)),
+            "wave": np.where(group == 2, 4358, rng.uniform(3500, 5500, len(group))),
+            "linewidth": rng.uniform(2, 5, len(group)),
+            "cnn_score": rng.beta(np.where(group == 1, 1, 2), np.where(group == 1, 5, 2)),
+        }
+
+    group, trials = draw(4000, 2000, 1000)
+    for counts in ([3000, 6000, 1000], [6000, 1000, 3000]):
+        weights = mix.fit_mix(trials, group, np.ones(len(group)), draw(*counts)[1])
+        assert_allclose(np.bincount(group, weights), counts, atol=400)
 
 
 @pytest.mark.slow

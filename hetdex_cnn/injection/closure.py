@@ -28,7 +28,6 @@ from hetdex_cnn.survey.fibers import ShotFibers
 #: The test takes about this many detections of each release, from at most this many of its shots.
 ROWS, SHOTS = 300, 12
 _FEWEST_ROWS = 3
-_CONTINUUM = ("continuum", "continuum_err")
 WAVE_EDGES = (3470, 4000, 4500, 5000, 5540)
 #: Stored over ours, for each detection. ``frames`` compares ``clean_image`` with ``sky_subtracted``.
 RATIOS = ("sn", "flux", "linewidth", "weight", "spectrum", "frames")
@@ -52,8 +51,6 @@ class Closure(TypedDict):
     sn_scale: list[float]
     #: The measures that `LIMITS` names.
     disagreement: dict[str, float | None]
-    #: The median difference in the continuum over its error, which a calibration may use as evidence.
-    continuum_mismatch: float | None
     #: For each range of `WAVE_EDGES`: ``wave_min``, ``wave_max``, ``rows`` and the medians of `RATIOS`.
     by_wavelength: list[dict[str, float | None]]
 
@@ -106,9 +103,8 @@ def _task(file: DetectionFile, shotid: int, path: str, count: int, rng: np.rando
     rows = file.select(None, np.array([shotid]), None)
     assert rows is not None
     rows = np.sort(rng.permutation(rows)[:count])
-    names: tuple[str, ...] = ("detectid", "ra", "dec", "sn", "flux", "linewidth")
+    names = ("detectid", "ra", "dec", "sn", "flux", "linewidth")
     file.require_columns(names)
-    names += tuple(name for name in _CONTINUUM if name in file.columns)
     stored = file.detections.read(rows, *names)  # with the pipeline's own S/N, not hetdex_api's
     counts, fibers = file.fibers(stored["detectid"])
     rows, stored = rows[counts > 0], {name: values[counts > 0] for name, values in stored.items()}
@@ -134,10 +130,6 @@ def _compare(path: str, stored: Arrays, counts: Array, fibers: Arrays) -> Arrays
         raw = view.raw_patches(sites)
         measured = measure_at(view.psf, filled(raw), sites.wave)
         compared = {name: stored[name] / getattr(measured.fit, name) for name in ("sn", "flux", "linewidth")}
-        level, error = (stored.get(name, np.nan) for name in _CONTINUUM)
-        compared["continuum_mismatch"] = np.abs(
-            level / error - measured.fit.continuum / measured.fit.continuum_err
-        )
         compared |= _compare_weights(view, sites, counts, fibers)
         compared |= _compare_spectra(measured.spectra, sites.wave, stored["spectrum"])
         return compared | {"wave": sites.wave, "frames": _compare_frames(view, sites, raw)}
@@ -239,7 +231,6 @@ def _judge(file: DetectionFile, compared: Arrays) -> Closure:
         rows=len(wave),
         sn_scale=[round(value, 6) for value in coefficients.tolist()],
         disagreement=disagreement,
-        continuum_mismatch=_median(compared["continuum_mismatch"]),
         by_wavelength=by_wavelength,
     )
 

@@ -1,4 +1,4 @@
-"""Making trial lines like the sky's own.
+"""Making trial lines like the sky's in their true fluxes.
 
 The sky has many more faint lines than bright ones. So a line that is fitted at S/N 5 is most often a
 fainter one that noise has lifted, and looks more like noise than a trial line of the same S/N does. The
@@ -6,8 +6,6 @@ trials are therefore weighted to a Schechter function, whose knee is fitted to t
 """
 
 from __future__ import annotations
-
-from collections.abc import Mapping
 
 import numpy as np
 
@@ -19,14 +17,8 @@ _ALPHA = -1.65
 #: The knees that are tried, as a flux over the local limit; and what is expected of the knee's logarithm.
 _KNEES = np.geomspace(0.15, 5, 50)
 _EXPECTED_LOG_KNEE, _LOG_KNEE_SPREAD = np.log(0.5), 0.7
-#: The knee is fitted to the counts between these S/N, where few peaks of the noise reach.
-_SN_EDGES = np.array([5.65, 6.0, 6.5, 7.1, 8.0])
-#: The bins in which the trials are given the catalog's spread.
-_MARGINS = {
-    "sn": [5.1, 5.5, 6, 6.6, 7.5, 9],
-    "linewidth": [2.3, 2.8, 3.4, 4.2, 5.5],
-    "wave": [3800, 4150, 4550, 5000],
-}
+#: The knee is fitted to the counts between these S/N. Higher up, artifacts and AGN flatten them.
+_SN_EDGES = np.array([5.1, 5.4, 5.8, 6.3, 7.0])
 #: No trial stands for more lines than this many of the others at its S/N.
 _HEAVIEST = 8
 
@@ -70,28 +62,6 @@ def sky_weights(brightness: Array, sn: Array, knee: float) -> Array:
         sn, [np.median(sn[rows]) for rows in slices], [np.log(weights[rows].mean()) for rows in slices]
     )
     return np.minimum(weights / np.exp(typical), _HEAVIEST)
-
-
-def like_catalog(
-    weights: Array, lines: Mapping[str, Array], catalog: Mapping[str, Array], score: Array
-) -> Array:
-    """``weights``, changed so that the lines spread in S/N, width and wavelength about as the catalog's do.
-
-    The catalog's rows count by their ``score``. This is only where a calibration's fit of the shares starts,
-    but artifacts score much as faint lines do, and from a poor start the fit takes one for the other.
-    """
-    for _ in range(3):
-        for name, edges in _MARGINS.items():
-            known = np.isfinite(catalog[name] + score)
-            if known.any():
-                wanted = (
-                    np.bincount(np.digitize(catalog[name][known], edges), score[known] + 0.1, len(edges) + 1)
-                    + 5
-                )
-                bins = np.digitize(lines[name], edges)
-                weights = weights * wanted[bins] / np.bincount(bins, weights)[bins]
-    # Most of the catalog's lines are faint. With this mean, few faint trials are needed more than once.
-    return np.minimum(weights * 0.5 / weights.mean(), _HEAVIEST)
 
 
 def copies(weights: Array) -> Array:

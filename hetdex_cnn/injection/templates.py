@@ -8,17 +8,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from hetdex_cnn.aliases import Array
+from hetdex_cnn.column_names import SCORE
 from hetdex_cnn.errors import InputError
-from hetdex_cnn.injection import population
+from hetdex_cnn.injection import mix, population
 from hetdex_cnn.injection.stored import Injections
 from hetdex_cnn.instrument.limits import flux_limit
 from hetdex_cnn.summary import Note
+from hetdex_cnn.survey.constants import SN_LIMIT
 from hetdex_cnn.util.arrays import first_few, match
 
 #: The real class comes first.
 CLASSES = ("line", "negative", "artifact")
-#: The columns in which the lines are matched to the catalog.
-MATCHED = ("sn", "wave", "linewidth")
 _NAMES = {"line": "injected lines", "negative": "negative peaks", "artifact": "simulated artifacts"}
 #: For each class: the fewest that are accepted, and the number that gives a purity to about two points.
 FEWEST = {"line": 1000, "negative": 250, "artifact": 50}
@@ -30,15 +30,15 @@ _ARTIFACT_SETS = {
 }
 #: Nor is the number of faint lines known well. These alternatives multiply the fitted knee.
 _KNEE_FACTORS = {"more faint lines": 1 / 1.5, "fewer faint lines": 1.5}
-#: The continuum is evidence only if the closure test gives the catalog's to this share of its error.
-_MOST_CONTINUUM_MISMATCH = 0.3
+#: Fewer of a catalog's rows cannot tell its proportions.
+_FEWEST_ROWS = 200
 #: This share of a catalog's rows must lie in the shots for which the injections were made.
 _LEAST_COVERED = 0.9
 
 
 @dataclass(frozen=True)
 class Templates:
-    """A calibration's sample. A faint line may have several entries, and a bright one none."""
+    """A calibration's sample. A trial may have several entries, or none."""
 
     score: Array
     #: Each entry's index in `CLASSES`.
@@ -66,50 +66,66 @@ def _counts(trials: Mapping[str, Array]) -> dict[str, int]:
     return {kind: int(np.count_nonzero(trials["kind"] == kind.encode())) for kind in CLASSES}
 
 
-def make_templates(
-    injections: Injections,
-    trials: Mapping[str, Array],
-    score: Array,
-    catalog: Mapping[str, Array],
-    catalog_score: Array,
-) -> Templates:
-    """Templates from `suitable_trials` with their scores, for a catalog with these columns and scores."""
-    member = match(trials["kind"], np.array(CLASSES, trials["kind"].dtype))
-    lines = np.flatnonzero((member == 0) & (trials["true_flux"] > 0))
-    noise, flux, wave, width, line_sn = (
-        trials[name][lines] for name in ("noise", "true_flux", "true_wave", "true_linewidth", "sn")
-    )
-    brightness = flux / flux_limit(noise, wave, width)
-    knee = population.fit_knee(brightness, line_sn, score[lines], catalog["sn"], catalog_score)
-    weights = population.sky_weights(brightness, line_sn, knee)
-    fitted = {name: trials[name][lines] for name in MATCHED}
-    copies = population.copies(population.like_catalog(weights, fitted, catalog, catalog_score))
-    line_entries = np.repeat(np.arange(len(lines)), copies)
-    entries = np.r_[lines[line_entries], np.flatnonzero(member > 0)]
+def make_templates(trials: Mapping[str, Array], score: Array, catalog: Mapping[str, Array]) -> Templates:
+    """Templates, in a catalog's proportions, from `suitable_trials` and their scores.
 
-    variants = {}
-    for name, factor in _KNEE_FACTORS.items():
-        change = (population.sky_weights(brightness, line_sn, knee * factor) / weights)[line_entries]
-        variants[name] = np.ones(len(entries), bool)
-        variants[name][: len(line_entries)] = population.copies(
-            np.minimum(change / np.quantile(change, 0.9), 1)
-        )
+    ``catalog`` holds the score and `mix.COLUMNS` of some of its rows.
+    """
+    catalog = _usable_rows(catalog)
+    made_of = ", ".join(f"{count:,} {_NAMES[kind]}" for kind, count in _counts(trials).items())
+    # A negative peak stands for the positive one that has the same pixels, and so has that one's S/N.
+    sn = np.where(np.isnan(trials["mirrored_sn"]), trials["sn"], trials["mirrored_sn"])
+    is_usable = (sn >= np.float32(SN_LIMIT)) & np.isfinite(score) & (trials["true_flux"] != 0)
+    trials = {name: values[is_usable] for name, values in {**trials, "sn": sn, SCORE: score}.items()}
+    member = match(trials["kind"], np.array(CLASSES, trials["kind"].dtype))
+
+    by_flux, by_other_knees = _flux_weights(trials, member == 0, catalog)
+    # Residuals of sky lines are counted by their wavelengths, and other artifacts cannot be.
+    group = np.where(trials["family"] == b"sky_residual", len(CLASSES), member)
+    weights = mix.fit_mix(trials, group, by_flux, catalog)
+    entries = np.repeat(np.arange(len(member)), population.copies(weights * _scale(weights, member)))
+
+    variants = {name: population.copies(share[entries]) > 0 for name, share in by_other_knees.items()}
     for name, families in _ARTIFACT_SETS.items():
         in_set = np.isin(trials["family"][entries], np.array(families, trials["family"].dtype))
-        if np.count_nonzero(in_set) >= FEWEST["artifact"] / 2:
-            variants[name] = in_set | (member[entries] != CLASSES.index("artifact"))
-
-    names = ["wave", "linewidth", *(["continuum", "continuum_err"] if _continuum_closes(injections) else [])]
-    columns = {name: trials[name][entries] for name in names}
-    # A negative peak stands for the positive one that has the same pixels, and so has that one's S/N.
-    columns["sn"] = np.where(np.isnan(trials["mirrored_sn"]), trials["sn"], trials["mirrored_sn"])[entries]
-    made_of = ", ".join(f"{count:,} {_NAMES[kind]}" for kind, count in _counts(trials).items())
-    return Templates(score[entries], member[entries], columns, variants, made_of)
+        variants[name] = in_set | (member[entries] != CLASSES.index("artifact"))
+    columns = {name: trials[name][entries] for name in mix.COLUMNS}
+    return Templates(trials[SCORE][entries], member[entries], columns, variants, made_of)
 
 
-def _continuum_closes(injections: Injections) -> bool:
-    mismatches = [closure["continuum_mismatch"] for closure in injections.closures]
-    return all(value is not None and value < _MOST_CONTINUUM_MISMATCH for value in mismatches)
+def _usable_rows(catalog: Mapping[str, Array]) -> dict[str, Array]:
+    is_usable = np.isfinite(catalog[SCORE]) & np.all([catalog[name] > 0 for name in mix.COLUMNS], axis=0)
+    is_usable &= catalog["sn"] >= np.float32(SN_LIMIT)
+    if is_usable.sum() < _FEWEST_ROWS:
+        raise InputError(
+            f"A calibration by injections is fitted to the catalog, and needs {_FEWEST_ROWS} of its rows "
+            f"with a score, wave, linewidth and an sn of {SN_LIMIT} or more. There are {is_usable.sum()}."
+        )
+    return {name: values[is_usable] for name, values in catalog.items()}
+
+
+def _flux_weights(
+    trials: Mapping[str, Array], is_line: Array, catalog: Mapping[str, Array]
+) -> tuple[Array, dict[str, Array]]:
+    """Weights that give the lines the sky's fluxes; and for each other knee, each trial's chance to stay."""
+    lines = {name: values[is_line] for name, values in trials.items()}
+    brightness = lines["true_flux"] / flux_limit(lines["noise"], lines["true_wave"], lines["true_linewidth"])
+    knee = population.fit_knee(brightness, lines["sn"], lines[SCORE], catalog["sn"], catalog[SCORE])
+    weights = np.ones(len(is_line))
+    weights[is_line] = population.sky_weights(brightness, lines["sn"], knee)
+    chances = {}
+    for name, factor in _KNEE_FACTORS.items():
+        change = population.sky_weights(brightness, lines["sn"], knee * factor) / weights[is_line]
+        chances[name] = np.ones(len(is_line))
+        chances[name][is_line] = np.minimum(change / np.quantile(change, 0.9), 1)
+    return weights, chances
+
+
+def _scale(weights: Array, member: Array) -> float:
+    """The largest factor on the weights with which no class that matters has more entries than trials."""
+    wanted, at_hand = np.bincount(member, weights), np.bincount(member)
+    matters = wanted > 0.2 * wanted.sum()
+    return float(np.min(at_hand[matters] / wanted[matters]))
 
 
 def _require_same_shots(injections: Injections, detectid: Array, shotid: Array, wave: Array) -> None:

@@ -10,15 +10,16 @@ from hetdex_cnn.cutouts.inputs import select
 from hetdex_cnn.cutouts.selection import Selection
 from hetdex_cnn.cutouts.targets import Targets
 from hetdex_cnn.errors import InputError
+from hetdex_cnn.injection import mix
 from hetdex_cnn.injection.stored import Injections
-from hetdex_cnn.injection.templates import CLASSES, MATCHED, make_templates, suitable_trials
+from hetdex_cnn.injection.templates import CLASSES, make_templates, suitable_trials
 from hetdex_cnn.model.ensemble import Model
 from hetdex_cnn.scores.run import RunOptions, score_targets
 from hetdex_cnn.stats.calibration import Calibration
 from hetdex_cnn.stats.estimate import thinned
 from hetdex_cnn.summary import Note, Summary
 
-#: So many of the catalog's rows show how its lines spread in S/N, width and wavelength.
+#: So many of the catalog's rows are enough to fit the templates' proportions.
 _MOST_CATALOG_ROWS = 20_000
 
 
@@ -41,7 +42,7 @@ def injected_calibration(
     score = score_trials(injections, trials["detectid"], model, options)
     some = catalog[thinned(np.arange(len(catalog)), _MOST_CATALOG_ROWS)]
     catalog_score = score_targets(some, model, [], options, Summary())[SCORE]
-    templates = make_templates(injections, trials, score, some.columns(*MATCHED), catalog_score)
+    templates = make_templates(trials, score, some.columns(*mix.COLUMNS) | {SCORE: catalog_score})
     calibration = Calibration.from_templates(
         templates.score,
         templates.member,
