@@ -92,6 +92,13 @@ def test_the_result_does_not_depend_on_the_order_or_on_a_few_missing_measurement
     assert rms((forward.probability - sparse["truth"])[2:]) < 0.05
 
 
+def test_a_few_rows_keep_the_calibrations_shares_and_are_told(calibration, sparse):
+    own = estimate(calibration, sparse[:150], shares="calibration").probability
+    for rows in (1, 150):
+        few = estimate(calibration, sparse[:rows])
+        assert few.probability == pytest.approx(own[:rows], abs=1e-6) and "cannot tell" in few.notes[0]
+
+
 def test_wavelengths_that_the_sample_lacks_get_no_probability(sparse):
     sample = toy_sky.draw(3000, seed=3)
     fitted = estimate(calibrated(sample[sample["wave"] < 4400]), sparse[:3000])

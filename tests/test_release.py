@@ -355,8 +355,6 @@ def test_a_promise_that_cannot_be_kept_is_refused(no_report, toy, toy_model, cat
     for options in ({"purity": 0.9}, {}):
         with pytest.raises(hetdex_cnn.InputError, match="not a mixture"):
             toy_release(toy[:5000], toy_model, tmp_path, where="p_cnn > 0.5", **options)
-        with pytest.raises(hetdex_cnn.ModelError, match="simulated data.*unknown model"):
-            toy_release(toy[:5000], "synthetic", tmp_path, **options)
     with pytest.raises(hetdex_cnn.InputError, match="The most is 0.9"):
         toy_release(toy[:5000], toy_model, tmp_path, purity=0.9999, where="sn < 5")
     made = hetdex_cnn.make_release(
@@ -364,6 +362,22 @@ def test_a_promise_that_cannot_be_kept_is_refused(no_report, toy, toy_model, cat
     )
     assert made["purity"] is None and "cnn_prob" not in read(tmp_path).colnames
     assert any("not a mixture" in note for note in made["notes"])
+
+
+@pytest.mark.parametrize("options", [{"purity": 0.9}, {}])
+def test_a_simulators_calibration_is_refused_for_scores_of_unknown_origin(toy, tmp_path, options):
+    with pytest.raises(hetdex_cnn.ModelError, match="simulated data.*unknown model"):
+        toy_release(toy[:500], "synthetic", tmp_path, **options)
+
+
+def test_labels_with_a_family_let_the_mix_of_artifacts_be_fitted(no_report, tmp_path):
+    sample, catalog = toy_sky.draw(6000, seed=5), toy_sky.draw(10_000, 0.4, seed=6, artifact_share=0.9)
+    sample["family"] = np.array(["lae", "Noise", "cosmic"])[sample["member"]]
+    model = hetdex_cnn.calibrate(sample, sample, tmp_path / "model", scores=sample)
+    made, rows, passed = toy_release(catalog, model, tmp_path / "out", purity=0.9)
+    assert list(model.card["calibration"]["classes"]) == ["real", "noise", "artifact"]
+    assert rows["label"][passed].mean() == pytest.approx(0.9, abs=0.03)
+    assert made["purity"]["real_share"] == pytest.approx(0.4, abs=0.03)
 
 
 def test_a_cut_that_the_calibration_cannot_follow_widens_the_interval(no_report, toy, toy_model, tmp_path):
