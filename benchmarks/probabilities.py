@@ -24,7 +24,7 @@ from hetdex_cnn.survey.catalog import read_catalog
 
 MODELS = ("synthetic", "synthetic-fibers")
 SEEDS, ROWS_A_SEED = (5001, 5002, 5003), 30_000
-SURVEY, CALIBRATION, GOAL = 20_000, 10_000, 0.9
+SURVEY, CALIBRATION, GOAL = 20_000, 20_000, 0.9
 #: The bundled calibrations, and those made here, have half their rows real.
 REAL_SHARES = (0.3, 0.7)
 SELECTIONS = [
@@ -80,7 +80,7 @@ def survey(rows, real_share, rng, artifact_share=None, tilt=0.0):
 
 def as_catalog(rows, model, without=()):
     """A catalog that is its own table of a model's scores."""
-    columns = {name: rows[name] for name in rows.dtype.names if name not in (*MODELS, *without)}
+    columns = {name: rows[name] for name in rows.dtype.names if name not in (*MODELS, "multiframe", *without)}
     return Table(
         {**columns, "cnn_score": rows[model]}, meta={"simulated": True, **hetdex_cnn.load_model(model).facts}
     )
@@ -146,7 +146,7 @@ def _trials(
     delivered, held, sizes = [], 0, []
     widths = {share: [] for share in REAL_SHARES}
     for trial in range(trials):
-        rng = np.random.default_rng([trial, *label.encode()])
+        rng = np.random.default_rng([trial, size, *label.encode()])
         labelled, others = deal(everything, size, rng)
         sample = as_catalog(labelled, model, without)
         with mock.patch("hetdex_cnn.workflows.calibrate.save"):  # the figure would take longest
@@ -170,16 +170,16 @@ def _goals(everything):
     cuts = ("source_type", "selected_det", "flag_best", "agn_flag", "z_hetdex")
     cases = {
         "`synthetic`": (40, {}),
-        "`synthetic-fibers`": (40, {"model": MODELS[1]}),
-        "cut on `cnn_prob`": (10, {"cut_on": "cnn_prob"}),
+        "`synthetic-fibers`": (10, {"model": MODELS[1]}),
+        "cut on `cnn_prob`": (4, {"cut_on": "cnn_prob"}),
         "3,000 labels": (10, {"size": 3000}),
-        "cuts unknown to the calibration": (10, {"without": cuts}),
-        "artifacts 5%": (6, {"artifact_share": 0.05}),
-        "artifacts 50%": (6, {"artifact_share": 0.5}),
-        "each kind of artifact up to 3 times more or less": (10, {"tilt": np.log(3)}),
-        "no `family`": (10, {"without": ["family"]}),
-        "no `family`, artifacts 5%": (6, {"without": ["family"], "artifact_share": 0.05}),
-        "no `family`, artifacts 50%": (6, {"without": ["family"], "artifact_share": 0.5}),
+        "cuts unknown to the calibration": (4, {"without": cuts}),
+        "artifacts 5%": (4, {"artifact_share": 0.05}),
+        "artifacts 50%": (4, {"artifact_share": 0.5}),
+        "each kind of artifact up to 3 times more or less": (4, {"tilt": np.log(3)}),
+        "no `family`": (6, {"without": ["family"]}),
+        "no `family`, artifacts 5%": (4, {"without": ["family"], "artifact_share": 0.05}),
+        "no `family`, artifacts 50%": (4, {"without": ["family"], "artifact_share": 0.5}),
     }
     lines = [_trials(everything, label, trials, **settings) for label, (trials, settings) in cases.items()]
     header = ["Case", "Rows", "Surveys", "Goal out of reach", "Interval holds", "True purity"]

@@ -89,7 +89,8 @@ def estimate(
     unknown_cuts = [name for name in cuts if name not in known_cuts]
     # What is used is what the record holds, so that pinning it gives the same numbers.
     shift = shift._replace(coefficients=shift.coefficients.round(4))
-    coefficients, draws = _shifted(curve, shift, np.hypot(shift.doubt, _UNKNOWN_CUTS if unknown_cuts else 0))
+    doubt = np.hypot(shift.doubt, _UNKNOWN_CUTS if unknown_cuts else 0)
+    coefficients, draws = _shifted(curve, shift, _method(sample).inflation, doubt)
 
     def redraw(rows: Array) -> Array:
         return reference_chance(log_odds(draws, curve.design.matrix(catalog.place(curve, rows))))
@@ -127,6 +128,10 @@ def _covered(sample: Calibration, measured: Mapping[str, Array]) -> Array:
     return covered
 
 
+def _method(sample: Calibration) -> shares.Method:
+    return shares.TEMPLATES if sample.kind == "templates" else shares.LABELLED
+
+
 def _shares(sample: Calibration, catalog: _Catalog, pin: Pin | None) -> tuple[Curve, shares.Shift, str]:
     """The curve for the catalog's measurements, the shift, and where the shift comes from."""
     known = well_known(catalog.measured, catalog.rows)
@@ -135,8 +140,7 @@ def _shares(sample: Calibration, catalog: _Catalog, pin: Pin | None) -> tuple[Cu
         return *_pinned(sample, pin, names), PINNED
     if len(catalog.rows) >= FEWEST_TO_TEST:
         curve = sample.curve(names)
-        freedom = shares.TEMPLATE_FREEDOM if sample.kind == "templates" else shares.LABELLED_FREEDOM
-        shift = shares.fit_shift(curve, catalog.place(curve, catalog.representative()), freedom)
+        shift = shares.fit_shift(curve, catalog.place(curve, catalog.representative()), _method(sample))
         if len(catalog.rows) >= FEWEST_TO_FIT:
             return curve, shift, FITTED
     return *_pinned(sample, OWN_SHARES, names), TOO_FEW
@@ -165,12 +169,12 @@ def _pinned(sample: Calibration, pin: Pin, names: list[str]) -> tuple[Curve, sha
     return curve, shares.fixed_shift(curve, [], unshifted + np.log((1 - pin) / pin * own / (1 - own)), 0)
 
 
-def _shifted(curve: Curve, shift: shares.Shift, doubt: float) -> tuple[Array, Array]:
+def _shifted(curve: Curve, shift: shares.Shift, inflation: float, doubt: float) -> tuple[Array, Array]:
     """The catalog's coefficients (false classes, columns), and draws (false classes, draws, columns)."""
     rng, columns = np.random.default_rng(0), curve.design.columns_of(shift.given)
     coefficients = curve.coefficients.copy()
     coefficients[:, columns] += shift.coefficients
-    normal = rng.standard_normal((shift.error.shape[1], DRAWS))
+    normal = inflation * rng.standard_normal((shift.error.shape[1], DRAWS))
     changes = (curve.error @ normal[: len(curve.error)]).reshape(*coefficients.shape, DRAWS)
     changes[:, columns] += (shift.error @ normal).reshape(*shift.coefficients.shape, DRAWS)
     changes[:, 0] += doubt * rng.standard_normal(DRAWS)

@@ -20,13 +20,28 @@ from hetdex_cnn.stats.logistic import MOST_STEPS, Prior, Steps, chances, posteri
 
 #: The expected size of a shift's constant, in log odds.
 CONSTANT_WIDTH = 1.5
-#: The expected size of its other coefficients, as a share of the calibration's own. A labelled sample shows
-#: how the shares run with the measurements, and templates show it roughly. With much more freedom, classes
-#: that score alike trade places.
-LABELLED_FREEDOM, TEMPLATE_FREEDOM = 0.1, 0.2
 #: The error in log odds for each unit of misfit. Artifacts unlike the calibration's show as a misfit.
 _ERROR_PER_MISFIT = 4
 _CONTINUUM = "continuum_sn"
+
+
+class Method(NamedTuple):
+    """How a shift is fitted, for one kind of calibration."""
+
+    #: The expected size of the coefficients besides the constant, as a share of the calibration's own.
+    freedom: float
+    #: Whether the calibration's errors count as noise in the fit, so that the shares do not chase them.
+    discounts_errors: bool
+    #: The factor on the errors, which are worked out for independent rows.
+    inflation: float
+
+
+#: A labelled sample shows how the shares run with the measurements. Discounting its errors would bias the
+#: real share low. Its rows come in shots, and in simulations that adds a quarter to the scatter.
+LABELLED = Method(freedom=0.1, discounts_errors=False, inflation=1.25)
+#: Templates show it only roughly, but with more freedom, classes that score alike trade places. They come
+#: from the catalog's own shots.
+TEMPLATES = Method(freedom=0.2, discounts_errors=True, inflation=1)
 
 
 class Shift(NamedTuple):
@@ -48,7 +63,7 @@ def fixed_shift(curve: Curve, given: list[str], coefficients: Array, constant_er
     return Shift(given, coefficients, error.reshape(coefficients.size, -1))
 
 
-def fit_shift(curve: Curve, points: Points, freedom: float) -> Shift:
+def fit_shift(curve: Curve, points: Points, method: Method) -> Shift:
     """The shift for a catalog's rows. It is refused if their scores are no mixture of the classes.
 
     The continuum tells noise peaks from lines about as well as the score does, and few select on it. So
@@ -56,14 +71,14 @@ def fit_shift(curve: Curve, points: Points, freedom: float) -> Shift:
     """
     matrix, names = curve.design.matrix(points), list(curve.design.typical)
     given = [name for name in names if name != _CONTINUUM]
-    coefficients, error, weights = _fit_given(curve, given, matrix, freedom)
+    coefficients, error, weights = _fit_given(curve, given, matrix, method)
     misfit = 0.0
     if _CONTINUUM in names:
         continuum = mixture.compare(points.levels[_CONTINUUM], curve.points.levels[_CONTINUUM], weights)
         misfit = continuum.misfit
         if continuum.cut_away or misfit > MOST_MISFIT:
             given, misfit = names, 0.0
-            coefficients, error, weights = _fit_given(curve, given, matrix, freedom)
+            coefficients, error, weights = _fit_given(curve, given, matrix, method)
     scores = mixture.compare(points.score, curve.points.score, weights)
     if scores.cut_away:
         raise NoMixtureError(
@@ -75,19 +90,19 @@ def fit_shift(curve: Curve, points: Points, freedom: float) -> Shift:
     return Shift(given, coefficients, error, _ERROR_PER_MISFIT * max(misfit, scores.misfit))
 
 
-def _fit_given(curve: Curve, given: list[str], matrix: Array, freedom: float) -> tuple[Array, Array, Array]:
+def _fit_given(curve: Curve, given: list[str], matrix: Array, method: Method) -> tuple[Array, Array, Array]:
     """A shift's coefficients and error, and the weights that make the sample like the catalog."""
     baseline = fit_baseline(curve, tuple(given))
-    coefficients, error = _maximise(curve, baseline, matrix, freedom)
+    coefficients, error = _maximise(curve, baseline, matrix, method)
     return coefficients, error, mixture.matching_weights(curve, baseline, coefficients, matrix)
 
 
-def _maximise(curve: Curve, baseline: Baseline, matrix: Array, freedom: float) -> tuple[Array, Array]:
+def _maximise(curve: Curve, baseline: Baseline, matrix: Array, method: Method) -> tuple[Array, Array]:
     """The most probable shift, by Fisher scoring of the likelihood given the baseline's measurements."""
     given = matrix.take(baseline.columns, axis=1)
     full_odds, baseline_odds = log_odds(curve.coefficients, matrix), log_odds(baseline.coefficients, given)
     group, width = (values[baseline.columns] for values in curve.design.prior)
-    prior = Prior(group, np.r_[CONSTANT_WIDTH, width[1:] * freedom]).for_classes(len(full_odds))
+    prior = Prior(group, np.r_[CONSTANT_WIDTH, width[1:] * method.freedom]).for_classes(len(full_odds))
     shift, moved, precision = np.zeros_like(baseline.coefficients), np.zeros_like(full_odds), None
     steps = Steps()
     for _ in range(MOST_STEPS):
@@ -98,10 +113,11 @@ def _maximise(curve: Curve, baseline: Baseline, matrix: Array, freedom: float) -
         gradient = gradients.sum(axis=0, dtype=float)
 
         # The calibration's errors upset that balance too, and no number of rows averages them away.
-        # Counting them as noise keeps a large catalog from fitting its shares to them.
         inherited = -response(given, before, given) @ baseline.error
         inherited[:, : len(curve.error)] += response(given, after, matrix) @ curve.error
-        noise = information + inherited @ inherited.T + 0.1 * np.eye(len(gradient))
+        noise = information + 0.1 * np.eye(len(gradient))
+        if method.discounts_errors:
+            noise += inherited @ inherited.T
         trust = np.linalg.solve(noise, information).T
         fit = posterior(
             trust @ information, trust @ (information @ shift.ravel() + gradient), prior, precision
