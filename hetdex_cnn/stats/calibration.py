@@ -26,6 +26,7 @@ from hetdex_cnn.stats.estimate import FEWEST_TO_FIT, OWN_SHARES, Estimate, Pin
 from hetdex_cnn.stats.estimation import estimate
 from hetdex_cnn.stats.measurements import measurements_from, well_known
 from hetdex_cnn.survey.constants import SN_LIMIT, regimes
+from hetdex_cnn.util.threads import one_blas_thread
 
 if TYPE_CHECKING:
     from hetdex_cnn.model.ensemble import Model
@@ -111,7 +112,7 @@ class Calibration:
     ) -> Calibration:
         """Any number of classes, each a sample of its own. ``member`` indexes ``classes``; 0 is real.
 
-        A class's size is arbitrary, and its spread in S/N, wavelength and width need only be roughly right.
+        The classes must come in about the catalog's proportions, and spread in S/N, wavelength and width.
         Each of the ``variants`` masks the rows of one alternative calibration, for a range of purity.
         """
         present = [number for number in range(len(classes)) if number == 0 or np.any(member == number)]
@@ -188,7 +189,8 @@ class Calibration:
         the rows have been through; the sample then goes through them too.
         """
         self.require_usable(shares)
-        return estimate(self, np.asarray(score, np.float32), measurements_from(columns), shares, cuts)
+        with one_blas_thread():  # on a busy node, the many small products would only wait for threads
+            return estimate(self, np.asarray(score, np.float32), measurements_from(columns), shares, cuts)
 
     def _arrays(self) -> dict[str, Array]:
         masks = {"cuts": self.cuts, "variants": self.variants}
@@ -254,7 +256,8 @@ class Calibration:
 @functools.lru_cache(maxsize=2)
 def _fitted_curve(sample: Calibration, names: tuple[str, ...]) -> Curve:
     """A script that asks for probabilities in a loop fits the curve only once."""
-    return fit_curve(sample.score, {name: sample.measured[name] for name in names}, sample.membership)
+    with one_blas_thread():
+        return fit_curve(sample.score, {name: sample.measured[name] for name in names}, sample.membership)
 
 
 def calibration_of(model: Model) -> Calibration | HistogramCalibration:

@@ -32,6 +32,7 @@ from hetdex_cnn.stats.measurements import LEVELS, level_of, well_known
 from hetdex_cnn.summary import Note
 from hetdex_cnn.survey.constants import regimes
 from hetdex_cnn.util.arrays import blocks
+from hetdex_cnn.util.threads import one_blas_thread
 
 if TYPE_CHECKING:
     from hetdex_cnn.stats.calibration import Calibration
@@ -93,7 +94,8 @@ def estimate(
     coefficients, draws = _shifted(curve, shift, _method(sample).inflation, doubt)
 
     def redraw(rows: Array) -> Array:
-        return reference_chance(log_odds(draws, curve.design.matrix(catalog.place(curve, rows))))
+        with one_blas_thread():
+            return reference_chance(log_odds(draws, curve.design.matrix(catalog.place(curve, rows))))
 
     typical_row = curve.design.matrix(catalog.place(curve, thinned(catalog.rows, 2000))).mean(axis=0)
     record |= {
@@ -164,7 +166,7 @@ def _pinned(sample: Calibration, pin: Pin, names: list[str]) -> tuple[Curve, sha
     unshifted = np.zeros((len(curve.coefficients), 1))
     if isinstance(pin, str):
         # Nothing is known of this catalog's shares, which may be far from the sample's.
-        return curve, shares.fixed_shift(curve, [], unshifted, shares.CONSTANT_WIDTH / 2)
+        return curve, shares.fixed_shift(curve, [], unshifted, shares.LABELLED.constant / 2)
     own = sample.membership[0].mean(dtype=float)
     return curve, shares.fixed_shift(curve, [], unshifted + np.log((1 - pin) / pin * own / (1 - own)), 0)
 

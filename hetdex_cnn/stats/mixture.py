@@ -12,6 +12,7 @@ import numpy as np
 
 from hetdex_cnn.aliases import Array
 from hetdex_cnn.stats.curves import Baseline, Curve, log_odds
+from hetdex_cnn.stats.estimate import MOST_MISFIT
 from hetdex_cnn.stats.logistic import reference_chance
 
 _BINS = 8
@@ -30,6 +31,13 @@ class Comparison(NamedTuple):
     misfit: float
     #: The share of the rows that is expected beyond the catalog's range; 0 if chance explains it.
     cut_away: float
+    #: The share that chance usually puts in the wrong bin.
+    by_chance: float = 0.0
+
+    @property
+    def is_far_off(self) -> bool:
+        """Whether the misfit is over the limit, by more than its own noise."""
+        return self.misfit > MOST_MISFIT + self.by_chance
 
 
 def matching_weights(curve: Curve, baseline: Baseline, shift: Array, matrix: Array) -> Array:
@@ -67,4 +75,4 @@ def compare(catalog: Array, sample: Array, weights: Array) -> Comparison:
     if np.sum((observed - expected) ** 2 / variance) < _CHANCE_LIMIT:
         return Comparison(0.0, cut_away)
     misplaced, by_chance = np.abs(observed - expected).sum() / 2, np.sqrt(variance * 2 / np.pi).sum() / 2
-    return Comparison(float(max(misplaced - by_chance, 0)), cut_away)
+    return Comparison(float(max(misplaced - by_chance, 0)), cut_away, float(by_chance))

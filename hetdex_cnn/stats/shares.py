@@ -18,8 +18,6 @@ from hetdex_cnn.stats.design import Points
 from hetdex_cnn.stats.estimate import MOST_MISFIT, NoMixtureError
 from hetdex_cnn.stats.logistic import MOST_STEPS, Prior, Steps, chances, posterior, response, root
 
-#: The expected size of a shift's constant, in log odds.
-CONSTANT_WIDTH = 1.5
 #: The error in log odds for each unit of misfit. Artifacts unlike the calibration's show as a misfit.
 _ERROR_PER_MISFIT = 4
 _CONTINUUM = "continuum_sn"
@@ -28,7 +26,9 @@ _CONTINUUM = "continuum_sn"
 class Method(NamedTuple):
     """How a shift is fitted, for one kind of calibration."""
 
-    #: The expected size of the coefficients besides the constant, as a share of the calibration's own.
+    #: The expected size of each class's constant, in log odds.
+    constant: float
+    #: The expected size of the other coefficients, as a share of the calibration's own.
     freedom: float
     #: Whether the calibration's errors count as noise in the fit, so that the shares do not chase them.
     discounts_errors: bool
@@ -38,10 +38,10 @@ class Method(NamedTuple):
 
 #: A labelled sample shows how the shares run with the measurements. Discounting its errors would bias the
 #: real share low. Its rows come in shots, and in simulations that adds a quarter to the scatter.
-LABELLED = Method(freedom=0.1, discounts_errors=False, inflation=1.25)
-#: Templates show it only roughly, but with more freedom, classes that score alike trade places. They come
-#: from the catalog's own shots.
-TEMPLATES = Method(freedom=0.2, discounts_errors=True, inflation=1)
+LABELLED = Method(constant=1.5, freedom=0.1, discounts_errors=False, inflation=1.25)
+#: Templates come from the catalog's own shots, in about its proportions. With more freedom, classes that
+#: score alike would trade places.
+TEMPLATES = Method(constant=0.2, freedom=0.1, discounts_errors=True, inflation=1)
 
 
 class Shift(NamedTuple):
@@ -76,7 +76,7 @@ def fit_shift(curve: Curve, points: Points, method: Method) -> Shift:
     if _CONTINUUM in names:
         continuum = mixture.compare(points.levels[_CONTINUUM], curve.points.levels[_CONTINUUM], weights)
         misfit = continuum.misfit
-        if continuum.cut_away or misfit > MOST_MISFIT:
+        if continuum.cut_away or continuum.is_far_off:
             given, misfit = names, 0.0
             coefficients, error, weights = _fit_given(curve, given, matrix, method)
     scores = mixture.compare(points.score, curve.points.score, weights)
@@ -85,7 +85,7 @@ def fit_shift(curve: Curve, points: Points, method: Method) -> Shift:
             f"they run from {points.score.min():.3g} to {points.score.max():.3g}, and a mixture has "
             f"{scores.cut_away:.0%} of its rows beyond"
         )
-    if scores.misfit > MOST_MISFIT:
+    if scores.is_far_off:
         raise NoMixtureError(f"{scores.misfit:.0%} of them lie elsewhere, where {MOST_MISFIT:.0%} may")
     return Shift(given, coefficients, error, _ERROR_PER_MISFIT * max(misfit, scores.misfit))
 
@@ -102,7 +102,7 @@ def _maximise(curve: Curve, baseline: Baseline, matrix: Array, method: Method) -
     given = matrix.take(baseline.columns, axis=1)
     full_odds, baseline_odds = log_odds(curve.coefficients, matrix), log_odds(baseline.coefficients, given)
     group, width = (values[baseline.columns] for values in curve.design.prior)
-    prior = Prior(group, np.r_[CONSTANT_WIDTH, width[1:] * method.freedom]).for_classes(len(full_odds))
+    prior = Prior(group, np.r_[method.constant, width[1:] * method.freedom]).for_classes(len(full_odds))
     shift, moved, precision = np.zeros_like(baseline.coefficients), np.zeros_like(full_odds), None
     steps = Steps()
     for _ in range(MOST_STEPS):
