@@ -85,10 +85,11 @@ def make_templates(trials: Mapping[str, Array], score: Array, catalog: Mapping[s
     weights = mix.fit_mix(trials, group, by_flux, catalog)
     entries = np.repeat(np.arange(len(member)), population.copies(weights * _scale(weights, member)))
 
-    variants = {name: population.copies(share[entries]) > 0 for name, share in by_other_knees.items()}
+    chances = {name: chance[entries] for name, chance in by_other_knees.items()}
     for name, families in _ARTIFACT_SETS.items():
         in_set = np.isin(trials["family"][entries], np.array(families, trials["family"].dtype))
-        variants[name] = in_set | (member[entries] != CLASSES.index("artifact"))
+        chances[name] = in_set | (member[entries] != CLASSES.index("artifact"))
+    variants = {name: _in_proportion(chance, member[entries]) for name, chance in chances.items()}
     columns = {name: trials[name][entries] for name in mix.COLUMNS}
     return Templates(trials[SCORE][entries], member[entries], columns, variants, made_of)
 
@@ -119,6 +120,16 @@ def _flux_weights(
         chances[name] = np.ones(len(is_line))
         chances[name][is_line] = np.minimum(change / np.quantile(change, 0.9), 1)
     return weights, chances
+
+
+def _in_proportion(chance: Array, member: Array) -> Array:
+    """A mask that follows each entry's ``chance`` to stay, and thins the other classes as much as its own.
+
+    It never keeps under a third of them, so a set of few artifacts stands for fewer artifacts too.
+    """
+    staying = np.bincount(member, chance) / np.maximum(np.bincount(member), 1)
+    thinning = np.minimum(max(staying.min(), 1 / 3) / np.maximum(staying, 1e-9), 1)
+    return population.copies(chance * thinning[member]) > 0
 
 
 def _scale(weights: Array, member: Array) -> float:
