@@ -3,12 +3,15 @@
 Each sky takes over a minute and 4 GB to make. Its shot files are deleted once the lines are planted.
 """
 
+import contextlib
 import json
 import logging
 import shutil
+import warnings
 
 import numpy as np
 from astropy.table import Table, join
+from astropy.utils.metadata import MergeConflictWarning
 
 import hetdex_cnn
 from benchmarks.harness import WORK, table
@@ -27,6 +30,8 @@ SKIES = {
     | {"psf_beta": 2.5, "source_size": 1.3, "red_wing": 0.3, "density": 100},
 }
 MODELS = ("synthetic", "synthetic-fibers")
+#: The first of these goals of purity that is in reach is taken.
+GOALS = (0.9, 0.8)
 FLUX_EDGES, WAVE_EDGES = [0, 0.75, 1.15, np.inf], [3500, 4000, 4600, 5500]
 
 
@@ -96,7 +101,7 @@ def miss_in_points(bins):
 
 
 def purity_row(folder, scores, model):
-    """The real share, estimated and true; for a goal of 90%, the true purity, its range and the rows."""
+    """The real share, estimated and true; and the goal that was in reach, with `released_purity`."""
     catalog, truth = folder / "source_catalog.fits", Table.read(folder / "truth.fits")
     try:
         calibrated = hetdex_cnn.calibrate(
@@ -109,49 +114,54 @@ def purity_row(folder, scores, model):
             overwrite=True,
         )
     except hetdex_cnn.InputError as error:
-        return [f"refused: {str(error).split(':')[0]}", float(truth["label"].mean()), None, None, None]
+        return [f"refused: {str(error).split(':')[0]}", float(truth["label"].mean()), None, None, None, None]
     fit = calibrated.card["calibration"]["own_fit"]
     row = [f"{fit['real_share']:.2f} ± {fit['real_share_error']:.2f}", f"{truth['label'].mean():.2f}"]
-    try:
-        made = hetdex_cnn.make_release(
-            catalog,
-            folder / "release",
-            scores=scores,
-            model=calibrated,
-            purity=0.9,
-            cut_on="cnn_prob",
-            overwrite=True,
-        )
-    except hetdex_cnn.InputError:
-        return [*row, "out of reach", None, None]
+    for goal in GOALS:
+        with contextlib.suppress(hetdex_cnn.InputError):  # out of reach
+            return [*row, f"{goal:.0%}", *released_purity(folder, scores, calibrated, goal)]
+    return [*row, "none in reach", None, None, None]
+
+
+def released_purity(folder, scores, model, goal):
+    """The true purity of a release with this goal, its stated range, and its rows."""
+    made = hetdex_cnn.make_release(
+        folder / "source_catalog.fits",
+        folder / "release",
+        scores=scores,
+        model=model,
+        purity=goal,
+        cut_on="cnn_prob",
+        overwrite=True,
+    )
+    truth = Table.read(folder / "truth.fits")
     released = join(
         Table.read(folder / "release/catalog.fits")["detectid", "cnn_prob"], truth["detectid", "label"]
     )
     passing = released[released["cnn_prob"] >= np.float32(made["threshold"])]
     expected = made["purity"]["expected"][0]
     low, high = expected["purity_interval"]
-    return [*row, f"{passing['label'].mean():.1%}", f"{low:.1%} to {high:.1%}", len(passing)]
+    return [f"{passing['label'].mean():.1%}", f"{low:.1%} to {high:.1%}", len(passing)]
 
 
 def main():
+    warnings.simplefilter("ignore", MergeConflictWarning)
     logging.getLogger("hetdex_cnn").setLevel(logging.ERROR)
-    pixels, purity, bins = [], [], {}
+    pixels, purity = [], []
     for name in SKIES:
         folder = prepared(name)
+        scores = {model: hetdex_cnn.score(folder / "cutouts.h5", model) for model in MODELS}
         ratios = json.loads((folder / "pixels.json").read_text())
-        for model in MODELS:
-            scores = hetdex_cnn.score(folder / "cutouts.h5", model)
-            bins[name] = bins.get(name, 0) + (
-                completeness_bins(folder, scores, model) if model == MODELS[0] else 0
-            )
-            purity.append([name, f"`{model}`", *purity_row(folder, scores, model)])
+        misses = miss_in_points(completeness_bins(folder, scores[MODELS[0]], MODELS[0]))
         pixels.append(
             [
                 name,
                 *(f"{ratio:.3f}" for ratio in (ratios["forced"], *ratios["light"])),
-                *(f"{x:.1f}" for x in miss_in_points(bins[name])),
+                *(f"{x:.1f}" for x in misses),
             ]
         )
+        purity += [[name, f"`{model}`", *purity_row(folder, scores[model], model)] for model in MODELS]
+        print(pixels[-1], *purity[-len(MODELS) :], sep="\n", flush=True)
     table(
         "injection_truth",
         [
@@ -166,6 +176,6 @@ def main():
     )
     table(
         "injection_purity",
-        ["Sky", "Model", "Real share", "True", "Purity for a goal of 90%", "Stated range", "Rows"],
+        ["Sky", "Model", "Real share", "True", "Goal", "True purity", "Stated range", "Rows"],
         purity,
     )

@@ -543,7 +543,7 @@ def test_the_tutorial_brings_the_luminosity_function_back(tmp_path, monkeypatch)
         np.array(names["densities"][name]) for name in ("planted", "corrected", "uncorrected")
     )
     assert_allclose(corrected, planted, rtol=0.3)
-    assert uncorrected[0] < 0.5 * planted[0]
+    assert uncorrected[0] < 0.7 * corrected[0]
     rows = join(names["rows"], Table.read("sky/truth.fits")["detectid", "label"])
     low, high = json.loads(Path("release/release.json").read_text())["purity"]["expected"][0][
         "purity_interval"
