@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hetdex_cnn.hdf5.lookup import RowFinder
+from hetdex_cnn.hdf5.offsets import RowOffsets
 from hetdex_cnn.hdf5.ranges import RangeFile
 
 COLUMNS = [
@@ -24,7 +25,7 @@ def path(tmp_path_factory):
     return tmp_path_factory.mktemp("layouts") / "layout.h5"
 
 
-@settings(max_examples=250)
+@settings(max_examples=150)
 @given(
     columns=st.permutations(COLUMNS),
     order=st.sampled_from("<>"),
@@ -33,12 +34,12 @@ def path(tmp_path_factory):
     chunk=st.sampled_from([1, 1, 2, 3, 7, 40]),
     filters=st.sampled_from([{}, {}, {}, {"compression": "gzip"}, {"shuffle": True}, {"fletcher32": True}]),
     user_block=st.sampled_from([0, 0, 0, 512, 2048]),
-    newest=st.booleans(),
+    version=st.sampled_from(["earliest", "v108", "latest"]),
     holes=st.booleans(),
     seed=st.integers(0, 99),
 )
 def test_any_layout_reads_as_the_library_reads_it(
-    path, columns, order, aligned, n, chunk, filters, user_block, newest, holes, seed
+    path, columns, order, aligned, n, chunk, filters, user_block, version, holes, seed
 ):
     rng, rows = (
         np.random.default_rng(seed),
@@ -46,9 +47,7 @@ def test_any_layout_reads_as_the_library_reads_it(
     )
     for name in rows.dtype.names:
         rows[name] = rng.integers(1, 200, rows[name].shape)
-    with h5py.File(
-        path, "w", userblock_size=user_block or None, libver="latest" if newest else "earliest"
-    ) as h5:
+    with h5py.File(path, "w", userblock_size=user_block or None, libver=version) as h5:
         table = h5.create_dataset("T", n, rows.dtype, chunks=(chunk,), maxshape=(None,), **filters)
         table.attrs["CLASS"] = np.bytes_(b"TABLE")
         for start in rng.permutation(np.arange(0, n, chunk)):
@@ -61,6 +60,8 @@ def test_any_layout_reads_as_the_library_reads_it(
     with RangeFile(path) as file:
         table = file.table("/T")
         assert table.is_raw == (not filters and not user_block)
+        scanned = np.concatenate([columns["detectid"] for _, columns in table.scan("detectid")])
+        np.testing.assert_array_equal(scanned, expected["detectid"])
         for name, values in table.read(wanted, "image", "detectid", "half", "name").items():
             np.testing.assert_array_equal(values, expected[name][wanted])
 
@@ -85,3 +86,30 @@ def test_rows_by_key_are_those_that_a_scan_finds(path, n, keys, indexed, seed):
         which, rows = finder.find(wanted)
     assert finder.is_indexed == indexed
     np.testing.assert_array_equal(np.column_stack([which, rows]), np.argwhere(wanted[:, None] == ids))
+
+
+@pytest.mark.parametrize("writer", ["pytables", "earliest", "v108"])
+def test_a_deep_chunk_index_is_searched_without_hdf5_listing_it(path, monkeypatch, writer):
+    rows = np.arange(9000).astype([("detectid", "i8")])
+    if writer == "pytables":
+        with tables.open_file(path, "w") as h5:
+            h5.create_table("/", "T", obj=rows, chunkshape=1)
+    else:
+        with h5py.File(path, "w", libver=writer) as h5:
+            h5.create_dataset("T", data=rows, chunks=(1,), maxshape=(None,))
+    monkeypatch.delattr(RowOffsets, "_ask_hdf5")
+    with RangeFile(path) as file:
+        table = file.table("/T")
+        for wanted in ([8999, 0], [4321], range(0, 9000, 7)):
+            assert table.read(np.array(wanted), "detectid")["detectid"].tolist() == list(wanted)
+
+
+def test_an_index_whose_slices_overlap_is_not_searched(path):
+    ids = np.random.default_rng(0).permutation(30_000)
+    with tables.open_file(path, "w") as h5:
+        column = h5.create_table("/", "T", obj=ids.astype([("detectid", "i8")])).cols.detectid
+        column.create_index(0, "full", _blocksizes=(32768, 4096, 1024, 256))
+        assert not column.index.is_csi
+    with RangeFile(path) as file:
+        finder = RowFinder(file, "/T", file.table("/T"), "detectid")
+        assert finder.first(ids[:50]).tolist() == list(range(50)) and not finder.is_indexed

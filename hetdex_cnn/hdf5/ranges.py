@@ -110,17 +110,20 @@ class ByteRanges(Ranges):
         self.dtype, self.nrows = offsets.dtype, len(dataset)
         self._file, self._where, self._offsets = file, where, offsets
 
-    def expect(self, rows: Array) -> None:
+    def _find(self, rows: Array) -> Array | None:
         with self._file.reading():
-            self._offsets(rows)
+            return self._offsets(rows)
+
+    def expect(self, rows: Array) -> None:
+        self._find(rows)
 
     def scan(self, *names: str) -> Iterator[tuple[slice, dict[str, Array]]]:
         """A table of short rows is read a chunk at a time, not row by row."""
         size, step = self.dtype.itemsize, self._offsets.chunk_rows
-        if size > _MERGE_GAP or not self._offsets.is_chunked or step * size > BLOCK_BYTES:
+        suits_chunks = self._offsets.is_chunked and size <= _MERGE_GAP and step * size <= BLOCK_BYTES
+        if not suits_chunks or self._find(np.arange(0, self.nrows, step)) is None:
             yield from super().scan(*names)
             return
-        self.expect(np.arange(0, self.nrows, step))
         for block in blocks(self.nrows, BLOCK_BYTES // (step * size) * step):
             firsts = np.arange(block.start, block.stop, step)
             counts = np.minimum(step, block.stop - firsts)
@@ -133,8 +136,7 @@ class ByteRanges(Ranges):
     def fetch(
         self, rows: Array, start: Array | int, length: Array | int, margin: int = 0
     ) -> tuple[Array, Array]:
-        with self._file.reading():
-            offsets = self._offsets(rows)
+        offsets = self._find(rows)
         if offsets is None:
             return LibraryRanges(self._file.library_table(self._where), self.dtype).fetch(
                 rows, start, length, margin
