@@ -21,8 +21,7 @@ SURVEYS = {
     "poor nights": {"seeing": 2.3, "sky": 1.6, "artifact_fraction": 0.6, "artifact_tilt": 1},
     "good nights": {"seeing": 1.4, "sky": 0.7, "artifact_fraction": 0.1, "artifact_tilt": 1},
 }
-#: The share of the labels that are flipped, and the seeds for each.
-NOISE = {0.0: 3, 0.15: 2}
+SEEDS = 3
 #: The slices of redshift in which a uniform cut keeps the same share of the real lines: 100 Å each.
 SLICES = np.arange(3600, 5500, 100)
 
@@ -34,19 +33,18 @@ def _load(root):
     return truth, cutouts, comparison.forest_features(columns)
 
 
-def _classifiers(noise, seeds):
+def _classifiers():
     """For each name, a function of cutouts and catalog features that gives each seed's scores."""
     labels, batch, features = _load(inputs.simulation(2001, cutouts=8481))
-    labels["label"] ^= np.random.default_rng(0).random(len(labels)) < noise
     classifiers = {}
     for name, how in NETWORKS.items():
-        folder = WORK / f"model_{how['arch']}_{how['recipe']}_{noise}"
+        folder = WORK / f"model_{how['arch']}_{how['recipe']}"
         if not folder.exists():
-            hetdex_cnn.train(batch, labels, folder, seeds=seeds, **how)
+            hetdex_cnn.train(batch, labels, folder, seeds=SEEDS, **how)
         models = [model := hetdex_cnn.load_model(folder), *other_seeds(model)]
         classifiers[name] = lambda cutouts, _, models=models: [one.predict(cutouts)[0] for one in models]
     seen = trained_on(model, batch)
-    forests = [comparison.forest(seed).fit(features[seen], labels["label"][seen]) for seed in range(seeds)]
+    forests = [comparison.forest(seed).fit(features[seen], labels["label"][seen]) for seed in range(SEEDS)]
     classifiers["random forest"] = lambda _, columns: [one.predict_proba(columns)[:, 1] for one in forests]
     classifiers["S/N alone"] = lambda cutouts, _: [cutouts.sn]
     return classifiers
@@ -110,14 +108,12 @@ def _families_table(results):
 
 def main():
     roots = [inputs.simulation(2002 + k, cutouts=15_000, **how) for k, how in enumerate(SURVEYS.values())]
-    cases = {}
-    for noise, seeds in NOISE.items():
-        classifiers = _classifiers(noise, seeds)
-        for survey, root in zip(SURVEYS, roots[:1] if noise else roots, strict=False):
-            truth, batch, features = _load(root)
-            cases[f"{noise:.0%} of labels flipped" if noise else survey] = {
-                name: _compare(truth, scores(batch, features)) for name, scores in classifiers.items()
-            }
+    classifiers, cases = _classifiers(), {}
+    for survey, root in zip(SURVEYS, roots, strict=True):
+        truth, batch, features = _load(root)
+        cases[survey] = {
+            name: _compare(truth, scores(batch, features)) for name, scores in classifiers.items()
+        }
     usual = cases.pop("like the training set")
     _main_table(usual)
     _families_table(usual)

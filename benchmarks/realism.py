@@ -74,7 +74,7 @@ def upstream():
     ratio = line_fluxes(spectra[:, 0], lines["wave"], lines["linewidth"]) / lines["flux"]
     rows = [
         [name, int(at.sum()), f"{ratio[at].mean():.3f} ± {ratio[at].std() / np.sqrt(at.sum()):.3f}"]
-        for name, at in {"all": lines["wave"] > 0, "below 4000 Å": lines["wave"] < 4000}.items()
+        for name, at in {"all": lines["wave"] > 0, "below 4200 Å": lines["wave"] < 4200}.items()
     ]
     table("extract", ["Planted lines", "Number", "hetdex_api's flux over the true one"], rows)
 

@@ -14,12 +14,14 @@ from hetdex_cnn.synthetic.candidates import cut_out
 from hetdex_cnn.synthetic.families import NAMES
 from hetdex_cnn.synthetic.plan import Plan, draw_orders
 from hetdex_cnn.synthetic.sampler import sample
+from hetdex_cnn.synthetic.virus import throughput
 from hetdex_cnn.util.threads import one_blas_thread
 
 
 def _measures(rows, cutouts):
     return {
         "sn": rows["sn"],
+        "apcor": rows["apcor"],
         "linewidth": rows["linewidth"],
         "continuum": rows["continuum"] / rows["continuum_err"],
         "synthetic": hetdex_cnn.score_cutouts(cutouts, "synthetic"),
@@ -51,14 +53,14 @@ def searched_and_sampled(seed, conditions, ifus, family, repeats=1):
 
 
 def covered_lines(root):
-    """The LAEs that were planted well among the fibres of a sparse survey, the brightest first."""
+    """The LAEs that were planted well among the fibres of a sparse survey, those with most photons first."""
     planted = Table.read(root / "planted.fits")
     with tables.open_file(next(root.glob("hdr5/reduction/data/*.h5"))) as h5:
         fibers = h5.root.Data.FiberIndex.read()
     places = (np.column_stack([rows["ra"], rows["dec"]]) for rows in (fibers, planted))
     twelfth = 3600 * cKDTree(next(places)).query(next(places), 12)[0][:, -1]
     lines = planted[(planted["family"] == "lae") & (twelfth < 3) & (planted["wave"] > 3600)]
-    return lines[np.argsort(-lines["flux"])]
+    return lines[np.argsort(-lines["flux"] * throughput(lines["wave"], 1))]
 
 
 def upstream_spectra(python, root, ra, dec, work):
