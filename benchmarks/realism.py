@@ -12,7 +12,13 @@ from benchmarks import inputs
 from benchmarks.harness import REPOSITORY, WORK, command, table
 from hetdex_cnn.report.cutouts import sheet
 from hetdex_cnn.stats.metrics import passes_at_recall
-from tests.blind_search import covered_lines, line_fluxes, searched_and_sampled, upstream_spectra
+from tests.blind_search import (
+    covered_lines,
+    ideal_spectra,
+    line_fluxes,
+    searched_and_sampled,
+    upstream_spectra,
+)
 from tests.pictures import as_pictures, dip_crowding, geometry, real_pictures
 
 REAL = REPOSITORY.parent / "shared/real"
@@ -22,6 +28,8 @@ SEARCHES = {
     "noise peaks, excess 1.2": ("noise", {"density": 0, "noise_excess": 1.2}, 40, 3),
     "LAEs, density 15": ("lae", {"density": 15}, 40, 3),
 }
+#: The survey's flag_apcor drops a candidate with less of its light on fibres: one on an IFU's rim.
+LEAST_APCOR = 0.45
 MEASURES = {
     "sn": "S/N",
     "linewidth": "sigma, Å",
@@ -49,11 +57,13 @@ def _false_rate(lines, noise):
 
 
 def sampler():
-    rows, sides = [], {}
+    rows, sides, rims = [], {}, {}
     for seed, (name, (family, conditions, ifus, repeats)) in enumerate(SEARCHES.items(), 6001):
-        both = sides[name] = searched_and_sampled(
-            seed, hetdex_cnn.Conditions(**conditions), ifus, family, repeats
-        )
+        everything = searched_and_sampled(seed, hetdex_cnn.Conditions(**conditions), ifus, family, repeats)
+        rims[name] = [side["sn"][side["apcor"] < LEAST_APCOR] for side in everything]
+        both = sides[name] = [
+            {key: values[side["apcor"] >= LEAST_APCOR] for key, values in side.items()} for side in everything
+        ]
         searched, sampled = both
         rows.append([f"**{name}**, {ifus} IFUs", len(searched["sn"]), len(sampled["sn"]), None])
         rows.append(["above S/N 5.5", *(_share(side["sn"] > 5.5) for side in both), None])
@@ -62,21 +72,31 @@ def sampler():
             rows.append([measure, *(_median(side[key]) for side in both), f"{chance:.2f}"])
     pairs = zip(sides["LAEs, density 15"], sides["noise peaks"], strict=True)
     rows.append(["**false rate** of `synthetic-fibers`", *(_false_rate(*pair) for pair in pairs), None])
+    rim = rims["noise peaks"]
+    rows.append(["**noise peaks on the rim**, the same 200 IFUs", *map(len, rim), None])
+    rows.append(["above S/N 5.5", *(_share(sn > 5.5) for sn in rim), None])
     table("sampler", ["", "Blind search", "Quick sampler", "p"], rows)
 
 
 def upstream():
     root = inputs.simulation(6004, sparse=True, shots=1, density=150, artifact_fraction=0)
-    lines = covered_lines(root)[:120]
+    many = covered_lines(root)[:2000]
+    ideal, lines = line_fluxes(ideal_spectra(root, many), many), many[:120]
     with tempfile.TemporaryDirectory() as work:
         python = REPOSITORY / ".venv-upstream/bin/python"
-        spectra = upstream_spectra(python, root, lines["ra"], lines["dec"], Path(work))
-    ratio = line_fluxes(spectra[:, 0], lines["wave"], lines["linewidth"]) / lines["flux"]
-    rows = [
-        [name, int(at.sum()), f"{ratio[at].mean():.3f} ± {ratio[at].std() / np.sqrt(at.sum()):.3f}"]
-        for name, at in {"all": lines["wave"] > 0, "below 4200 Å": lines["wave"] < 4200}.items()
-    ]
-    table("extract", ["Planted lines", "Number", "hetdex_api's flux over the true one"], rows)
+        theirs = line_fluxes(
+            upstream_spectra(python, root, lines["ra"], lines["dec"], Path(work))[:, 0], lines
+        )
+    pairs = {
+        "hetdex_api's, over the ideal extraction's": (theirs, ideal[: len(lines)]),
+        "the ideal extraction's, over the planted": (ideal, np.asarray(many["flux"])),
+    }
+    rows = []
+    for name, (above, below) in pairs.items():
+        ratio = above.sum() / below.sum()
+        error = np.linalg.norm(above - ratio * below) / below.sum()
+        rows.append([name, len(above), f"{ratio:.3f} ± {error:.3f}"])
+    table("extract", ["Flux", "Lines", "Ratio"], rows)
 
 
 def speed():

@@ -10,6 +10,8 @@ from astropy.table import Table
 from scipy.spatial import cKDTree
 
 import hetdex_cnn
+from hetdex_cnn.instrument import sky
+from hetdex_cnn.instrument.psf import TruePSF
 from hetdex_cnn.synthetic.candidates import cut_out
 from hetdex_cnn.synthetic.families import NAMES
 from hetdex_cnn.synthetic.plan import Plan, draw_orders
@@ -78,10 +80,24 @@ def upstream_spectra(python, root, ra, dec, work):
     return np.load(work / "spectra.npy")
 
 
-def line_fluxes(spectra, wave, width):
+def ideal_spectra(root, lines):
+    """(n, 1036), per Å: the spectra of planted lines, with each fibre weighted by its true share."""
+    with tables.open_file(next(root.glob("hdr5/reduction/data/*.h5"))) as h5:
+        shot, fibers = h5.root.Shot[0], h5.root.Data.Fibers.read()
+    psf, spectra = TruePSF(shot["fwhm_virus"], shot["pa"]), []
+    for line in lines:
+        offset = sky.offsets(fibers["ra"], fibers["dec"], line["ra"], line["dec"])
+        near = sky.distance(offset) < 3.5
+        flux = fibers["calfib"][near] / 2
+        shares = psf.shares(offset[near], line["wave"])[:, None] * (flux != 0)
+        spectra.append((shares * flux).sum(axis=0) / np.maximum((shares**2).sum(axis=0), 1e-9))
+    return np.array(spectra)
+
+
+def line_fluxes(spectra, lines):
     """The flux of a Gaussian of known centre and width, fitted with a constant to spectra (n, 1036) per Å."""
     fluxes = []
-    for spectrum, centre, sigma in zip(spectra, wave, width, strict=True):
+    for spectrum, centre, sigma in zip(spectra, lines["wave"], lines["linewidth"], strict=True):
         x = 3470 + 2.0 * np.arange(1036) - centre
         near = (np.abs(x) < 60) & np.isfinite(spectrum)
         sigma = np.sqrt(sigma**2 + 0.65)  # resampling on to the bins adds this

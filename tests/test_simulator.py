@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tables
 from astropy.table import Table
-from blind_search import covered_lines, line_fluxes, searched_and_sampled, upstream_spectra
+from blind_search import covered_lines, ideal_spectra, line_fluxes, searched_and_sampled, upstream_spectra
 from helpers import digest
 from pictures import as_pictures, dip_crowding, geometry, real_pictures
 from scipy.stats import ks_2samp
@@ -81,8 +81,11 @@ def test_the_spectra_are_the_frames_in_real_units(sparse):
 def test_hetdex_api_extracts_the_planted_fluxes(upstream_python, sparse, tmp_path):
     lines = covered_lines(sparse)[:8]
     spectra = upstream_spectra(upstream_python, sparse, lines["ra"], lines["dec"], tmp_path)
-    fluxes = line_fluxes(spectra[:, 0], lines["wave"], lines["linewidth"])
-    assert 0.85 < np.median(fluxes / lines["flux"]) < 1.15
+    # Two extractions of the same pixels share their noise, so they agree closely on few lines.
+    theirs, ideal = (line_fluxes(one, lines) for one in (spectra[:, 0], ideal_spectra(sparse, lines)))
+    assert 0.92 < theirs.sum() / ideal.sum() < 1.08
+    many = covered_lines(sparse)[:150]
+    assert 0.88 < line_fluxes(ideal_spectra(sparse, many), many).sum() / many["flux"].sum() < 1.12
 
 
 def test_the_planted_lines_follow_the_stated_luminosity_function(sparse):

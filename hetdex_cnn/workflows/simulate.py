@@ -76,7 +76,7 @@ def simulate(
         Write this many stored cutouts, from the same physics, and no shot or detection files.
     sparse
         Plant only as many lines as the sky has, and find the candidates by a blind search of whole
-        frames. The survey is one release, hdr5, of 230 MB and about 4 candidates an IFU, and
+        frames. The survey is one release, hdr5, of 230 MB and about 5 candidates an IFU, and
         ``planted.fits`` lists all that was planted. With ``cutouts``, the frames stay in memory.
     ifus
         The IFUs in each shot of a sparse survey.

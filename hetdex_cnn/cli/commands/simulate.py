@@ -15,7 +15,7 @@ _CONDITIONS = {
     "--artifact-tilt": "Scatter of the artifact mix, in logs.  [default: 0]",
     "--seeing": "The median FWHM, arcsec.  [default: 1.8]",
     "--sky": "The sky level, as a multiple of the typical.  [default: 1]",
-    "--noise-excess": "The true noise over the assumed. 1.2 gives 30 times the noise peaks.  [default: 1.04]",
+    "--noise-excess": "The true noise over the assumed. 1.2 gives 10 times the noise peaks.  [default: 1.04]",
     "--density": "With --sparse: lines and artifacts, as a multiple of the sky's own.  [default: 1]",
     "--source-size": "An emitter's FWHM over a star's.  [default: 1]",
     "--psf-beta": "The power of the true Moffat PSF.  [default: 3.9]",
@@ -33,7 +33,7 @@ _CONDITIONS = {
 @click.option(
     "--sparse",
     is_flag=True,
-    help="Search whole frames blind: 230 MB and about 4 candidates an IFU. With --cutouts, in memory.",
+    help="Search whole frames blind: 230 MB and about 5 candidates an IFU. With --cutouts, in memory.",
 )
 @click.option("--ifus", type=int, metavar="N", help="With --sparse: the IFUs in a shot.  [default: 1]")
 @options.together(*(click.option(flag, type=float, help=text) for flag, text in _CONDITIONS.items()))
