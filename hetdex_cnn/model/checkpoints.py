@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -45,10 +46,10 @@ def _state_dicts(saved: Any) -> list[dict[str, Any]]:
     return own + [nested for value in saved.values() for nested in _state_dicts(value)]
 
 
-def read_checkpoint(path: Path, arch: str, shape: Shape) -> Network:
-    """One fold. No code in the file is run."""
+def read_checkpoint(path: Path, content: bytes, arch: str, shape: Shape) -> Network:
+    """One fold, from the ``content`` of the file at ``path``. No code in it is run."""
     try:
-        saved = torch.load(path, map_location="cpu", weights_only=True)
+        saved = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
     except Exception as error:  # torch and pickle raise many types
         raise ModelError(f"{path} is damaged, or is not a checkpoint of plain weights.") from error
     states = _state_dicts(saved)

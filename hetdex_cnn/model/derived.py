@@ -11,7 +11,7 @@ import dataclasses
 import functools
 import json
 import os
-import zipfile
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ import numpy as np
 
 from hetdex_cnn.model.architectures import Shape
 from hetdex_cnn.model.inference import FastFolds, FoldWeights
+from hetdex_cnn.util.files import user_path
 from hetdex_cnn.util.resume import fingerprint
 
 #: Raise this when `FoldWeights` changes its meaning. Stored arrays are then derived anew.
@@ -57,12 +58,12 @@ def cache_folder() -> Path:
     """``HETDEX_CNN_CACHE``, or else our place in the user's own cache folder."""
     import platformdirs
 
-    return Path(os.environ.get("HETDEX_CNN_CACHE") or platformdirs.user_cache_dir("hetdex_cnn")).expanduser()
+    return user_path(os.environ.get("HETDEX_CNN_CACHE") or platformdirs.user_cache_dir("hetdex_cnn"))
 
 
-def key_of(checkpoints: list[Path], arch: str) -> str:
+def key_of(checkpoints: Iterable[bytes], arch: str) -> str:
     """A digest of the checkpoints' bytes. Arrays that were derived from other bytes are never used."""
-    contents = [np.frombuffer(path.read_bytes(), np.uint8) for path in checkpoints]
+    contents = [np.frombuffer(content, np.uint8) for content in checkpoints]
     return fingerprint(_LAYOUT_VERSION, arch, contents)
 
 
@@ -82,7 +83,7 @@ def read_derived(path: Path, key: str, shape: Shape) -> Derived | None:
             if header["key"] != key or Shape(**header["shape"]) != shape:
                 return None
             stacks = [stored[name] for name in FoldWeights._fields]
-    except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile):
+    except Exception:  # zipfile and numpy raise a dozen types on damage
         return None
     folds = [FoldWeights(*arrays) for arrays in zip(*stacks, strict=True)]
     return Derived(header["sha256"], header["arch"], shape, folds)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, MutableSequence, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -28,22 +28,39 @@ if TYPE_CHECKING:
     from hetdex_cnn.model.on_torch import PlainFolds
 
 
-class LazyNetworks(Sequence["Network"]):
-    """Folds whose derived arrays are at hand, and whose torch modules are loaded only if one is used."""
+class LazyNetworks(MutableSequence["Network"]):
+    """A list of folds whose torch modules are loaded only when one is used.
+
+    Until then, ``derived`` stands for them. Afterwards it is None, as their user may have changed them.
+    """
 
     def __init__(self, derived: Derived, load: Callable[[], list[Network]] = list) -> None:
-        self.derived = derived
+        self.derived: Derived | None = derived
         self._load = load
 
     @functools.cached_property
     def _modules(self) -> list[Network]:
-        return self._load()
+        modules = self._load()
+        self.derived = None
+        return modules
 
     def __len__(self) -> int:
-        return len(self.derived.folds)
+        return len(self._modules if self.derived is None else self.derived.folds)
 
     def __getitem__(self, which: Any) -> Any:
         return self._modules[which]
+
+    def __setitem__(self, which: Any, network: Any) -> None:
+        self._modules[which] = network
+
+    def __delitem__(self, which: Any) -> None:
+        del self._modules[which]
+
+    def insert(self, index: int, network: Network) -> None:
+        self._modules.insert(index, network)
+
+    def copy(self) -> list[Network]:
+        return list(self)
 
     def __add__(self, others: Sequence[Network]) -> list[Network]:
         return [*self, *others]
@@ -61,7 +78,7 @@ class Model:
     name : str
     networks : sequence of torch.nn.Module
         The folds. Using one imports torch, which scoring on the CPU does not. A calibration of finished
-        scores has none.
+        scores has none. If you change them, make a new `Model` of them.
     card : dict
         The folder's ``model.json``: data, recipe, split, curves, metrics and calibration. Empty for
         bare checkpoints.
@@ -78,15 +95,17 @@ class Model:
     def __repr__(self) -> str:
         return f"<Model {self.name}: {len(self.networks)} folds, SHA-256 {self.sha256[:12]}>"
 
-    @functools.cached_property
+    @property
     def derived(self) -> Derived:
         """The folds as plain arrays."""
         if not self.networks:
             raise ModelError(
                 f"{self.name} is a calibration of finished scores. It has no weights, so it cannot score."
             )
-        if hasattr(self.networks, "derived"):
-            return self.networks.derived
+        return getattr(self.networks, "derived", None) or self._derived_from_modules
+
+    @functools.cached_property
+    def _derived_from_modules(self) -> Derived:
         from hetdex_cnn.model.on_torch import derive
 
         return derive(self.networks)

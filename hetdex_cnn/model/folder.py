@@ -38,10 +38,10 @@ COLLABORATION_FILES = [f"best_model_14.0.1_d0.2_fold{k}.pth" for k in (1, 2, 3)]
 LARGEST_CHECKPOINT = 64 << 20
 
 
-def _read_checkpoints(paths: list[Path], arch: str, shape: Shape) -> list[Network]:
+def _read_checkpoints(contents: list[tuple[Path, bytes]], arch: str, shape: Shape) -> list[Network]:
     from hetdex_cnn.model.checkpoints import read_checkpoint
 
-    return [read_checkpoint(path, arch, shape) for path in paths]
+    return [read_checkpoint(path, content, arch, shape) for path, content in contents]
 
 
 def _read_folds(paths: list[Path], arch: str, shape: Shape) -> LazyNetworks:
@@ -49,8 +49,10 @@ def _read_folds(paths: list[Path], arch: str, shape: Shape) -> LazyNetworks:
     for path in paths:
         if not path.is_file() or path.stat().st_size > LARGEST_CHECKPOINT:
             raise ModelError(f"{path} is missing, or is over the limit of {LARGEST_CHECKPOINT >> 20} MB.")
-    key = key_of(paths, arch)
-    load = functools.partial(_read_checkpoints, paths, arch, shape)
+    # The bytes are kept, as the files may be gone or replaced by the time that the modules are wanted.
+    contents = [path.read_bytes() for path in paths]
+    key = key_of(contents, arch)
+    load = functools.partial(_read_checkpoints, list(zip(paths, contents, strict=True)), arch, shape)
     derived = read_derived(paths[0].with_name(DERIVED), key, shape)
     derived = derived or read_derived(cached_path(key), key, shape)
     if derived is None:
@@ -62,7 +64,7 @@ def _read_folds(paths: list[Path], arch: str, shape: Shape) -> LazyNetworks:
 
 
 def _described_folds(folder: Path, card: dict) -> Sequence[Network]:
-    """The folds that a card lists. That of a calibration of finished scores lists none."""
+    """The folds that a card lists. A calibration of finished scores has none."""
     if not card["files"]:
         return []
     return _read_folds(
@@ -109,8 +111,9 @@ def write_folds(folder: Path, networks: Sequence[Network]) -> dict[str, str]:
     paths = [folder / f"fold{k + 1}.pth" for k in range(len(networks))]
     for path, network in zip(paths, networks, strict=True):
         write_checkpoint(path, network)
-    write_derived(folder / DERIVED, derive(networks), key_of(paths, networks[0].arch))
-    return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in paths}
+    contents = {path.name: path.read_bytes() for path in paths}
+    write_derived(folder / DERIVED, derive(networks), key_of(contents.values(), networks[0].arch))
+    return {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
 
 
 def write_model(folder: Path, model: Model) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import os
@@ -37,6 +38,7 @@ def fetched_folder() -> Path:
 
 
 def collaboration_weights() -> Path:
+    """Their folder: inside an installed ELiXer, or else in the cache."""
     in_elixer = [home / "cnn" / "model" for home in package_folders("elixer")]
     for folder in [*in_elixer, fetched_folder()]:
         if any(folder.glob("*.pth")):
@@ -61,7 +63,9 @@ def _from_folder(given: Any, name: str | None = None) -> Model:
             f"The model {given} {cause}. Known names: {', '.join(plugins.registered(plugins.MODELS))}."
         )
     stamps = tuple((entry.name, file_stamp(entry)) for entry in os.scandir(folder))
-    return _read(folder, name or folder.resolve().name, stamps)
+    model = _read(folder, name or folder.resolve().name, stamps)
+    # Each caller gets modules of its own, so that changing them cannot reach a later call.
+    return dataclasses.replace(model, networks=copy.copy(model.networks))
 
 
 def _from_name(name: str) -> Model:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 from pathlib import Path
 
 from hetdex_cnn.errors import ModelError
@@ -48,10 +49,12 @@ def fetch_model(url: str | None = None, *, overwrite: bool = False) -> Path:
             address = f"{(url or URL).rstrip('/')}/{name}"
             try:
                 pooch.HTTPDownloader(timeout=30)(address, str(partial / name), None)
-                read_checkpoint(partial / name, "paper", Shape())
+                read_checkpoint(partial / name, (partial / name).read_bytes(), "paper", Shape())
             except ModelError as error:
                 raise ModelError(f"{address} did not give the collaboration's checkpoint.") from error
             except OSError as error:
+                if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                    raise  # the write failed, and not the download
                 raise ModelError(
                     f"{address} could not be downloaded ({type(error).__name__}: {error!s:.120}). Copy "
                     "the three files by hand, and name their folder with `model=`."
