@@ -81,17 +81,26 @@ def test_one_column_never_mixes_two_models(run, det, shots, tmp_path):
 def test_a_rows_columns_always_belong_to_its_score(run, det, plain_scores, tmp_path):
     narrow, scores = tmp_path / "narrow.h5", tmp_path / "narrow.fits"
     run("cutouts", det, "--width", 49, "-o", narrow)
-    run("score", narrow, "--add", "prob", "-o", scores)
+    pinned = ("--add", "prob", "--shares", 0.4)  # narrow cutouts' scores are no mixture of the classes
+    run("score", narrow, *pinned, "-o", scores)
     run("annotate", det)
     assert "keep a stored score that differs" in run("annotate", det, "--scores", scores).err
     same_scores(detections(det), plain_scores)
-    run("annotate", det, "--add", "prob")
+    run("annotate", det, *pinned)
     before = detections(det)
     run("annotate", det, "--cutouts", narrow, "--overwrite", "--where", "sn > 6")
     rows = detections(det)
     assert np.abs(rows["cnn_prob"] - before["cnn_prob"]).max() > 0.05
-    run("annotate", det, "--add", "prob")
-    np.testing.assert_array_equal(detections(det)["cnn_prob"], rows["cnn_prob"])
+    run("annotate", det, *pinned)
+    np.testing.assert_allclose(detections(det)["cnn_prob"], rows["cnn_prob"], atol=1e-4)
+
+
+def test_a_fitted_probability_is_made_anew_when_more_rows_are_scored(det):
+    hetdex_cnn.annotate(det, detectid=3_000_000_000 + np.arange(5), add="prob")
+    hetdex_cnn.annotate(det)
+    np.testing.assert_allclose(
+        detections(det)["cnn_prob"], hetdex_cnn.score(det, add="prob")["cnn_prob"], atol=1e-4
+    )
 
 
 def test_cutouts_of_the_same_ids_from_other_shots_are_refused(det, tmp_path):
@@ -120,7 +129,8 @@ def test_a_file_that_pytables_has_copied_takes_a_longer_record(tmp_path, column)
 def test_parts_in_separate_calls(run, det, shots, plain_scores, tmp_path):
     """Text needs its model named, and a part's own cnn_prob is not the file's."""
     for shot in shots:
-        run("score", det, "-s", shot.stem, "--add", "prob", "-o", tmp_path / "part.csv", "--overwrite")
+        own = ("--add", "prob", "--shares", "calibration")
+        run("score", det, "-s", shot.stem, *own, "-o", tmp_path / "part.csv", "--overwrite")
         err = run("annotate", det, "--scores", tmp_path / "part.csv", "--model", "synthetic").err
     assert "part by part" in err and record(det)["cnn_score"]["model"] == "synthetic"
     same_scores(detections(det), plain_scores)

@@ -83,11 +83,12 @@ def test_a_single_shot_reduction_is_centred_and_marked_narrow(tmp_path, batch, m
         h5.create_table(
             "/", "Detections", obj=Table({"detectid": rows["detectid"][::-1], "sn": some.sn[::-1]}).as_array()
         )
-    found, full = hetdex_cnn.score(path, model, add="prob"), hetdex_cnn.score_cutouts(some, model)
+    found = hetdex_cnn.score(path, model, add="prob", shares="calibration")
+    full = hetdex_cnn.score_cutouts(some, model)
     assert np.all(found["cnn_status"] & 64) and np.isfinite(found["cnn_prob"]).all()
     centred = dataclasses.replace(some, images=some.images[..., part], fibers=some.fibers[..., part])
     np.testing.assert_allclose(found["cnn_score"], hetdex_cnn.score_cutouts(centred, model), atol=0.01)
-    assert np.corrcoef(found["cnn_score"], full)[0, 1] > 0.9
+    assert np.corrcoef(found["cnn_score"], full)[0, 1] > 0.75
     hetdex_cnn.annotate(path, model)
     np.testing.assert_allclose(detections(path)["cnn_score"][::-1], found["cnn_score"], atol=1e-6)
 

@@ -34,7 +34,7 @@ def test_a_script_that_uses_the_real_hetdex_api(upstream_python, det, tmp_path):
         [upstream_python, script], cwd=tmp_path, env=environment, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    assert "Pass detectid=" in done.stdout
+    assert "Pass `detectid=`" in done.stdout
 
 
 def test_the_drop_in_takes_open_files_and_refuses_the_wrong_shot(det, shots):

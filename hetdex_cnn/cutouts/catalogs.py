@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from hetdex_cnn.aliases import Array
+from hetdex_cnn.cutouts.agreement import COMPARED
 from hetdex_cnn.cutouts.places import CatalogRows, Places
 from hetdex_cnn.cutouts.selection import Selection
 from hetdex_cnn.cutouts.source import Source
@@ -20,8 +21,10 @@ from hetdex_cnn.cutouts.targets import Targets
 from hetdex_cnn.errors import InputError
 from hetdex_cnn.hdf5.files import is_simulated
 from hetdex_cnn.hdf5.ranges import RangeFile
+from hetdex_cnn.survey.catalog import FIELDS
 from hetdex_cnn.survey.detections import DetectionFile, DetectionIndex, require_some
 from hetdex_cnn.survey.paths import release_files, root_above
+from hetdex_cnn.tableio.cells import MISSING
 from hetdex_cnn.tableio.read import UserTable, read_table
 from hetdex_cnn.util.arrays import match, take
 
@@ -29,7 +32,7 @@ from hetdex_cnn.util.arrays import match, take
 def _in_one_file(
     file: DetectionFile, selection: Selection, stored: StoredCutouts | None, stack: ExitStack
 ) -> Places:
-    return Places(stack, file, list, stored, selection.shots, own_positions=True, open_files=[file])
+    return Places(stack, file, list, stored, selection.shots, open_files=[file])
 
 
 def targets_at(
@@ -65,11 +68,22 @@ class DetectionsSource(Source):
 
 
 def _passing(file: DetectionFile, selection: Selection, listed: Array | None) -> Array:
-    """The ids that meet a selection. Listed ones keep their order, and stay if nothing else is asked."""
+    """The ids that meet a selection, in the order of ``listed`` if that is given.
+
+    A listed id that the file lacks is dropped only if the selection also has shots or a condition.
+    """
     if listed is not None and selection.shotid is None and selection.where is None:
         return listed
     passing = file.read(["detectid"], file.select(listed, selection.shotids(), selection.where))["detectid"]
     return passing if listed is None else listed[match(listed, passing) >= 0]
+
+
+def require_fit_to_file(table: UserTable, file: DetectionFile) -> None:
+    """Refuse a table whose shots, positions or wavelengths are not those of its ids in a detection file."""
+    if table.find("shotid", *FIELDS["ra"].aliases, *FIELDS["wave"].aliases):
+        catalog = CatalogRows(table)
+        places = Places(ExitStack(), catalog, list, own_positions=catalog.has_own_positions)
+        Targets.at_rows(catalog.detectid, places, np.arange(len(catalog.detectid))).rows_in(file)
 
 
 class CatalogSource(Source):
@@ -101,8 +115,9 @@ class CatalogSource(Source):
             lambda: homes + self._find_files(selection),
             stored,
             selection.shots,
+            catalog=self.table,
             spans_releases=True,
-            own_positions=self.table.find("ra_det") is not None,
+            own_positions=catalog.has_own_positions,
         )
         if listed is None:
             targets = Targets.at_rows(catalog.detectid, places, np.arange(len(catalog.detectid)))
@@ -124,8 +139,15 @@ class _IndexSource(Source):
     def select(self, selection: Selection, stored: StoredCutouts | None, stack: ExitStack) -> Targets:
         with DetectionIndex(self._source) as index:
             ids = _passing(index, selection, selection.ids())
+            rows = index.rows_of(ids) if selection.chooses_rows else np.arange(len(index))
+            # What it says of each id is kept, to be held against the detection files. S/N comes from them.
+            claims = index.numbers([name for name in COMPARED if name != "sn"], rows[rows >= 0])
+            at = np.where(rows >= 0, np.cumsum(rows >= 0) - 1, -1)
+            columns = {name: take(values, at, MISSING) for name, values in claims.items()}
+            table = read_table({"detectid": ids, **columns})
+            table.origin, table.meta["simulated"] = index.name, index.simulated
         everything = dataclasses.replace(selection, detectid=None, shotid=None, where=None)
-        return CatalogSource(read_table(ids), near=index.path).select(everything, stored, stack)
+        return CatalogSource(table, near=index.path).select(everything, stored, stack)
 
 
 class _HetdexApiSource(Source):
@@ -138,7 +160,7 @@ class _HetdexApiSource(Source):
         ids, handle = getattr(self._detections, "detectid", None), self._detections.hdfile
         if ids is None and selection.detectid is None:
             raise InputError(
-                "This Detections has no rows loaded. Pass detectid=, or make it with loadtable=True."
+                "This Detections has no rows loaded. Pass `detectid=`, or make it with loadtable=True."
             )
         if not handle.isopen and selection.root is None:
             raise InputError(f"This Detections has been closed. Open it again, or score {handle.filename}.")

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import logging
 import os
-import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from hetdex_cnn import plugins
 from hetdex_cnn.aliases import Input
 from hetdex_cnn.cutouts.catalogs import CatalogSource
-from hetdex_cnn.cutouts.selection import Selection
+from hetdex_cnn.cutouts.selection import Selection, read_typed_id
 from hetdex_cnn.cutouts.source import Source
 from hetdex_cnn.cutouts.stored import StoredCutouts
 from hetdex_cnn.cutouts.targets import Targets
@@ -44,9 +43,8 @@ def open_source(source: Input) -> Source:
     """
     if isinstance(source, Source):
         return source
-    if isinstance(source, str) and re.fullmatch(r"\d{10}|\d{14}", source) and not os.path.exists(source):
-        source = [int(source)]  # a detectid, typed where a file's name goes
-    elif is_path(source) and os.fspath(source).startswith("~"):
+    source = read_typed_id(source)
+    if is_path(source) and os.fspath(source).startswith("~"):
         source = str(user_path(source))
     listing = None
     for name, entry in plugins.registered(plugins.SOURCES).items():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -15,14 +16,19 @@ from hetdex_cnn.column_names import UPSTREAM_SCORE
 from hetdex_cnn.errors import InputError
 from hetdex_cnn.survey.catalog import FIELDS, Field
 from hetdex_cnn.survey.detections import DetectionFile
+from hetdex_cnn.survey.paths import parse_shotid
 from hetdex_cnn.tableio.read import UserTable
 from hetdex_cnn.util.arrays import match
 
 if TYPE_CHECKING:
     from hetdex_cnn.cutouts.stored import StoredCutouts
 
+log = logging.getLogger(__name__)
+
 #: Positions need double precision. So do upstream's scores, in which exactly 1 means unscored.
 _DOUBLE = ("ra", "dec", "p_cnn", UPSTREAM_SCORE)
+#: A catalog in which one of these cannot be read is refused. Any other column is then left out.
+_ESSENTIAL = ("sn", "wave")
 _SEEING = Field("Seeing FWHM", aliases=("seeing", "fwhm_virus", "fwhm"))
 
 
@@ -34,6 +40,7 @@ def unknown_column(name: str, n: int) -> Array:
 
 
 def is_known(values: Array) -> Array:
+    """The mask of the rows of an `unknown_column` that have been given a value."""
     return values > 0 if values.dtype.kind == "i" else ~np.isnan(values)
 
 
@@ -60,6 +67,8 @@ class CatalogRows:
         self.name = table.origin
         self.simulated = bool(table.meta.get("simulated"))
         self.detectid = table.ids()
+        #: A plain RA may be the source's, as in the public catalog.
+        self.has_own_positions = table.find("ra_det") is not None
         self._column = functools.cache(self._read_column)
 
     def rows_of(self, detectid: Array) -> Array:
@@ -70,10 +79,28 @@ class CatalogRows:
 
     def _read_column(self, name: str) -> Array | None:
         if name == "shotid":
-            return self.table.ids(name, required=False).clip(0) if self.table.find(name) else None
+            return self._shots() if self.table.find(name) else None
         described = {**FIELDS, "seeing": _SEEING}.get(name, Field(""))
         dtype = unknown_column(name, 0).dtype.type
-        return self.table.optional(*described.aliases or [name], dtype=dtype, unit=described.unit)
+        try:
+            return self.table.optional(*described.aliases or [name], dtype=dtype, unit=described.unit)
+        except InputError as error:
+            if name in ("ra", "dec"):
+                return self.table.positions()[name == "dec"]  # which may be sexagesimal
+            if name in _ESSENTIAL:
+                raise
+            log.warning("the catalog's %s is not used. %s", name, error)
+            return None
+
+    def _shots(self) -> Array:
+        """Each row's shot, written as 20190208035 or as 20190208v035; 0 where it is blank."""
+        try:
+            return self.table.ids("shotid", required=False).clip(0)
+        except InputError:
+            names, which = np.unique(self.table.strings("shotid"), return_inverse=True)
+            if not any("v" in name for name in names):
+                raise
+            return np.array([parse_shotid(name) if name else 0 for name in names.tolist()], np.int64)[which]
 
 
 @dataclass(eq=False)
@@ -90,6 +117,8 @@ class Places:
     stored: StoredCutouts | None = None
     #: The folder of the shot files, if the user named one.
     shots: PathLike | None = None
+    #: The user's table, if the input is a catalog or a list of ids.
+    catalog: UserTable | None = None
     #: Whether the detection files are meant to be the whole survey, so that a missing one is reported.
     spans_releases: bool = False
     #: Whether the detection files may fill in the columns that the input lacks.

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import os
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +14,12 @@ from hetdex_cnn.aliases import Array, Ids, Input, PathLike, Shots
 from hetdex_cnn.errors import InputError
 from hetdex_cnn.survey.catalog import open_catalog
 from hetdex_cnn.survey.paths import parse_shotid
+
+
+def read_typed_id(source: Any) -> Any:
+    """A detectid that was typed where a file's name goes, as a list of one id. All else stays as it is."""
+    is_id = isinstance(source, str) and re.fullmatch(r"\d{10}|\d{14}", source)
+    return [int(source)] if is_id and not os.path.exists(source) else source
 
 
 @dataclass(frozen=True)
@@ -57,9 +65,11 @@ class Selection:
         return any(value is not None for value in (self.detectid, self.shotid, self.where))
 
     def ids(self) -> Array | None:
-        return None if self.detectid is None else open_catalog(self.detectid).ids()
+        """The ids in ``detectid``, or None if it is not given."""
+        return None if self.detectid is None else open_catalog(read_typed_id(self.detectid)).ids()
 
     def shotids(self) -> Array | None:
+        """The shots in ``shotid`` as numbers, or None if it is not given."""
         if self.shotid is None:
             return None
         shots: Any = [self.shotid] if np.isscalar(self.shotid) else self.shotid

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,39 +18,60 @@ from hetdex_cnn.survey.paths import find_shot, shot_folders
 from hetdex_cnn.survey.spectra import BINS, Spectra, has_spectra
 from hetdex_cnn.util.arrays import groups, match
 
+#: A folder of stored cutouts may have more files than a process can hold open. The rest are opened anew
+#: for each read.
+_MOST_KEPT_OPEN = 32
+
+
+class _Holder(NamedTuple):
+    """A table of spectra, and the targets that it serves."""
+
+    table: Spectra
+    #: What to open if the table's file has been closed; else None.
+    reopen: Any
+    positions: Array
+    #: The row that each of those targets probably has in it.
+    likely_rows: Array
+
 
 class TargetSpectra:
     """The spectra that are stored with the targets' cutouts, or else those of their detection files."""
 
     def __init__(self, targets: Targets) -> None:
         self._targets = targets
-        places = targets.places
-        #: Each table of spectra, the positions of its targets, and the row that each probably has there.
-        self._tables: list[tuple[Spectra, Array, Array]] = []
-        if places.stored is not None:
-            for path, positions, rows in places.stored.files_of(targets.rows_in(places.stored)):
-                self._add(places.stack.enter_context(RangeFile(path)), positions, rows)
-        if not self._tables:
+        self._holders: list[_Holder] = []
+        stored = targets.places.stored
+        for source, positions, rows in [] if stored is None else stored.files_of(targets.rows_in(stored)):
+            with contextlib.ExitStack() as stack:
+                file = stack.enter_context(RangeFile(source))
+                stays_open = len(self._holders) < _MOST_KEPT_OPEN
+                if self._add(file, None if stays_open else source, positions, rows) and stays_open:
+                    targets.places.stack.push(stack.pop_all())
+        if not self._holders:
             for file, positions in targets.describing_files():
-                self._add(file, positions, targets.rows_in(file)[positions])
+                self._add(file, None, positions, targets.rows_in(file)[positions])
 
-    def _add(self, file: RangeFile, positions: Array, rows: Array) -> None:
-        if has_spectra(file):
-            self._tables.append((Spectra(file), positions, rows))
+    def _add(self, file: RangeFile, reopen: Any, positions: Array, rows: Array) -> bool:
+        """Take a file's spectra, and say whether it has any."""
+        if not has_spectra(file):
+            return False
+        self._holders.append(_Holder(Spectra(file), reopen, positions, rows))
+        return True
 
     def __bool__(self) -> bool:
         """Whether there are any."""
-        return bool(self._tables)
+        return bool(self._holders)
 
     @property
     def uncorrected(self) -> list[str]:
         """The detection files whose spectra lack hetdex_api's flux correction, for want of its table."""
-        return [str(table.path) for table, _, _ in self._tables if table.lacks_correction]
+        tables = [holder.table for holder in self._holders if holder.reopen is None]
+        return [str(table.path) for table in tables if table.lacks_correction]
 
     @property
     def kind(self) -> str:
         """The name of their table, ``"Spectra"`` or ``"Spec1D"``. None at all, or both, are refused."""
-        kinds = {table.kind for table, _, _ in self._tables}
+        kinds = {holder.table.kind for holder in self._holders}
         if not kinds:
             if self._targets.places.stored is None:
                 self._targets.require_in_files()
@@ -62,14 +85,20 @@ class TargetSpectra:
             )
         return kinds.pop()
 
-    def _rows(self, among: Array) -> list[tuple[Spectra, Array, Array]]:
-        """Each table, with the indices into ``among`` that it serves, and their rows in it."""
-        served = []
-        for table, positions, guess in self._tables:
+    def _rows(self, among: Array) -> Iterator[tuple[Spectra, Array, Array]]:
+        """Each table that serves some of ``among``, with their indices into that, and their rows in it."""
+        for table, reopen, positions, likely_rows in self._holders:
             at = match(among, positions)
             here = np.flatnonzero(at >= 0)
-            served.append((table, here, table.rows_of(self._targets.detectid[among[here]], guess[at[here]])))
-        return served
+            if len(here):
+                with contextlib.ExitStack() as stack:
+                    if reopen is not None:
+                        table = Spectra(stack.enter_context(RangeFile(reopen)))
+                    yield (
+                        table,
+                        here,
+                        table.rows_of(self._targets.detectid[among[here]], likely_rows[at[here]]),
+                    )
 
     def whole(self, among: Array | None = None) -> tuple[Array, Array]:
         """Fluxes and errors, each (n, 1036), in 1e-17 erg/s/cm²/Å as hetdex_api gives them; NaN if none.
@@ -102,10 +131,8 @@ def seeing_of(targets: Targets) -> Array:
     if is_known(seeing).all():
         return seeing
     for file, positions in targets.describing_files():
-        folders, positions = (
-            shot_folders(file.path, targets.places.shots),
-            positions[~is_known(seeing[positions])],
-        )
+        folders = shot_folders(file.path, targets.places.shots)
+        positions = positions[~is_known(seeing[positions])]
         for shot in groups(targets.shotid[positions]):
             path = find_shot(folders, int(targets.shotid[positions[shot[0]]]))
             with contextlib.suppress(InputError, IndexError), RangeFile(path) as opened:

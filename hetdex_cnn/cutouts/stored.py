@@ -13,13 +13,14 @@ import numpy as np
 
 from hetdex_cnn.aliases import Array
 from hetdex_cnn.cutouts.batch import HEIGHT, WIDTH, Cutouts, Request, centre
-from hetdex_cnn.cutouts.places import Places
+from hetdex_cnn.cutouts.places import Places, unknown_column
 from hetdex_cnn.cutouts.selection import Selection
 from hetdex_cnn.cutouts.shot_pixels import top_weights
 from hetdex_cnn.cutouts.source import Source
 from hetdex_cnn.cutouts.targets import Targets
 from hetdex_cnn.cutouts.tasks import Pixels, Report, Task
 from hetdex_cnn.errors import InputError
+from hetdex_cnn.simulation_mark import require_same_sky
 from hetdex_cnn.status import Status, flag, usable
 from hetdex_cnn.survey.detections import require_some
 from hetdex_cnn.survey.paths import release_files
@@ -104,8 +105,9 @@ class StoredCutouts(Source, Pixels):
         if selection.shotid is not None:
             targets = targets.in_shots(selection.shotids())
         if selection.where is not None:
-            columns = targets.columns(*self.facts(np.empty(0, np.int64)))
-            targets = targets[read_table({**columns, "detectid": targets.detectid}).meets(selection.where)]
+            targets = targets[targets.has_pixels]
+            columns = {**self.facts(targets.rows_in(self)), "detectid": targets.detectid}
+            targets = targets[read_table(columns).meets(selection.where)]
         return targets
 
     def holds_rows(self, targets: Targets) -> Array:
@@ -200,29 +202,44 @@ def native_pixels(stored: Array, height: int | None, width: int) -> Array:
         return np.ma.filled(centre(stored, height, width).astype(np.float32, copy=False), np.nan)
 
 
+def _joined_columns(parts: list[dict[str, Array]], sizes: list[int]) -> dict[str, Array]:
+    """Each column that any of the parts has, with no value in the rows of a part that lacks it."""
+    names = dict.fromkeys(name for columns in parts for name in columns)
+    return {
+        name: np.concatenate(
+            [columns.get(name, unknown_column(name, n)) for columns, n in zip(parts, sizes, strict=True)]
+        )
+        for name in names
+    }
+
+
 class Joined(StoredCutouts):
     """Several stores as one, such as a folder of per-shot files. Each is open only while it is read."""
 
     def __init__(self, name: str, parts: list[StoredCutouts]) -> None:
         self.name, self._parts = name, parts
-        ids, known = [], []
+        ids, facts = [], []
         for part in parts:
             with ExitStack() as stack:
                 part.open(stack)
                 ids.append(part.detectid)
-                known.append(part.facts(np.arange(len(part.detectid))))
+                facts.append(part.facts(np.arange(len(part.detectid))))
             if part.shape != parts[0].shape:
                 raise InputError(
                     f"{part.name} has cutouts of {part.shape}, and {parts[0].name} of {parts[0].shape}."
                 )
         self.detectid, self.shape = np.concatenate(ids), parts[0].shape
-        self._facts = {
-            key: np.concatenate([f[key] for f in known]) for key in known[0] if all(key in f for f in known)
-        }
+        self._facts = _joined_columns(facts, [len(some) for some in ids])
         self._starts = np.cumsum([0] + [len(some) for some in ids])
-        self.simulated = all(part.simulated for part in parts)
         self.holds = frozenset.intersection(*(part.holds for part in parts))
         self._require_each_id_in_one_part()
+        self._require_one_sky([part for part in parts if len(part.detectid)] or parts)
+
+    def _require_one_sky(self, parts: list[StoredCutouts]) -> None:
+        """Take the simulator's mark from parts that all have it, or all lack it."""
+        self.simulated = any(part.simulated for part in parts)
+        for part in parts:
+            require_same_sky(f"Some cutouts in {self.name}", self.simulated, part.name, part.simulated)
 
     def _part_of(self, rows: Array) -> Array:
         """The number of each row's part; -1 for a row of -1."""
@@ -253,8 +270,8 @@ class Joined(StoredCutouts):
         """Rising rows, as each part's own."""
         pieces = np.split(rows, np.searchsorted(rows, self._starts[1:-1]))
         return [
-            (p, some - at)
-            for p, some, at in zip(self._parts, pieces, self._starts, strict=False)
+            (part, some - start)
+            for part, some, start in zip(self._parts, pieces, self._starts, strict=False)
             if len(some)
         ]
 

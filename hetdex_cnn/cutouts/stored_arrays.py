@@ -73,10 +73,12 @@ class ArrayCutouts(StoredCutouts):
         for key, values in {"detectid": self.detectid, **arrays}.items():
             if np.shape(values)[:1] != (n,):
                 raise InputError(f"{name} has {n} images, but its {key} has shape {np.shape(values)}.")
-        self.holds = frozenset(arrays) & {"wave", "fibers", "weights"}
+        # One wavelength to a row is the line's, and not those of the columns.
+        self._measured = [name for name in ("sn", "wave") if np.ndim(arrays.get(name)) == 1]
+        self.holds = frozenset(arrays).intersection(["wave", "fibers", "weights"]).difference(self._measured)
 
     def facts(self, rows: Array) -> dict[str, Array]:
-        return {"sn": self._arrays["sn"][rows]} if "sn" in self._arrays else {}
+        return {name: self._arrays[name][rows] for name in self._measured}
 
     def stamp(self, rows: Array) -> object:
         return self._stamp
@@ -94,7 +96,7 @@ class FileCutouts(StoredCutouts):
         self.name, self.detectid = name, np.array(sorted(files), np.int64)
         self._paths = [files[detectid] for detectid in self.detectid.tolist()]
         self.holds = frozenset(["wave"] if all(path.endswith(".txt") for path in self._paths) else [])
-        shapes = [found["images"].shape for found in map(_read_one, self._paths[:50]) if found]
+        shapes = [one["images"].shape for one in map(_read_one, self._paths[:50]) if one]
         if not shapes:
             raise InputError(f"{self._paths[0]} is not a cutout: expected one image of numbers.")
         self.shape = max(shapes, key=shapes.count)
@@ -103,25 +105,26 @@ class FileCutouts(StoredCutouts):
         return [(self._paths[row], file_stamp(self._paths[row])) for row in rows.tolist()]
 
     def read(self, rows: Array, wanted: frozenset[str]) -> dict[str, Array]:
-        out = {
+        arrays = {
             "images": np.zeros((len(rows), *self.shape), np.float32),
             "status": np.zeros(len(rows), np.int32),
         }
-        out |= {name: np.zeros((len(rows), self.shape[1]), np.float32) for name in wanted}
+        arrays |= {name: np.zeros((len(rows), self.shape[1]), np.float32) for name in wanted}
         for i, row in enumerate(rows.tolist()):
-            found = _read_one(self._paths[row])
-            if found and found["images"].shape == self.shape:
+            one = _read_one(self._paths[row])
+            if one and one["images"].shape == self.shape:
                 for name in ("images", *wanted):
-                    out[name][i] = found[name]
+                    arrays[name][i] = one[name]
             else:
-                out["status"][i] = Status.NO_SHOT
-        bad = [self._paths[row] for row in rows[out["status"] > 0]]
+                arrays["status"][i] = Status.NO_SHOT
+        bad = [self._paths[row] for row in rows[arrays["status"] > 0]]
         if bad:
             log.warning("%s files are not cutouts of shape %s: %s", len(bad), self.shape, first_few(bad, 3))
-        return out
+        return arrays
 
 
 def _read_one(path: str) -> dict[str, Array] | None:
+    """The ``images`` and perhaps ``wave`` of a one-cutout file; None if it is not one."""
     try:
         if path.endswith(".txt"):
             lines = np.loadtxt(path, ndmin=2)

@@ -64,10 +64,9 @@ class Hdf5Cutouts(StoredCutouts):
         return self._table.read(np.arange(self._table.nrows), "detectid")["detectid"].astype(np.int64)
 
     def ids_of(self, rows: Array) -> Array:
-        known = "detectid" in vars(self)
-        return (
-            self.detectid[rows] if known else self._table.read(rows, "detectid")["detectid"].astype(np.int64)
-        )
+        if "detectid" in vars(self):  # they have all been read
+            return self.detectid[rows]
+        return self._table.read(rows, "detectid")["detectid"].astype(np.int64)
 
     def rows_of(self, detectid: Array) -> Array:
         finder = RowFinder(self._file, f"/{self._where}", self._table, "detectid")
@@ -92,9 +91,9 @@ class Hdf5Cutouts(StoredCutouts):
         if "Detections" in self._file:
             table = self._file.table("/Detections", ["detectid"])
             names = [name for name in ("sn", "shotid") if name in table.names]
-            known = table.read(np.arange(table.nrows), "detectid", *names)
-            at = match(self.ids_of(rows), known["detectid"])
-            return {name: take(known[name], at, np.nan if name == "sn" else 0) for name in names}
+            listed = table.read(np.arange(table.nrows), "detectid", *names)
+            at = match(self.ids_of(rows), listed["detectid"])
+            return {name: take(listed[name], at, np.nan if name == "sn" else 0) for name in names}
         return {}
 
     def stamp(self, rows: Array) -> object:
@@ -103,10 +102,10 @@ class Hdf5Cutouts(StoredCutouts):
     def read(self, rows: Array, wanted: frozenset[str]) -> dict[str, Array]:
         names = {ours: theirs for ours, theirs in self._columns.items() if ours == "images" or ours in wanted}
         stored = self._table.read(rows, *names.values())
-        out = {ours: stored[theirs] for ours, theirs in names.items()}
+        arrays = {ours: stored[theirs] for ours, theirs in names.items()}
         if self._info is not None:
-            out |= self._read_info(rows, "status", *(wanted & {"weights"}))
-        return out
+            arrays |= self._read_info(rows, "status", *(wanted & {"weights"}))
+        return arrays
 
 
 def open_hdf5_cutouts(source: Any) -> StoredCutouts | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -36,15 +36,15 @@ class Targets:
 
     detectid: Array
     places: Places
-    #: What has been looked up so far: for a place and ``"row"``, each target's row there or -1; for a
-    #: place and one of `_ALWAYS_KEPT`, that column.
-    _looked_up: dict[tuple[Place, str], Array] = field(default_factory=dict, repr=False)
+    #: What has been looked up so far, by the ``id`` of its place, since a plugin's need not be hashable:
+    #: under ``"row"``, each target's row there or -1; and the columns `_ALWAYS_KEPT`.
+    _looked_up: dict[tuple[int, str], Array] = field(default_factory=dict, repr=False)
 
     @classmethod
     def at_rows(cls, detectid: Array, places: Places, rows: Array, **columns: Array) -> Targets:
         """Targets whose rows in the input are known, and perhaps its ``shotid`` and ``sn`` for them."""
-        known = {"row": rows, **columns}
-        return cls(detectid, places, {(places.listing, name): values for name, values in known.items()})
+        given = {"row": rows, **columns}
+        return cls(detectid, places, {(id(places.listing), name): values for name, values in given.items()})
 
     def __len__(self) -> int:
         return len(self.detectid)
@@ -55,34 +55,42 @@ class Targets:
 
     def rows_in(self, place: Place) -> Array:
         """Each target's row in a place, or -1."""
-        if (place, "row") not in self._looked_up:
-            self._looked_up[place, "row"] = place.rows_of(self.detectid)
+        key = id(place), "row"
+        if key not in self._looked_up:
+            self._looked_up[key] = place.rows_of(self.detectid)
             try:
                 self._require_agreement(place)
             except InputError:
-                del self._looked_up[place, "row"]
+                del self._looked_up[key]
                 raise
-        return self._looked_up[place, "row"]
+        return self._looked_up[key]
 
     def _require_agreement(self, place: Place) -> None:
-        listing = self.places.listing
+        """Hold a place against the input; or, if that is a bare list of ids, against the stored cutouts."""
+        listing, stored = self.places.listing, self.places.stored
         if place is listing or not len(self):
             return
-        ours = self._numbers(listing, COMPARED)
+        reference, ours = listing, self._numbers(listing, COMPARED)
+        if not ours and stored is not None and place is not stored:
+            reference, ours = stored, self._numbers(stored, COMPARED)
         if not ours:
-            return  # a bare list of ids claims nothing
+            return
         theirs = self._numbers(place, [name for name in COMPARED if name in ours])
-        # A catalog loses the simulator's mark in a spreadsheet, so there its values may vouch for it.
+        # A catalog can lose the simulator's mark in a spreadsheet, so its values may stand in for the mark.
         is_vouched_for = listing not in self.places.open_files and shown_to_be_the_same(ours, theirs)
-        if place is self.places.stored and not is_vouched_for:
+        if place is stored and not is_vouched_for:
             require_same_sky(f"The cutouts in {place.name}", place.simulated, listing.name, listing.simulated)
-        names = (listing.name, place.name)
-        require_agreement(self.detectid, ours, theirs, names=names, own_positions=self.places.own_positions)
+        # Stored cutouts have the positions of the catalog that they were cut for, which may be the sources'.
+        own_positions = self.places.own_positions and place is not stored
+        names = (reference.name, place.name)
+        require_agreement(self.detectid, ours, theirs, names=names, own_positions=own_positions)
 
-    def _numbers(self, place: Place, names: Iterable[str]) -> dict[str, Array]:
+    def _numbers(self, place: Place, names: Sequence[str]) -> dict[str, Array]:
         """Those of the columns that a place has, with no value where it lacks the target."""
         rows = self.rows_in(place)
-        columns = {name: self._looked_up[place, name] for name in names if (place, name) in self._looked_up}
+        columns = {
+            name: self._looked_up[key] for name in names if (key := (id(place), name)) in self._looked_up
+        }
         unread = [name for name in names if name not in columns]
         if not unread:
             return columns
@@ -91,7 +99,7 @@ class Targets:
             column = unknown_column(name, len(rows))
             column[there] = values
             if name in _ALWAYS_KEPT:
-                self._looked_up[place, name] = column
+                self._looked_up[id(place), name] = column
             if name in unread:
                 columns[name] = column
         return columns
@@ -115,7 +123,7 @@ class Targets:
         require_some(is_found, self.detectid, first_few([file.path for file in self.places.open_files]))
 
     def describing_files(self) -> list[tuple[DetectionFile, Array]]:
-        """`by_file`, for what is welcome but not needed: empty if there are no files, or none that fit."""
+        """`by_file`, for optional columns: it is empty, and no error, if no detection file can give them."""
         places = self.places
         if not (places.files_give_columns and places.has_files()):
             return []
@@ -154,7 +162,7 @@ class Targets:
 
     @functools.cached_property
     def shotid(self) -> Array:
-        """0 where it is unknown."""
+        """Each target's shot, or 0 where it is unknown."""
         return self.columns("shotid")["shotid"]
 
     def in_shots(self, shotid: Any) -> Targets:
@@ -185,5 +193,5 @@ class Targets:
         return all(file.simulated for file in [file for file, _ in self.by_file] or self.places.open_files)
 
     def check(self, request: Request) -> None:
-        """Refuse now what none of the targets could give."""
+        """Refuse, before the slow work, a request that none of the targets could meet."""
         self.pixels.check(self, request)

@@ -14,7 +14,7 @@ from hetdex_cnn.cutouts.places import unknown_column
 from hetdex_cnn.cutouts.spectra import TargetSpectra
 from hetdex_cnn.cutouts.stored_hdf5 import CUTOUT_INFO, FIBER_IMAGES
 from hetdex_cnn.cutouts.stream import Stream
-from hetdex_cnn.status import Status
+from hetdex_cnn.status import Status, usable
 from hetdex_cnn.summary import Note, Summary
 from hetdex_cnn.util.arrays import run_starts
 
@@ -83,6 +83,8 @@ class CutoutWriter:
             table.truncate(n)
             table.cols.detectid.create_csindex()
         always = ["detectid", "shotid", "status", "sn"]
+        if not usable(self._info["status"][:n]).any():
+            always.append("weights")  # or a folder with this file in it would count as having none
         filled = [name for name, values in self._info.items() if np.nan_to_num(values).any()]
         info = {name: self._info[name][:n] for name in dict.fromkeys(always + filled)}
         rows = np.zeros(n, [(name, values.dtype, values.shape[1:]) for name, values in info.items()])

@@ -85,7 +85,7 @@ def _rows_to_read(targets: Targets, reasons: dict[str, Array]) -> tuple[Array, d
 
 
 def _warn_of_other_types(targets: Targets) -> None:
-    table = getattr(targets.places.listing, "table", None)
+    table = targets.places.catalog
     if table is not None and table.find("source_type"):
         rows = targets.rows_in(targets.places.listing)
         if n := np.count_nonzero(table.text("source_type", lower=True)[rows[rows >= 0]] != b"lae"):

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import functools
-import json
-from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
-from hetdex_cnn.column_names import PROBABILITY, PROBABILITY_FIT, SCORE, STATUS
-from hetdex_cnn.cutouts.catalogs import targets_at
+from hetdex_cnn.aliases import Array, Progress, TableLike
+from hetdex_cnn.column_names import PROBABILITY, SCORE, STATUS
+from hetdex_cnn.cutouts.catalogs import require_fit_to_file, targets_at
 from hetdex_cnn.cutouts.inputs import open_stored
 from hetdex_cnn.cutouts.selection import Selection
 from hetdex_cnn.cutouts.stored_hdf5 import open_hdf5_cutouts
@@ -26,7 +23,7 @@ from hetdex_cnn.scores.annotation import Annotation
 from hetdex_cnn.scores.extra_columns import CatalogColumn, ExtraColumns, load_columns
 from hetdex_cnn.scores.into_file import take_finished
 from hetdex_cnn.scores.run import RunOptions, choose_model, estimate_column, note_drift, score_targets
-from hetdex_cnn.scores.tables import Scores
+from hetdex_cnn.scores.tables import pinned_fit, read_scores
 from hetdex_cnn.summary import Note, Summary
 from hetdex_cnn.survey.detections import DetectionFile, require_some
 
@@ -57,7 +54,9 @@ class FileRun:
         return self.file.select(listed, self.selection.shotids(), self.selection.where)
 
     def _targets_with_pixels(self) -> Targets:
-        """A single-shot reduction holds its own cutouts."""
+        """The selected rows. Their pixels are in ``cutouts``; else in the file, as in a single-shot
+        reduction; else in the shot files.
+        """
         cutouts = self.selection.cutouts
         if cutouts is None:
             cutouts = open_hdf5_cutouts(self.file.path)
@@ -93,8 +92,9 @@ class FileRun:
         annotation.put_scores(rows[is_due], columns, made_by)
         self._finish(model)
 
-    def take(self, tables: list[Scores], model_name: ModelLike | None) -> None:
+    def take(self, scores: TableLike, model_name: ModelLike | None, progress: Progress) -> None:
         """Take finished columns. ``model_name`` also stands for the model of a table that records none."""
+        tables = read_scores(scores, progress, functools.partial(require_fit_to_file, file=self.file))
         for table in tables:
             if model_name is not None and table.provenance.get("model_sha256") == UNKNOWN:
                 table.provenance |= {**load_model(model_name).facts, _VOUCHED: True}
@@ -143,13 +143,12 @@ class FileRun:
         try:
             if model is None or model.name != record["model"]:
                 model = model_behind(record, None, self.file.simulated)
-            (column,) = load_columns("prob", record if _is_pinned(record) else None).from_catalog
+            pinned = pinned_fit(record)
+            # A version 1 calibration records no shift, and can be pinned only to its own shares.
+            shares = None if pinned is None else record if "shift" in pinned else "calibration"
+            (column,) = load_columns("prob", shares).from_catalog
             self._estimate(column, model)
         except HetdexCnnError as error:
             self.annotation.clear(PROBABILITY)
             text = f'{PROBABILITY} is emptied, as the scores have changed; `add="prob"` renews it. {error}'
             self.summary.notes.append(Note.warning(text))
-
-
-def _is_pinned(record: Mapping[str, Any]) -> bool:
-    return bool(json.loads(record.get(PROBABILITY_FIT, "{}")).get("pinned"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +13,7 @@ from hetdex_cnn.column_names import DEE_MEAN, PROBABILITY, PROBABILITY_FIT, SCOR
 from hetdex_cnn.errors import InputError
 from hetdex_cnn.provenance import UNKNOWN, model_facts, provenance
 from hetdex_cnn.scores.annotation import Annotation
-from hetdex_cnn.scores.tables import SAME, Scores, drop_partial_probability
+from hetdex_cnn.scores.tables import SAME, Scores, drop_partial_probability, pinned_fit
 from hetdex_cnn.simulation_mark import require_same_sky
 from hetdex_cnn.summary import Note, Summary
 from hetdex_cnn.survey.detections import DetectionFile, require_some
@@ -87,18 +88,27 @@ def _take_scores(annotation: Annotation, join: _Join, table: Scores, made_by: di
 
 
 def _take_probability(annotation: Annotation, join: _Join, table: Scores, made_by: dict[str, Any]) -> None:
-    """``cnn_prob`` is one estimate for a whole file, so a table's is taken for all its scores or for none."""
+    """``cnn_prob`` is one estimate for a whole file, so a table's is taken for all its scores or for none.
+
+    Stored values count as the table's if both were pinned to the same shares.
+    """
     score = annotation.column(SCORE)
     probability = np.full(len(score), np.nan, np.float32)
-    is_covered = np.isnan(score)
+    pinned = pinned_fit(made_by)
+    if pinned is not None and pinned == pinned_fit(annotation.record.get(PROBABILITY, {})):
+        probability[:] = annotation.column(PROBABILITY)
+    is_covered = np.isnan(score) | ~np.isnan(probability)
     for rows, at in join:
         is_same = np.abs(score[rows] - table.columns[SCORE][at]) <= SAME
         is_covered[rows[is_same]] = True
         probability[rows[is_same]] = table.columns[PROBABILITY][at[is_same]]
-    if is_covered.all():
-        annotation.put(PROBABILITY, slice(None), probability, made_by)
-    else:
+    if not is_covered.all():
         drop_partial_probability(table.columns)
+        return
+    if pinned is not None and len(values := probability[~np.isnan(probability)]):
+        of_the_file = {"rows": len(values), "real_share": round(float(values.mean(dtype=float)), 4)}
+        made_by = {**made_by, PROBABILITY_FIT: json.dumps(json.loads(made_by[PROBABILITY_FIT]) | of_the_file)}
+    annotation.put(PROBABILITY, slice(None), probability, made_by)
 
 
 def _take_dee(annotation: Annotation, join: _Join, table: Scores, made_by: dict[str, Any]) -> None:

@@ -67,7 +67,7 @@ class Scoring(Step):
         score, status = self.model.predict(cutouts, jobs)
         columns, is_scored = {SCORE: score, STATUS: status}, usable(status)
         for column in self.extras:
-            values = column.compute(self.model, cutouts[is_scored], jobs) if is_scored.any() else []
+            values = column.compute(self.model, cutouts[is_scored], jobs) if is_scored.any() else np.empty(0)
             columns[column.name] = _spread(column, values, is_scored)
         return columns
 

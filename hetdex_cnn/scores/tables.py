@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,6 +34,8 @@ log = logging.getLogger(__name__)
 
 #: Two runs of one model on the same pixels agree within this.
 SAME = 1e-5
+#: The entries of a ``cnn_prob``'s fit that describe its rows, and do not fix its values.
+_OF_THE_ROWS = ("rows", "real_share", "real_share_error", "shift_error")
 
 
 @dataclass
@@ -68,8 +71,13 @@ class _Parts:
         self.records.append({"origin": table.origin, **table.meta})
 
 
-def read_scores(sources: Any, progress: Progress = no_progress) -> list[Scores]:
-    """The CNN's columns and ``dee_mean``, as far as the tables (or folders of tables) hold them."""
+def read_scores(
+    sources: Any, progress: Progress = no_progress, check: Callable[[UserTable], None] | None = None
+) -> list[Scores]:
+    """The CNN's columns and ``dee_mean``, as far as the tables (or folders of tables) hold them.
+
+    ``check`` is shown each table, and may refuse it.
+    """
     tables: list[Any] = []
     for source in sources if isinstance(sources, list | tuple) else [sources]:
         folder = is_path(source) and user_path(source).is_dir()
@@ -87,6 +95,8 @@ def read_scores(sources: Any, progress: Progress = no_progress) -> list[Scores]:
         elif not columns:
             table.refuse_renamed(SCORE, UPSTREAM_SCORE, "p_cnn", DEE_MEAN)
             raise InputError(f"{table.origin} has no column {SCORE}, {UPSTREAM_SCORE}, p_cnn or {DEE_MEAN}.")
+        if check is not None:
+            check(table)
         progress(done, len(tables))
     return [_merge(parts, modelled=parts is cnn) for parts in (cnn, dee) if parts.ids]
 
@@ -110,9 +120,8 @@ def _read_score(table: UserTable, name: str) -> Array:
     precise = read_fraction(table, name, np.float64)
     if not table.find(SCORE, f"{UPSTREAM_SCORE}_Fold_1"):
         precise[precise == 1] = np.nan
-        if name == table.find(
-            UPSTREAM_SCORE
-        ):  # a release gives its unscored lines 0, so that they fail a cut
+        # A release gives its unscored lines 0 in this column, so that they fail a cut.
+        if name == table.find(UPSTREAM_SCORE):
             precise[precise == 0] = np.nan
     if dropped := np.count_nonzero(np.isnan(precise) & ~np.isnan(table.numbers(name))):
         log.warning(
@@ -152,20 +161,52 @@ def drop_partial_probability(columns: dict[str, Any]) -> None:
     del columns[PROBABILITY]
 
 
+def pinned_fit(record: Mapping[str, Any]) -> dict[str, Any] | None:
+    """What fixes the ``cnn_prob`` of that provenance, whatever its rows; None unless it was pinned."""
+    fit = json.loads(record.get(PROBABILITY_FIT) or "{}")
+    return (
+        {key: value for key, value in fit.items() if key not in _OF_THE_ROWS} if fit.get("pinned") else None
+    )
+
+
+def _shared_fit(parts: _Parts) -> str | None:
+    """The one fit behind all the parts' ``cnn_prob``, as a provenance holds it; None if there are several."""
+    records = [
+        record
+        for record, columns in zip(parts.records, parts.columns, strict=True)
+        if not np.isnan(columns[SCORE]).all()
+    ] or parts.records[:1]
+    first = records[0].get(PROBABILITY_FIT)
+    if all(record.get(PROBABILITY_FIT) == first for record in records):
+        return first
+    pinned = pinned_fit(records[0])
+    if pinned is None or any(pinned_fit(record) != pinned for record in records):
+        return None
+    fits = [json.loads(record[PROBABILITY_FIT]) for record in records]
+    rows = [fit["rows"] for fit in fits]
+    # The parts share the error of the pin, so it does not shrink as they are joined.
+    means = {
+        key: round(float(np.average([fit[key] for fit in fits], weights=rows)), 4)
+        for key in ("real_share", "real_share_error")
+    }
+    return json.dumps({**fits[0], "rows": sum(rows), **means})
+
+
 def _merge(parts: _Parts, *, modelled: bool) -> Scores:
     """One table from the parts, which must all come from one model if they are ``modelled``."""
     record = _one_origin(parts.records) if modelled else parts.records[0]
     names = dict.fromkeys(name for columns in parts.columns for name in columns)
-    fits = {part.get(PROBABILITY_FIT) for part in parts.records}
-    if len(parts.ids) > 1 and PROBABILITY in names and (len(fits) > 1 or None in fits):
-        drop_partial_probability(names)
+    if len(parts.ids) > 1 and PROBABILITY in names:
+        record[PROBABILITY_FIT] = _shared_fit(parts)
+        if record[PROBABILITY_FIT] is None:
+            drop_partial_probability(names)
     sizes = [len(ids) for ids in parts.ids]
     ids = _joined(parts.ids)
     columns = {
         name: _joined(
             [
-                c.pop(name) if name in c else np.full(n, np.nan, "f4")
-                for c, n in zip(parts.columns, sizes, strict=True)
+                part.pop(name) if name in part else np.full(n, np.nan, "f4")
+                for part, n in zip(parts.columns, sizes, strict=True)
             ]
         )
         for name in names

@@ -39,6 +39,17 @@ def _find_correction(detections: Path) -> Path | None:
     return next((path for folder in folders if os.path.isfile(path := folder / "wdcor.txt")), None)
 
 
+def _read_correction(path: Path) -> Array:
+    """The second column of ``wdcor.txt``, below any header."""
+    try:
+        factors = np.genfromtxt(path, usecols=1, ndmin=1)[-len(SPECTRUM_WAVE) :]
+    except ValueError:
+        factors = np.empty(0)
+    if not (factors.shape == SPECTRUM_WAVE.shape and np.all(factors > 0)):
+        raise InputError(f"{path} does not have a factor for each of the 1,036 bins.")
+    return factors
+
+
 class Spectra:
     """``/Spectra`` of a detection file, or ``/Spec1D`` of stored cutouts."""
 
@@ -54,15 +65,12 @@ class Spectra:
 
     @functools.cached_property
     def _correction(self) -> Array | None:
-        """What hetdex_api divides spectra by, from hdr3 on. None if it is called for and cannot be found."""
+        """The factor by which hetdex_api divides each bin, from hdr3 on. None if its table is not found."""
         first_ids = self._ids(np.arange(min(1, self._table.nrows)))
         if self.kind == "Spec1D" or self._file.simulated or not np.any(first_ids >= 3 * 10**9):
             return np.ones(len(SPECTRUM_WAVE))
         path = _find_correction(self.path)
-        factors = None if path is None else np.genfromtxt(path, usecols=1)[-len(SPECTRUM_WAVE) :]
-        if factors is not None and not (factors.shape == SPECTRUM_WAVE.shape and np.all(factors > 0)):
-            raise InputError(f"{path} does not have a factor for each of the 1,036 bins.")
-        return factors
+        return None if path is None else _read_correction(path)
 
     @property
     def lacks_correction(self) -> bool:
@@ -72,8 +80,9 @@ class Spectra:
         """Fluxes and errors, each (n, 1036), as hetdex_api's ``get_spectrum`` gives them: per Å."""
         names = [name for name in (self._column, f"{self._column}_err") if name in self._table.names]
         flux, *error = self._table.read(rows, *names).values()
-        divisor = (2 if self.kind == "Spectra" else 1) * (1 if self.lacks_correction else self._correction)
-        divisor = np.float32(divisor)
+        divisor = np.full(len(SPECTRUM_WAVE), 2 if self.kind == "Spectra" else 1, np.float32)
+        if self._correction is not None:
+            divisor *= self._correction
         return flux / divisor, error[0] / divisor if error else np.full(flux.shape, np.nan)
 
     def _ids(self, rows: Array) -> Array:
@@ -103,7 +112,7 @@ class Spectra:
             middle = np.rint((wave - SPECTRUM_WAVE[0]) / 2)
         wanted = np.flatnonzero((rows >= 0) & (middle >= 0) & (middle < size))
         wanted = wanted[np.argsort(rows[wanted], kind="stable")]
-        out = np.full((len(rows), BINS), np.nan, np.float32)
+        windows = np.full((len(rows), BINS), np.nan, np.float32)
         self._table.expect(rows[wanted])
         for part in blocks(len(wanted), _ROWS_AT_ONCE):
             at = wanted[part]
@@ -112,6 +121,6 @@ class Spectra:
             start = self._table.offset(self._column) + first * kind.itemsize
             buffer, places = self._table.fetch(rows[at], start, BINS * kind.itemsize)
             places = places[:, None] + (np.clip(bins, 0, size - 1) - first[:, None]) * kind.itemsize
-            out[at] = np.where((bins >= 0) & (bins < size), at_every_byte(buffer, kind)[places], 0)
+            windows[at] = np.where((bins >= 0) & (bins < size), at_every_byte(buffer, kind)[places], 0)
             done(len(at))
-        return out
+        return windows

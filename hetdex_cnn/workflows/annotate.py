@@ -16,7 +16,6 @@ from hetdex_cnn.scores.annotation import Annotation
 from hetdex_cnn.scores.extra_columns import ExtraColumns, load_columns
 from hetdex_cnn.scores.file_run import FileRun
 from hetdex_cnn.scores.run import RunOptions
-from hetdex_cnn.scores.tables import read_scores
 from hetdex_cnn.summary import Note, Summary
 from hetdex_cnn.survey.detections import DetectionFile
 from hetdex_cnn.util.files import is_path
@@ -117,7 +116,7 @@ def annotate(
                 if scores is None:
                     run.score(model, RunOptions(device, jobs, scheduler, progress, saved))
                 else:
-                    run.take(read_scores(scores, progress), model)
+                    run.take(scores, model, progress)
                 del run  # its rows would double the memory of the write
             annotation.review(summary)
             if annotation.changed:

@@ -9,7 +9,7 @@ import numpy as np
 
 from hetdex_cnn.aliases import Array
 from hetdex_cnn.cutouts.batch import Request
-from hetdex_cnn.cutouts.extract import cut
+from hetdex_cnn.cutouts.extract import MOST_FIBERS, cut
 from hetdex_cnn.errors import InputError
 from hetdex_cnn.status import Status
 from hetdex_cnn.survey.detections import DetectionFile
@@ -65,6 +65,8 @@ def get_2Dimage(detectid: int, detects: Any, fibers: Any, width: int = 100, heig
     """
     ids = as_ids(np.reshape(detectid, 1), "detectid")
     counts, rows = _reader(detects, DetectionFile).fibers(ids)
+    if counts[0] > MOST_FIBERS:
+        raise InputError(f"Detection {ids[0]} has more than the limit of {MOST_FIBERS:,} rows in /Fibers.")
     shot = _reader(fibers, ShotFile)
     cutouts = cut(shot, ids, counts, rows, Request(height, width))
     if counts[0] and cutouts.status[0] & Status.MISSING.value:

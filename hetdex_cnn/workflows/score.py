@@ -104,7 +104,7 @@ def _score(
         chosen = choose_model(targets, model, options.device)
         extras.check(chosen, targets.sn, selection.chooses_rows, options.jobs)
         asked = {"source": source, **vars(selection), "add": extras.names or None}
-        record = provenance(asked, simulated=targets.simulated, **chosen.facts)
+        record = provenance(asked, simulated=targets.simulated, stored_as="table", **chosen.facts)
         columns = {"detectid": targets.detectid.copy()}
         columns |= score_targets(targets, chosen, extras.from_pixels, options, summary)
         for column in extras.from_catalog:
