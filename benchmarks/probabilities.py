@@ -115,27 +115,21 @@ def rms(values):
 def _selections(everything):
     lines, rng = [], np.random.default_rng(1)
     for model, share in itertools.product(MODELS, REAL_SHARES):
-        rows, gaps, errors, delivered = survey(deal(everything, 0, rng)[1], share, rng), [], [], []
+        rows, gaps, delivered = survey(deal(everything, 0, rng)[1], share, rng), {}, []
         for where in SELECTIONS:
             chosen = rows[read_catalog(as_catalog(rows, model)).table.meets(where)]
             if len(chosen) >= 2000:
-                estimate = probabilities(chosen, model)
-                gaps.append(estimate.real_share - chosen["label"].mean())
-                errors.append(estimate.real_share_error)
+                gaps[where] = probabilities(chosen, model).real_share - chosen["label"].mean()
                 made = release(chosen, model, purity=GOAL)
-                delivered += [true_purity(made)] if made and made.summary["passed"] >= 100 else []
-        gaps_shown = [f"{value:.3f}" for value in (rms(gaps), rms(errors), np.abs(gaps).max())]
+                if made and made.summary["passed"] >= 100:
+                    delivered.append(true_purity(made))
+        by_seeing = [gap for where, gap in gaps.items() if "seeing" in where]
+        others = [gap for where, gap in gaps.items() if "seeing" not in where]
+        shown = [f"{rms(values):.3f}" for values in (by_seeing + others, by_seeing, others)]
         lines.append(
-            [
-                f"`{model}`",
-                f"{share:.0%}",
-                len(gaps),
-                *gaps_shown,
-                len(delivered),
-                f"{np.mean(delivered):.1%}",
-            ]
+            [f"`{model}`", f"{share:.0%}", len(gaps), *shown, len(delivered), f"{np.mean(delivered):.1%}"]
         )
-    header = ["Model", "Real share", "Selections", "Gap, rms", "Stated error, rms", "Largest gap"]
+    header = ["Model", "Real share", "Selections", "Gap, rms", "The two by seeing", "The others"]
     table("selections", [*header, "Goals within reach", "Their true purity"], lines)
 
 
@@ -246,7 +240,7 @@ def _weights(everything):
 
 def _speed(everything):
     lines, calibration = [], calibration_of(hetdex_cnn.load_model(MODELS[0]))
-    for size in (1, 20_000, 1_400_000, 14_000_000):
+    for size in (1, 20_000, 14_000_000):
         at = np.random.default_rng(size).integers(len(everything), size=size)
         score, *columns = (np.asarray(everything[name], np.float32)[at] for name in (MODELS[0], *COLUMNS))
         _fitted_curve.cache_clear()

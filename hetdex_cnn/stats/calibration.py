@@ -44,7 +44,8 @@ KINDS = {
     "rules": ("labelled real", "agreement with the labels"),
     "team": ("called real by the team", "agreement with the team"),
 }
-_FEWEST_IN_A_PART = 100
+#: With fewer rows than this, a false class of its own would only widen the errors.
+_FEWEST_IN_A_PART = 500
 #: More rows than this would only slow the fits, so a random part is kept.
 _MOST_ROWS = 200_000
 

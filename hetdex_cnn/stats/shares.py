@@ -16,7 +16,7 @@ from hetdex_cnn.stats import mixture
 from hetdex_cnn.stats.curves import Baseline, Curve, fit_baseline, log_odds
 from hetdex_cnn.stats.design import Points
 from hetdex_cnn.stats.estimate import MOST_MISFIT, NoMixtureError
-from hetdex_cnn.stats.logistic import MOST_STEPS, Prior, Steps, chances, posterior, response, root
+from hetdex_cnn.stats.logistic import MOST_STEPS, Fit, Prior, Steps, chances, posterior, response, root
 
 #: The error in log odds for each unit of misfit. Artifacts unlike the calibration's show as a misfit.
 _ERROR_PER_MISFIT = 4
@@ -30,7 +30,7 @@ class Method(NamedTuple):
     constant: float
     #: The expected size of the other coefficients, as a share of the calibration's own.
     freedom: float
-    #: Whether the calibration's errors count as noise in the fit, so that the shares do not chase them.
+    #: Whether the calibration's errors count as noise in the fit itself, and not only in choosing its priors.
     discounts_errors: bool
     #: The factor on the errors, which are worked out for independent rows.
     inflation: float
@@ -115,13 +115,13 @@ def _maximise(curve: Curve, baseline: Baseline, matrix: Array, method: Method) -
         # The calibration's errors upset that balance too, and no number of rows averages them away.
         inherited = -response(given, before, given) @ baseline.error
         inherited[:, : len(curve.error)] += response(given, after, matrix) @ curve.error
-        noise = information + 0.1 * np.eye(len(gradient))
-        if method.discounts_errors:
-            noise += inherited @ inherited.T
-        trust = np.linalg.solve(noise, information).T
-        fit = posterior(
-            trust @ information, trust @ (information @ shift.ravel() + gradient), prior, precision
-        )
+        # Counting them as noise keeps a large catalog from widening the priors to chase them.
+        noise = information + inherited @ inherited.T + 0.1 * np.eye(len(gradient))
+        trust, pull = np.linalg.solve(noise, information).T, information @ shift.ravel() + gradient
+        fit = posterior(trust @ information, trust @ pull, prior, precision)
+        if not method.discounts_errors:
+            trust, covariance = np.eye(len(pull)), np.linalg.inv(information + np.diag(fit.precision))
+            fit = Fit(covariance @ pull, covariance, fit.precision)
 
         step, precision = fit.coefficients.reshape(shift.shape) - shift, fit.precision
         change = log_odds(step, given)
