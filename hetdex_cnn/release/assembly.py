@@ -72,7 +72,7 @@ def assemble(
     probabilities, refusal = _probabilities_or_refusal(columns, candidates, joined, criteria, model, pin)
     if probabilities:
         columns[PROBABILITY] = probabilities.estimate.probability
-        fit = json.dumps(probabilities.estimate.record)
+        fit: str | None = json.dumps(probabilities.estimate.record)
         notes += probabilities.notes + probabilities.caveats(criteria)
     else:
         fit = joined.made_by.get(PROBABILITY_FIT) if PROBABILITY in columns else None
