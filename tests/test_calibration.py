@@ -77,6 +77,12 @@ def test_the_stated_error_is_the_scatter_between_calibrations_and_catalogs():
     assert 0.5 < rms(deviations) < 1.6
 
 
+def test_a_small_catalogs_error_includes_that_of_its_fitted_shares(calibration, sparse):
+    fitted, told = (estimate(calibration, sparse[:300], shares=shares) for shares in (None, 0.25))
+    scatter = [one.redraw(np.arange(300)).mean(axis=1).std() for one in (fitted, told)]
+    assert scatter[0] > 2 * scatter[1]
+
+
 def test_the_result_does_not_depend_on_the_order_or_on_a_few_missing_measurements(
     calibration, sparse, monkeypatch
 ):
