@@ -86,32 +86,33 @@ class ShotTask(Task):
     find_fibers: _FibersInFile | _FibersAtHand
     request: Request
 
-    @functools.cached_property
+    @property
     def name(self) -> str:  # type: ignore[override]
         return str(find_shot(self.folders, self.shotid))
 
     def key(self) -> object:
-        return self._key(*self.find_fibers(self.detectid))
+        return self._key(self.name, *self.find_fibers(self.detectid))
 
-    def _key(self, counts: Array, fibers: dict[str, Array]) -> str:
-        return fingerprint(self.name, file_stamp(self.name), self.detectid, counts, list(fibers.values()))
+    def _key(self, path: str, counts: Array, fibers: dict[str, Array]) -> str:
+        return fingerprint(path, file_stamp(path), self.detectid, counts, list(fibers.values()))
 
     def cut(self) -> tuple[Cutouts, Report]:
         counts, fibers = self.find_fibers(self.detectid)
-        report = Report(self._key(counts, fibers))
+        path = self.name
+        report = Report(self._key(path, counts, fibers))
         if len(crowded := self.detectid[counts > MOST_FIBERS]):
             report.warnings.append(
                 f"these have more than the limit of {MOST_FIBERS:,} rows in /Fibers: {first_few(crowded)}"
             )
         try:
-            with ShotFile(self.name) as shot:
+            with ShotFile(path) as shot:
                 if self.storage_is_slow:
                     shot.reader.use_threads()
                 cutouts = cut(shot, self.detectid, counts, fibers, self.request)
                 report.storage_is_slow = shot.reader.needs_threads
         except InputError as error:
             unread = Cutouts.empty(self.detectid, self.request, Status.NO_SHOT)
-            return unread, Report(unreadable={self.name: str(error)})
+            return unread, Report(unreadable={path: str(error)})
         return cutouts, report
 
 

@@ -36,7 +36,7 @@ _SHOT_COST, _WORTH_WORKERS = 40, 3000
 #: The most work that goes to a worker at a time.
 _BUNDLE_COST = 2500
 #: How many of a bundle's shots are read at once from storage that makes them wait.
-_SHOTS_AT_ONCE = 8
+_SHOTS_AT_ONCE = 4
 _MOST_WARNINGS = 10
 
 
@@ -156,9 +156,9 @@ class Stream:
                 else:
                     unfinished.append(task)
             tasks = iter(unfinished)
-        portable = self.step.for_workers() if self.targets.pixels.suits_workers else None
+        portable = self.step.for_workers()
         for task, columns, report in self._run(tasks, portable or Step(), workers, work):
-            if portable is None:
+            if portable is None:  # the task has only cut
                 cutouts = Cutouts.of(
                     columns, sn=self.targets.sn[task.positions], simulated=self.targets.simulated
                 )
@@ -177,7 +177,7 @@ class Stream:
                 return []
             (task,) = bundle.tasks
             unread = Cutouts.empty(task.detectid, self.request, Status.NO_SHOT)
-            reason = f"each worker that reads {task.name} dies: {cause}"
+            reason = f"each worker that reads {task.name} crashes or runs out of memory: {cause}"
             return [(step(unread, 1), Report(unreadable={task.name: reason}))]
 
         finished: Iterable[tuple[_Bundle, Iterable[tuple[Columns, Report]]]]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 import h5py
@@ -14,11 +15,12 @@ ChunkSearch = Callable[[Array], Array | None]
 _LISTED = np.dtype([("row", "i8"), ("address", "i8"), ("size", "i8")])
 
 
-def _row_type(dataset: h5py.Dataset) -> np.dtype | None:
-    """The type of a table's rows as they are stored; None if NumPy has none."""
-    stored = dataset.id.get_type()
+@functools.lru_cache(maxsize=64)
+def _row_type(encoded: bytes) -> np.dtype | None:
+    """An encoded HDF5 type as NumPy's, byte for byte; None if there is none. Every shot has the same."""
+    stored = h5py.h5t.decode(encoded)
     try:
-        dtype = dataset.dtype
+        dtype = stored.dtype
     except (TypeError, ValueError):
         return None
     if dtype.names is None or dtype.hasobject or dtype.itemsize != stored.get_size():
@@ -53,7 +55,7 @@ class RowOffsets:
     @classmethod
     def of(cls, dataset: h5py.Dataset, search: ChunkSearch | None = None) -> RowOffsets | None:
         """None for a table whose bytes in the file may not be its rows."""
-        settings, dtype = dataset.id.get_create_plist(), _row_type(dataset)
+        settings, dtype = dataset.id.get_create_plist(), _row_type(dataset.id.get_type().encode())
         is_plain = (
             settings.get_layout() in (h5py.h5d.CHUNKED, h5py.h5d.CONTIGUOUS)
             and settings.get_nfilters() == settings.get_external_count() == 0

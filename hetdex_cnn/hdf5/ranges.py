@@ -38,6 +38,9 @@ from hetdex_cnn.util.files import require_file
 
 #: Ranges closer than this share one system call.
 _MERGE_GAP = 4096
+#: Where each read waits, a few ranges share reads across wider gaps, to need fewer threads. Many ranges
+#: do not, since then the bytes count.
+_SLOW_MERGE_GAP, _FEW_RANGES = 128 << 10, 64
 #: Errors that say something of this process, and nothing of the file.
 _NOT_THE_FILES_FAULT = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 #: PyTables may be used by only one thread at a time.
@@ -278,7 +281,8 @@ class RangeFile(ExitStack):
         order = np.argsort(starts, kind="stable")
         low, high = starts[order], np.maximum.accumulate(stops[order])
         opens_a_read = np.ones(len(low), bool)
-        opens_a_read[1:] = low[1:] > high[:-1] + _MERGE_GAP
+        gap = _SLOW_MERGE_GAP if self.reader.needs_threads and len(low) <= _FEW_RANGES else _MERGE_GAP
+        opens_a_read[1:] = low[1:] > high[:-1] + gap
         offsets = low[opens_a_read]
         sizes = high[np.append(opens_a_read[1:], opens_a_read[:1])] - offsets
         places = margin + np.cumsum(sizes) - sizes

@@ -58,6 +58,8 @@ class ShotFile(RangeFile):
         self.shape = self.image_table.dtype["clean_image"].shape
         if len(self.shape) != 2:
             raise InputError(f"{self.path}: clean_image has shape {self.shape}, not that of an image.")
+        self._block_keys = np.zeros(-(-self._index.nrows // FIBERS_PER_AMPLIFIER), "S28")
+        self._image_names = self._read_image_names()
 
     def locate(self, fibers: Fibers) -> Spots:
         """Find rows of a detection file's ``/Fibers`` in this shot, as hetdex_api's ``get_image_xy`` does."""
@@ -90,18 +92,12 @@ class ShotFile(RangeFile):
             self._block_keys[unread] = _keys(*first.values())
         return self._block_keys
 
-    @functools.cached_property
-    def _block_keys(self) -> Array:
-        return np.zeros(-(-self._index.nrows // FIBERS_PER_AMPLIFIER), "S28")
-
-    @functools.cached_property
-    def _image_names(self) -> Array | None:
+    def _read_image_names(self) -> Array | None:
         """Each image's ``multiframe``, from PyTables' index, whose last row holds so short a table."""
         n = len(self._block_keys)
         try:
-            names, rows = (
-                self.h5[f"/Data/_i_Images/multiframe/{part}LR"][:n] for part in ("sorted", "indices")
-            )
+            index = self.h5["/Data/_i_Images/multiframe"]
+            names, rows = index["sortedLR"][:n], index["indicesLR"][:n]
         except (KeyError, OSError):
             return None
         return names[np.argsort(rows)] if np.array_equal(np.sort(rows), np.arange(n)) else None
