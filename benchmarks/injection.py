@@ -113,8 +113,8 @@ def purity_row(folder, scores, model):
             cutouts=folder / "cutouts.h5",
             overwrite=True,
         )
-    except hetdex_cnn.InputError as error:
-        return [f"refused: {str(error).split(':')[0]}", float(truth["label"].mean()), None, None, None, None]
+    except hetdex_cnn.InputError:
+        return ["refused", f"{truth['label'].mean():.2f}", None, None, None, None]
     fit = calibrated.card["calibration"]["own_fit"]
     row = [f"{fit['real_share']:.2f} ± {fit['real_share_error']:.2f}", f"{truth['label'].mean():.2f}"]
     for goal in GOALS:
@@ -147,12 +147,13 @@ def released_purity(folder, scores, model, goal):
 def main():
     warnings.simplefilter("ignore", MergeConflictWarning)
     logging.getLogger("hetdex_cnn").setLevel(logging.ERROR)
-    pixels, purity = [], []
+    pixels, purity, bins = [], [], []
     for name in SKIES:
         folder = prepared(name)
         scores = {model: hetdex_cnn.score(folder / "cutouts.h5", model) for model in MODELS}
         ratios = json.loads((folder / "pixels.json").read_text())
-        misses = miss_in_points(completeness_bins(folder, scores[MODELS[0]], MODELS[0]))
+        bins.append(completeness_bins(folder, scores[MODELS[0]], MODELS[0]))
+        misses = miss_in_points(bins[-1])
         pixels.append(
             [
                 name,
@@ -161,7 +162,9 @@ def main():
             ]
         )
         purity += [[name, f"`{model}`", *purity_row(folder, scores[model], model)] for model in MODELS]
-        print(pixels[-1], *purity[-len(MODELS) :], sep="\n", flush=True)
+    pixels.insert(
+        3, ["those three together", None, None, None, *(f"{x:.1f}" for x in miss_in_points(sum(bins[:3])))]
+    )
     table(
         "injection_truth",
         [

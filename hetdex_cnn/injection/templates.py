@@ -21,7 +21,7 @@ from hetdex_cnn.util.arrays import first_few, match
 CLASSES = ("line", "negative", "artifact")
 _NAMES = {"line": "injected lines", "negative": "negative peaks", "artifact": "simulated artifacts"}
 #: For each class: the fewest that are accepted, and the number that gives a purity to about two points.
-FEWEST = {"line": 1000, "negative": 250, "artifact": 50}
+FEWEST = {"line": 1000, "negative": 200, "artifact": 50}
 ADVISED = {"line": 3000, "negative": 1000, "artifact": 300}
 #: Nobody knows the real artifacts' mix. Each alternative keeps only some of the families.
 _ARTIFACT_SETS = {
