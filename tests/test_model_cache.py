@@ -45,6 +45,16 @@ assert not heavy, heavy
     assert done.returncode == 0 and done.stderr.count("rows scored") == 3, done.stderr
 
 
+@pytest.mark.parametrize("name", ["synthetic", "synthetic-fibers"])
+def test_the_bundled_arrays_are_those_of_the_bundled_modules(name, batch):
+    from_modules = hetdex_cnn.Model(name, hetdex_cnn.load_model(name).networks[:])
+    np.testing.assert_allclose(
+        hetdex_cnn.score_cutouts(batch[:20], name),
+        hetdex_cnn.score_cutouts(batch[:20], from_modules),
+        atol=1e-6,
+    )
+
+
 def test_a_damaged_cache_is_mended(checkpoints, tmp_path):
     hetdex_cnn.load_model(checkpoints)
     (cached,) = (tmp_path / "cache/derived").iterdir()

@@ -74,7 +74,7 @@ class ArrayCutouts(StoredCutouts):
             if np.shape(values)[:1] != (n,):
                 raise InputError(f"{name} has {n} images, but its {key} has shape {np.shape(values)}.")
         # One wavelength to a row is the line's, and not those of the columns.
-        self._measured = [name for name in ("sn", "wave") if np.ndim(arrays.get(name)) == 1]
+        self._measured = [name for name in ("sn", "wave") if np.ndim(arrays.get(name, 0)) == 1]
         self.holds = frozenset(arrays).intersection(["wave", "fibers", "weights"]).difference(self._measured)
 
     def facts(self, rows: Array) -> dict[str, Array]:

@@ -57,9 +57,9 @@ class Targets:
         """Each target's row in a place, or -1."""
         key = id(place), "row"
         if key not in self._looked_up:
-            self._looked_up[key] = place.rows_of(self.detectid)
+            self._looked_up[key] = rows = place.rows_of(self.detectid)
             try:
-                self._require_agreement(place)
+                (self if (rows >= 0).all() else self[rows >= 0])._require_agreement(place)
             except InputError:
                 del self._looked_up[key]
                 raise

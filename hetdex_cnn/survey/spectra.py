@@ -42,7 +42,7 @@ def _find_correction(detections: Path) -> Path | None:
 def _read_correction(path: Path) -> Array:
     """The second column of ``wdcor.txt``, below any header."""
     try:
-        factors = np.genfromtxt(path, usecols=1, ndmin=1)[-len(SPECTRUM_WAVE) :]
+        factors = np.genfromtxt(path, usecols=[1], ndmin=1)[-len(SPECTRUM_WAVE) :]
     except ValueError:
         factors = np.empty(0)
     if not (factors.shape == SPECTRUM_WAVE.shape and np.all(factors > 0)):
