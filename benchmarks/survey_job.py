@@ -54,7 +54,8 @@ def _with_slow_reads(environment, pattern):
 
 def _slow_storage():
     rows = []
-    cases = [(8, 250, "*/shot.h5"), (16, 50, "*/shot.h5"), (200, 1, "*/shot.h5"), (8, 250, "*.h5")]
+    # Large enough for both versions to start workers.
+    cases = [(12, 250, "*/shot.h5"), (30, 50, "*/shot.h5"), (200, 1, "*/shot.h5"), (12, 250, "*.h5")]
     for shots, per_shot, pattern in cases:
         words = ["score", inputs.survey(shots, per_shot), "-o", WORK / "scores.fits", "--overwrite", "-q"]
         command(*words)  # so that only the imitated waits count
