@@ -19,9 +19,9 @@ def is_built_in(entry: EntryPoint) -> bool:
 @functools.cache
 def registered(group: str) -> dict[str, EntryPoint]:
     """The group's entries by name, plugins first. A plugin cannot take a built-in name."""
-    found = entry_points(group=group)
-    built_in = {entry.name: entry for entry in found if is_built_in(entry)}
-    return {entry.name: entry for entry in found if entry.name not in built_in} | built_in
+    entries = entry_points(group=group)
+    built_in = {entry.name: entry for entry in entries if is_built_in(entry)}
+    return {entry.name: entry for entry in entries if entry.name not in built_in} | built_in
 
 
 @functools.cache

@@ -53,7 +53,7 @@ def cut(
     if len(listed) == 0:
         return cutouts
     spots = shot.locate(fibers)
-    whole = np.flatnonzero(spots.found[slots].all(axis=1))
+    whole = np.flatnonzero(spots.is_found[slots].all(axis=1))
     # Neighbours on the detector follow each other, and share their reads.
     whole = whole[np.lexsort((spots.row[slots[whole, 0]], fibers["multiframe"][slots[whole, 0]]))]
     rows, slots, shares = listed[whole], slots[whole], shares[whole]

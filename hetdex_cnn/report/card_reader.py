@@ -12,7 +12,6 @@ import numpy as np
 from hetdex_cnn.aliases import Array
 from hetdex_cnn.column_names import PROBABILITY, SCORE, STATUS, UPSTREAM_SCORE
 from hetdex_cnn.cutouts.batch import HEIGHT, Cutouts, Request, centre
-from hetdex_cnn.cutouts.places import CatalogRows
 from hetdex_cnn.cutouts.spectra import TargetSpectra, seeing_of
 from hetdex_cnn.cutouts.stream import gather
 from hetdex_cnn.cutouts.targets import Targets
@@ -66,8 +65,8 @@ def card_request(model: Model | None) -> Request:
 
 def is_list_of_ids(targets: Targets) -> bool:
     """Whether the input was ids and nothing else."""
-    listing = targets.places.listing
-    return isinstance(listing, CatalogRows) and len(set(listing.table.names) - {SIMULATED_MARK}) == 1
+    catalog = targets.places.catalog
+    return catalog is not None and len(set(catalog.names) - {SIMULATED_MARK}) == 1
 
 
 def can_have_pixels(targets: Targets) -> bool:

@@ -28,7 +28,7 @@ class Spots:
     image: Array
     row: Array
     column: Array
-    found: Array
+    is_found: Array
 
 
 def _keys(multiframe: Array, *numbers: Array) -> Array:
@@ -66,18 +66,18 @@ class ShotFile(RangeFile):
         amplifier = _keys(fibers["multiframe"], fibers["expnum"])
         block = match(amplifier, self._blocks(fibers["multiframe"]))
         fiber, image = self._find_fibers(fibers, block), self._find_images(amplifier, block)
-        found = (fiber >= 0) & (fiber < self.fiber_table.nrows) & (image >= 0)
+        is_found = (fiber >= 0) & (fiber < self.fiber_table.nrows) & (image >= 0)
         row, column = np.zeros(len(fiber)), np.zeros(len(fiber))
-        wanted = np.flatnonzero(found)
+        wanted = np.flatnonzero(is_found)
         wanted = wanted[np.argsort(fiber[wanted])]
         self.fiber_table.expect(fiber[wanted])
         for part in blocks(len(wanted), _TRACES_PER_READ):
             some = wanted[part]
             row[some], column[some] = self._pixel(fiber[some], fibers["wavein"][some].astype(float))
-        found &= np.isfinite(row) & np.isfinite(column)
-        y, x = (np.where(found, np.clip(at, -1e6, 1e6), 0).astype(np.int64) for at in (row, column))
-        self.image_table.expect(image[found])
-        return Spots(fiber, image, y, x, found)
+        is_found &= np.isfinite(row) & np.isfinite(column)
+        y, x = (np.where(is_found, np.clip(at, -1e6, 1e6), 0).astype(np.int64) for at in (row, column))
+        self.image_table.expect(image[is_found])
+        return Spots(fiber, image, y, x, is_found)
 
     # The survey's writer adds an image and its 112 fibres together. That order is used as a guess,
     # each guess is checked against the row itself, and a wrong one costs a search of the whole table.

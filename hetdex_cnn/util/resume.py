@@ -1,4 +1,4 @@
-"""Finished pieces of a long run, kept so that a kill loses only the pieces in hand."""
+"""Finished pieces of a long run, saved so that a kill loses only the pieces in hand."""
 
 from __future__ import annotations
 
@@ -35,10 +35,10 @@ def fingerprint(*parts: Any) -> str:
 def file_stamp(path: PathLike) -> tuple[int, ...]:
     """What changes when a file does."""
     try:
-        facts = os.stat(path)
+        status = os.stat(path)
     except OSError:
         return ()
-    return facts.st_size, facts.st_mtime_ns
+    return status.st_size, status.st_mtime_ns
 
 
 class FinishedWork:
