@@ -109,7 +109,7 @@ def test_each_cut_takes_its_own_row_at_its_own_edge(no_report, tmp_path):
     dropped = [{"det_type": "cont"}, {"source_type": "oii"}, {"selected_det": 0}, {"sn": 4.79}, {"chi2": 2.5}]
     dropped += [{"z_hetdex": 3.5}, {"z_hetdex": 1.9}, {"flag_best": 0}, {"agn_flag": 0}]
     failing = [{"cnn_score": 0.69}, {"dee_mean": 0.19}, {"p_conf": 0.49}, {"cnn_score": np.nan}]
-    rows = Table([good | change for change in [{}, {"dee_mean": -1}, {"p_conf": -999}, *failing, *dropped]])
+    rows = Table([good | change for change in [{}, {"dee_mean": -1}, {"p_conf": -1}, *failing, *dropped]])
     rows["detectid"] = 5 * 10**9 + np.arange(len(rows))
     limits = {"threshold": 0.7, "min_dee_mean": 0.2, "min_p_conf": 0.5}
     made = hetdex_cnn.make_release(vstack([rows, rows[:1]]), tmp_path / "out", **limits)

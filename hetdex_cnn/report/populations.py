@@ -70,7 +70,7 @@ def over_the_sky(rows: int, height: float) -> tuple[Figure, Sequence[Any]]:
     wave = np.arange(3520.0, 5480.0, 2)
     axes[-1].plot(redshift(wave), sky(wave) / np.median(sky(wave)), color=SKY, lw=1)
     axes[-1].set(xlim=REDSHIFT_EDGES[[0, -1]], yticks=[])
-    finish(axes[-1], "redshift", "sky (model)")
+    finish(axes[-1], "redshift", "sky\nmodel")
     for ax in axes:
         for dip in SKY_DIPS:
             ax.axvspan(*redshift(dip + np.array([-10, 10])), color="#f0f0f0", lw=0, zorder=0)
