@@ -89,7 +89,7 @@ def inject(
 
     Examples
     --------
-    >>> hetdex_cnn.inject("demo/hdr5/detect/detect_hdr5.h5", "trials.h5", n=40, jobs=1).rows
+    >>> hetdex_cnn.inject("demo/hdr5/detect/detect_hdr5.h5", "forty_trials.h5", n=40, jobs=1).rows
     40
     """
     start = time.monotonic()
