@@ -37,6 +37,14 @@ def test_a_script_that_uses_the_real_hetdex_api(upstream_python, det, tmp_path):
     assert "Pass `detectid=`" in done.stdout
 
 
+def test_a_file_is_annotated_once_the_drop_ins_caller_has_closed_it(det, shots):
+    with tables.open_file(det) as detects, tables.open_file(shots[0]) as fibers:
+        hetdex_cnn.get_2Dimage(3_000_000_005, detects, fibers)
+        with pytest.raises(hetdex_cnn.FileInUseError):
+            hetdex_cnn.annotate(det)
+    assert hetdex_cnn.annotate(det, detectid=3_000_000_005).good == 1
+
+
 def test_the_drop_in_takes_open_files_and_refuses_the_wrong_shot(det, shots):
     with (
         tables.open_file(det) as detects,

@@ -20,6 +20,7 @@ from hetdex_cnn.summary import Note, Summary
 from hetdex_cnn.survey.detections import DetectionFile
 from hetdex_cnn.util.files import is_path
 from hetdex_cnn.util.resume import FinishedWork
+from hetdex_cnn.workflows.get_2dimage import release_closed_files
 
 
 def annotate(
@@ -100,6 +101,7 @@ def annotate(
     )
     extras = load_columns(add, shares)
     _require_one_job(path, selection, scores, extras, remove, recover)
+    release_closed_files()
     summary = Summary()
     with ColumnWriter(path, lock=lock, recover=recover) as writer:
         if recover:

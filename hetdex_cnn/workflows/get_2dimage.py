@@ -22,9 +22,14 @@ Reader = TypeVar("Reader")
 _readers: dict[tuple[Any, Callable], Any] = {}
 
 
-def _reader(owner: Any, kind: Callable[[Any], Reader]) -> Reader:
+def release_closed_files() -> None:
+    """Close our own readers of the files that the caller has closed. PyTables does not tell us when."""
     for key in [key for key in _readers if not key[0].isopen]:
         _readers.pop(key).close()
+
+
+def _reader(owner: Any, kind: Callable[[Any], Reader]) -> Reader:
+    release_closed_files()
     handle = getattr(owner, "hdfile", owner)
     if not getattr(handle, "isopen", False):
         raise InputError(f"Expected an open Detections or Fibers of hetdex_api, not {owner!r:.80}.")
