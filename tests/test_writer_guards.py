@@ -158,3 +158,15 @@ def test_a_column_of_our_name_but_another_type_is_made_anew_and_compression_stay
         same_scores(detections(path), NEW)
         with tables.open_file(path) as h5:
             assert h5.root.Detections.filters == filters and not h5.root.Detections.indexed
+
+
+def test_an_index_on_an_updated_column_never_answers_with_old_values(path):
+    hetdex_cnn.annotate(path, scores=OLD)
+    with tables.open_file(path, "a", node_cache_slots=1024) as h5:
+        h5.root.Detections.cols.cnn_score.create_csindex()
+    hetdex_cnn.annotate(path, scores=NEW, overwrite=True)
+    with tables.open_file(path) as h5:
+        table = h5.root.Detections
+        assert table.cols.cnn_score.index.dirty and not table.cols.detectid.index.dirty
+        high = table.read_where("cnn_score > 0.99")["detectid"]
+    assert high.tolist() == IDS[NEW["cnn_score"] > 0.99].tolist()
