@@ -138,7 +138,7 @@ def _compare(path: str, stored: Arrays, counts: Array, fibers: Arrays) -> Arrays
 def _compare_weights(view: ShotSky, sites: Sites, counts: Array, fibers: Arrays) -> Arrays:
     site, spots = np.repeat(np.arange(len(sites)), counts), view.file.locate(fibers)
     ra, dec = (view.file.index[name][spots.fiber] for name in ("ra", "dec"))
-    ours = view.psf.shares(sky.offsets(ra, dec, sites.ra[site], sites.dec[site])) * spots.found
+    ours = view.psf.shares(sky.offsets(ra, dec, sites.ra[site], sites.dec[site])) * spots.is_found
     our_sum = view.psf.shares(sites.offset).sum(axis=1)
     their_sum = np.bincount(site, fibers["weight"], len(sites))
     shared = np.bincount(
