@@ -113,3 +113,11 @@ def test_an_index_whose_slices_overlap_is_not_searched(path):
     with RangeFile(path) as file:
         finder = RowFinder(file, "/T", file.table("/T"), "detectid")
         assert finder.first(ids[:50]).tolist() == list(range(50)) and not finder.is_indexed
+
+
+@pytest.mark.parametrize("mark", [True, False, np.int8(1), np.int8(0)])
+def test_the_simulators_mark_is_read_in_either_type(path, mark):
+    with tables.open_file(path, "w") as h5:
+        h5.root._v_attrs.hetdex_cnn_simulated = mark
+    with RangeFile(path) as file:
+        assert file.simulated == bool(mark)

@@ -502,3 +502,9 @@ assert not {{"astropy", "pandas"}} & set(sys.modules)
 assert read_table("out.fits").ids().tolist() == [{A}] and "astropy.table" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+
+
+def test_a_row_with_one_whole_number_does_not_make_a_table_a_list_of_ids(tmp_path):
+    (tmp_path / "positions.csv").write_text("ra,dec,wave,shotid\n150.1,2.2,4500,\n,,4000,\n")
+    with pytest.raises(hetdex_cnn.InputError, match="no column detectid"):
+        hetdex_cnn.get_cutouts(tmp_path / "positions.csv")

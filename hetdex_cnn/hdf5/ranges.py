@@ -232,7 +232,14 @@ class RangeFile(ExitStack):
 
     @functools.cached_property
     def simulated(self) -> bool:
-        return bool(self.attribute("/", SIMULATED_MARK))
+        """Whether it bears the simulator's mark. That is read as bytes: h5py cannot read PyTables' True."""
+        with self.reading():
+            if SIMULATED_MARK not in self.h5.attrs:
+                return False
+            mark = self.h5.attrs.get_id(SIMULATED_MARK)
+            stored = np.zeros(mark.shape, f"V{mark.get_type().get_size()}")
+            mark.read(stored, mtype=mark.get_type())
+        return any(stored.tobytes())
 
     @functools.cached_property
     def _library(self) -> Any:

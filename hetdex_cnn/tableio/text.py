@@ -32,6 +32,7 @@ _UNIT_OF_KEY = re.compile(r"-*|[(\[].*[)\]]|N|n/a|none|units?|id|u?int\d*|long|d
 #: An id has no fraction, though it may have been saved as a float, or with its digits in groups.
 _ONE_ID = re.compile(r"[\"'=]*(\d+([.,]0*)?|\d{1,3}([,.' \u00a0\u202f]\d{3})+|\d[.,]\d+[eE]\+?\d+)\"?")
 _BEGINS_AS_ID = re.compile(rf"{_ONE_ID.pattern}([,;|\s][^a-df-zA-DF-Z]*)?$")
+_ROW_OF_NUMBERS = re.compile(r"([-+]?\d[-+\d.:eE]*[,;|\s]+){2,}[-+]?\d[-+\d.:eE]*")
 _OTHER_IDS = re.compile(r"(shot|source|target|obs|subject)id")
 
 
@@ -118,6 +119,8 @@ def _bare_list(path: Path, lines: list[str]) -> Array | None:
     # Nothing says which of several columns holds the ids, and a column such as shotid holds others.
     if any(re.match(r"\W*\d{8}", line) or _OTHER_IDS.fullmatch(plain(line)) for line in titles):
         return None
+    if any(_ROW_OF_NUMBERS.fullmatch(_content(line)) for line in titles):
+        return None  # a table, in which some later row happens to hold one whole number
     with open_text(path) as file:
         cells = map(_content, itertools.islice(file, start, None))
         rows = [cell for cell in cells if not NOTHING.fullmatch(cell)]
