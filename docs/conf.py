@@ -12,3 +12,5 @@ myst_heading_anchors = 3
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"
 napoleon_use_ivar = True
+napoleon_use_param = False  # so that parameters that share a description stay on one line
+autodoc_preserve_defaults = True
