@@ -65,6 +65,8 @@ def test_a_docstring_s_examples_run(name, folder, monkeypatch):
     if name == "fetch_model":  # with the weights already in the cache, it downloads nothing
         write_checkpoints(Path(os.environ["HETDEX_CNN_CACHE"]) / "mukae2026")
     text = inspect.getdoc(getattr(hetdex_cnn, name))
+    if name == "load_completeness" and not Path("half_cut").exists():  # it reads what that example wrote
+        text = f"{inspect.getdoc(hetdex_cnn.completeness)}\n\n{text}"
     examples = doctest.DocTestParser().get_doctest(text, {"hetdex_cnn": hetdex_cnn, "np": np}, name, None, 0)
     report = []
     failed, _ = doctest.DocTestRunner(verbose=False).run(examples, out=report.append)

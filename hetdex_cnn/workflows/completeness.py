@@ -83,8 +83,10 @@ def completeness(
 
     Examples
     --------
-    >>> _ = hetdex_cnn.inject("demo/hdr5/detect/detect_hdr5.h5", "lines.h5", n=700)  # doctest: +SKIP
-    >>> kept = hetdex_cnn.completeness("lines.h5", "cut", threshold=0.5)  # doctest: +SKIP
+    >>> _ = hetdex_cnn.inject("demo/hdr5/detect/detect_hdr5.h5", "lines.h5", n=600, jobs=1)
+    >>> kept = hetdex_cnn.completeness("lines.h5", "half_cut", threshold=0.5)
+    >>> bool(0 < kept(flux=1.5e-16, f50=1.1e-16, wave=4500) <= 1)
+    True
     """
     from hetdex_cnn.injection.stored import Injections
     from hetdex_cnn.model.locate import load_model
@@ -135,8 +137,11 @@ def load_completeness(path: PathLike) -> Completeness:
 
     Examples
     --------
-    >>> kept = hetdex_cnn.load_completeness("cut")  # doctest: +SKIP
-    >>> share = kept(flux=1.5e-16, f50=1.1e-16, wave=4500)  # doctest: +SKIP
+    With the folder that the example of `completeness` wrote:
+
+    >>> kept = hetdex_cnn.load_completeness("half_cut")
+    >>> kept(flux=1.5e-16, f50=1.1e-16, wave=[3700, 4500, 5300]).shape
+    (3,)
     """
     if not is_path(path):
         raise InputError(f"`load_completeness` takes a path, not {type(path).__name__}.")
