@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import foreign_files
 import numpy as np
 import pytest
 import tables
@@ -191,6 +192,67 @@ def test_a_shot_without_spectra_is_named(sky, catalog, run, tmp_path):
         with pytest.raises(InputError, match="20240101v001.h5 has no spectra"):
             hetdex_cnn.inject(sky / DETECTIONS, tmp_path / "trials.h5", jobs=1)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out.fits", "positions.ecsv"]
+
+
+@pytest.fixture(scope="module")
+def bare_shot(sky):
+    return foreign_files.read_columns(sky / SHOT_FILE, foreign_files.SHOT_COLUMNS)
+
+
+@pytest.fixture
+def foreign(sky, tmp_path):
+    """Write a shot beside a bare detection file, with no survey file, and return their root."""
+
+    def foreign(shot):
+        detections = foreign_files.read_columns(sky / DETECTIONS, foreign_files.DETECTION_COLUMNS)
+        foreign_files.write_tables(tmp_path / DETECTIONS, detections)
+        foreign_files.write_tables(tmp_path / SHOT_FILE, shot)
+        return tmp_path
+
+    yield foreign
+    shutil.rmtree(tmp_path / "hdr5")
+
+
+def test_another_programs_files_give_the_same_fits(sky, catalog, bare_shot, foreign):
+    rng = np.random.default_rng(0)
+    root = foreign(foreign_files.take_rows(bare_shot, rng.permutation(12 * 112), rng.permutation(12)))
+    positions = catalog["ra", "dec", "wave"][:20]
+    ours, theirs = (hetdex_cnn.score(positions, "synthetic", root=folder) for folder in (sky, root))
+    assert_array_equal(theirs["detectid"], ours["detectid"])
+    for name in ("sn", "cnn_score"):
+        assert_allclose(theirs[name], ours[name], atol=1e-4)
+    (card,) = hetdex_cnn.check(at=list(positions[0]), model="synthetic", root=root)
+    assert card.sn == pytest.approx(ours["sn"][0], rel=1e-4)
+
+
+def test_lines_are_planted_in_a_shot_that_holds_only_some_amplifiers(bare_shot, foreign):
+    fibers, images = (
+        np.char.endswith(bare_shot[where]["multiframe"], b"L") for where in ("Data/Fibers", "Data/Images")
+    )
+    root = foreign(foreign_files.take_rows(bare_shot, fibers, images))
+    summary = hetdex_cnn.inject(root / DETECTIONS, root / "trials.h5", n=40, jobs=1)
+    assert "1.000, 1.000, 1.000 times ours" in summary.notes[0]
+    assert summary.rows == 40
+    assert summary.good > 5
+
+
+@pytest.mark.parametrize(
+    ("where", "column", "change", "cause"),
+    [
+        ("Shot", "pa", lambda pa: pa * np.nan, "no valid pa"),
+        ("Data/Images", None, lambda values: values[:6], "12 frames, but /Data/Images holds only 6"),
+        ("Data/FiberIndex", None, lambda values: values[::-1], "does not match /Data/Fibers row for row"),
+        ("Data/FiberIndex", "fiber_id", lambda ids: ids[::-1], "lacks fibres of each"),
+    ],
+)
+def test_a_shot_that_would_lose_its_trials_is_refused(bare_shot, foreign, where, column, change, cause):
+    table = {
+        name: change(values) if column in (None, name) else values
+        for name, values in bare_shot[where].items()
+    }
+    root = foreign(bare_shot | {where: table})
+    with pytest.raises(InputError, match=cause):
+        hetdex_cnn.inject(root / DETECTIONS, root / "trials.h5", n=40, jobs=1)
 
 
 def test_spectra_agree_with_hetdex_apis_get_spectra(sky, catalog, upstream_python, tmp_path):

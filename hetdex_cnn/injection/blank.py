@@ -48,6 +48,7 @@ def blank_places(
 
     The IFU is -1 for a wavelength at which known sources leave no room.
     """
+    shot.file.require_planting()
     fibers = np.concatenate(shot.file.ifus)
     ifu_of = np.repeat(np.arange(len(shot.file.ifus)), [len(rows) for rows in shot.file.ifus])
     ra, dec, ifu = np.empty(len(wave)), np.empty(len(wave)), np.full(len(wave), -1)

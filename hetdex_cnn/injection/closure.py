@@ -123,6 +123,8 @@ def _task(file: DetectionFile, shotid: int, path: str, count: int, rng: np.rando
 def _compare(path: str, stored: Arrays, counts: Array, fibers: Arrays) -> Arrays:
     """For some detections of one shot: their ``wave``, each of `RATIOS`, and the mismatches."""
     with ShotFibers(path) as file, np.errstate(all="ignore"):
+        file.require_planting()
+        stored, counts, fibers = _on_held_fibers(file, stored, counts, fibers)
         view = ShotSky(file)
         sites = view.sites(
             stored["ra"].astype(float), stored["dec"].astype(float), stored["wavein"], APERTURE
@@ -133,6 +135,24 @@ def _compare(path: str, stored: Arrays, counts: Array, fibers: Arrays) -> Arrays
         compared |= _compare_weights(view, sites, counts, fibers)
         compared |= _compare_spectra(measured.spectra, sites.wave, stored["spectrum"])
         return compared | {"wave": sites.wave, "frames": _compare_frames(view, sites, raw)}
+
+
+def _on_held_fibers(
+    file: ShotFibers, stored: Arrays, counts: Array, fibers: Arrays
+) -> tuple[Arrays, Array, Arrays]:
+    """The detections whose fibres are all in the shot file, which may hold only some amplifiers."""
+    owner = np.repeat(np.arange(len(counts)), counts)
+    is_held = np.bincount(owner, file.locate(fibers).fiber < 0, len(counts)) == 0
+    if not is_held.any():
+        raise InputError(
+            f"{file.path} lacks fibres of each of the {len(counts)} detections that were tried in it. Check "
+            "that it belongs to this release."
+        )
+    return (
+        {name: values[is_held] for name, values in stored.items()},
+        counts[is_held],
+        {name: values[is_held[owner]] for name, values in fibers.items()},
+    )
 
 
 def _compare_weights(view: ShotSky, sites: Sites, counts: Array, fibers: Arrays) -> Arrays:

@@ -35,7 +35,7 @@ def find_negatives(shot: Shot, part: int) -> Trials:
     of IFUs in the shot.
     """
     with ShotFibers(shot.path) as file:
-        file.require_spectra()
+        file.require_planting()
         view = ShotSky(file)
         per_ifu = [_search_ifu(shot, view, fibers) for fibers in file.ifus[part::PARTS]]
         nothing = _measure(shot, view, view.sites(np.empty(0), np.empty(0), np.empty(0), APERTURE))

@@ -29,7 +29,10 @@ _PLANTING_COLUMNS = (
 
 @dataclass(frozen=True)
 class Observing:
-    """A shot's row of ``/Shot``. Angles are in degrees, and ``seeing`` is ``fwhm_virus`` in arcsec."""
+    """A shot's row of ``/Shot``. Angles are in degrees, and ``seeing`` is ``fwhm_virus`` in arcsec.
+
+    A value is NaN if the file has no column for it.
+    """
 
     ra: float
     dec: float
@@ -42,11 +45,13 @@ class Observing:
 def read_observing(file: RangeFile) -> Observing:
     """The pointing and conditions of a shot file."""
     names = ("ra", "dec", "pa", "structaz", "fwhm_virus", "response_4540")
-    table = file.table("/Shot", names)
+    table = file.table("/Shot", ["structaz", "fwhm_virus"])
     if not table.nrows:
         raise InputError(f"{file.path}: /Shot is empty.")
-    row = table.read(np.zeros(1, np.intp), *names)
-    ra, dec, pa, structaz, seeing, throughput = (float(row[name][0]) for name in names)
+    row = table.read(np.zeros(1, np.intp), *(name for name in names if name in table.names))
+    ra, dec, pa, structaz, seeing, throughput = (
+        float(row[name][0]) if name in row else np.nan for name in names
+    )
     # The pipeline takes an azimuth of 150° where the header has none.
     return Observing(ra, dec, pa, structaz if structaz > -1000 else 150.0, seeing, throughput)
 
@@ -65,15 +70,26 @@ class ShotFibers(ShotFile):
     def index(self) -> dict[str, Array]:
         """``/Data/FiberIndex``: each fibre's names, ``ra`` and ``dec``."""
         table = self.table("/Data/FiberIndex", _INDEX_COLUMNS)
-        if not 0 < table.nrows == self.fiber_table.nrows:
+        if not (0 < table.nrows == self.fiber_table.nrows and self._has_order_of(table)):
             raise InputError(f"{self.path}: /Data/FiberIndex does not match /Data/Fibers row for row.")
         parts = [columns for _, columns in table.scan(*_INDEX_COLUMNS)]
         return {name: np.concatenate([part[name] for part in parts]) for name in _INDEX_COLUMNS}
+
+    def _has_order_of(self, index: Ranges) -> bool:
+        """Whether a few rows of ``/Data/Fibers`` and of ``index`` agree, in the names that both hold."""
+        rows = np.unique(np.linspace(0, index.nrows - 1, 6).astype(np.intp))
+        return all(
+            np.array_equal(index.read(rows, name)[name], self.fiber_table.read(rows, name)[name])
+            for name in ("multiframe", "expnum", "fibidx")
+            if name in self.fiber_table.names
+        )
 
     @functools.cached_property
     def ifus(self) -> list[Array]:
         """The rows of each IFU's fibres, less those that have no position."""
         placed = np.flatnonzero(np.isfinite(self.index["ra"] + self.index["dec"]))
+        if not len(placed):
+            raise InputError(f"{self.path}: no fibre in /Data/FiberIndex has a position.")
         # A multiframe is the IFU's name and then three characters for the amplifier.
         return [placed[rows] for rows in groups(self.index["multiframe"][placed].astype("S17"))]
 
@@ -92,6 +108,18 @@ class ShotFibers(ShotFile):
     def require_spectra(self) -> None:
         if not self._has_spectra:
             raise InputError(f"{self.path} has no spectra: its calfib and calfibe are missing or all zero.")
+
+    def require_planting(self) -> None:
+        """Refuse a shot in which a trial would be lost for want of data, and so count as not detected."""
+        self.require_spectra()
+        frames = self.fiber_table.nrows // FIBERS_PER_AMPLIFIER
+        if self.image_table.nrows < frames:
+            raise InputError(
+                f"{self.path} has the fibres of {frames} frames, but /Data/Images holds only "
+                f"{self.image_table.nrows}, so trials could not be cut out."
+            )
+        if not abs(self.observing.pa) <= 720:
+            raise InputError(f"{self.path}: /Shot has no valid pa, which gives the direction of refraction.")
 
     def whole(self, name: str, rows: Array) -> Array:
         """A column of ``/Data/Fibers`` for fibres ``rows``, of any shape: float32 (..., its length)."""

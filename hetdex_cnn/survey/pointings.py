@@ -90,7 +90,26 @@ class Archive:
     def _own_pointing(self, shotid: int) -> tuple[float, float] | str:
         try:
             with RangeFile(find_shot(self.folders, shotid)) as file:
-                observing = read_observing(file)
+                return _centre(file)
         except InputError as error:
             return str(error)
+
+
+def _centre(file: RangeFile) -> tuple[float, float]:
+    """A shot's stated pointing, if a few of its fibres bear that out; else the middle of them all."""
+    observing, index = read_observing(file), file.table("/Data/FiberIndex", ["ra", "dec"])
+    some = index.read(np.arange(0, index.nrows, index.nrows // 4 + 1), "ra", "dec")
+    if index.nrows and np.all(np.hypot(*_offsets(some, observing.ra, observing.dec)) < SHOT_RADIUS):
         return observing.ra, observing.dec
+    fibers = index.read(np.arange(index.nrows), "ra", "dec")
+    placed = np.flatnonzero(np.isfinite(fibers["ra"] + fibers["dec"]))
+    if not len(placed):
+        raise InputError(f"{file.path}: no fibre in /Data/FiberIndex has a position.")
+    ra, dec = float(fibers["ra"][placed[0]]), float(fibers["dec"][placed[0]])
+    east, north = (float(np.nanmin(each) + np.nanmax(each)) / 2 for each in _offsets(fibers, ra, dec))
+    return ra + east / np.cos(np.radians(dec)), dec + north
+
+
+def _offsets(fibers: dict[str, Array], ra: float, dec: float) -> tuple[Array, Array]:
+    """How many degrees east and north of a place the fibres lie."""
+    return ((fibers["ra"] - ra + 180) % 360 - 180) * np.cos(np.radians(dec)), fibers["dec"] - dec

@@ -33,7 +33,7 @@ _WAVE_NAMES = ("wave", "wavelength", "wave_obs", "wavelength_obs", "lambda", "la
 _REASONS = {
     Outcome.NO_POSITION: "have no ra or dec",
     Outcome.OUT_OF_RANGE: f"have no wavelength from {WAVE_RANGE[0]:.0f} to {WAVE_RANGE[1]:.0f} Å",
-    Outcome.OFF_FIBERS: "lie on no fibre",
+    Outcome.OFF_FIBERS: "lie on no fibre of a usable shot",
     Outcome.MASKED: "lie on fibres that are masked at the line",
 }
 
