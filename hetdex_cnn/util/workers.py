@@ -24,6 +24,12 @@ Task = TypeVar("Task", bound=Callable[[], Any])
 _ONE_THREAD = dict.fromkeys(
     ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMEXPR_NUM_THREADS"], "1"
 )
+_MEMORY_SETTINGS = {
+    # glibc would keep freed memory for each of the threads that overlap reads, and so double a worker's size.
+    "MALLOC_ARENA_MAX": "2",
+    # Tasks differ in size, and loky would take a worker that has grown by 300 MB for one that leaks.
+    "LOKY_MAX_MEMORY_LEAK_SIZE": "4e9",
+}
 
 
 def _process_pool(workers: int) -> Any:
@@ -34,7 +40,8 @@ def _process_pool(workers: int) -> Any:
     """
     import loky
 
-    return loky.ProcessPoolExecutor(workers, initializer=_follow, initargs=(os.getpid(),), env=_ONE_THREAD)
+    settings = _ONE_THREAD | _MEMORY_SETTINGS
+    return loky.ProcessPoolExecutor(workers, initializer=_follow, initargs=(os.getpid(),), env=settings)
 
 
 def _follow(parent: int) -> None:
