@@ -64,6 +64,7 @@ class Summary:
     notes: list[Note] = field(default_factory=list)
 
     def tally(self, status: Array) -> None:
+        """Count the rows, the scored ones, and those with each status bit."""
         self.rows, self.good = len(status), int(np.count_nonzero(usable(status)))
         self.counts = count_bits(status)
 

@@ -28,6 +28,7 @@ def _is_quiet() -> bool:
 
 
 def set_quiet(on: bool) -> None:
+    """Show only warnings and errors, or everything again."""
     _log.setLevel(logging.WARNING if on else logging.INFO)
 
 
@@ -47,6 +48,7 @@ def _with_flags(text: str) -> str:
 
 
 def say(text: str, *, always: bool = False) -> None:
+    """Print a line on standard error, above any progress bar, with keywords turned into flags."""
     if always or not _is_quiet():
         with contextlib.ExitStack() as stack:
             for bar in _bars:
@@ -62,6 +64,7 @@ class _Console(logging.Handler):
 
 @contextlib.contextmanager
 def logging_to_console() -> Iterator[None]:
+    """While open, the library's log messages are printed as the command's own."""
     handler, level = _Console(), _log.level
     _log.addHandler(handler)
     _log.setLevel(logging.INFO)
@@ -105,6 +108,7 @@ def say_notes(notes: Iterable[str]) -> None:
 
 
 def say_metrics(metrics: Mapping[str, Any]) -> None:
+    """Print AUC, threshold, F1, precision and recall for each regime of S/N."""
     names = ("n", "auc", "threshold", "f1", "precision", "recall")
     say(f"{'S/N':<9}" + "".join(f"{name:>10}" for name in names))
     for regime in ("high", "low", "combined"):

@@ -13,6 +13,8 @@ Decorator = Callable[[Any], Any]
 
 
 def together(*decorators: Decorator) -> Decorator:
+    """One decorator that adds several options, in the order given."""
+
     def apply(function: Any) -> Any:
         for decorator in reversed(decorators):
             function = decorator(function)
@@ -47,6 +49,7 @@ class TakesTables(click.Command):
 
 
 def output(metavar: str, text: str) -> Decorator:
+    """The required ``-o`` option."""
     return click.option("-o", "--output", "--outfile", "output", required=True, metavar=metavar, help=text)
 
 

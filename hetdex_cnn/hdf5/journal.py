@@ -159,7 +159,11 @@ class Transaction:
         self._undo, self._final_size = [], max(end, self.original_size)
 
     def overwrite(self, old: Sequence[Patch], new: Sequence[Patch], guarded: Sequence[Patch]) -> None:
-        """Replace ``old`` by ``new`` with the signature whole. After a kill, ``guarded`` is put back."""
+        """Change bytes of rows from ``old`` to ``new``, while the file stays readable.
+
+        A failed write puts all of ``old`` back. After a kill, recovery puts back only ``guarded``: the
+        old values that the kill could have torn. Every other value is then wholly old or wholly new.
+        """
         self._record(guarded, guards_rows=True)
         self._undo = [old]
         self.file.store(new)

@@ -77,6 +77,7 @@ class Ranges(ABC):
             yield block, self.read(np.arange(block.start, block.stop), *names)
 
     def offset(self, name: str) -> int:
+        """How many bytes into a row the named column begins."""
         assert self.dtype.fields is not None
         return int(self.dtype.fields[name][1])
 

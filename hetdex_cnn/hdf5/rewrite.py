@@ -37,6 +37,7 @@ class Change:
     drop: Collection[str] = ()
 
     def touches(self, name: str) -> bool:
+        """Whether the change writes or drops the named column."""
         return name in self.columns or name in self.drop
 
     def carried_over(self, old: RawTable) -> list[str]:

@@ -68,6 +68,7 @@ def key_of(checkpoints: Iterable[bytes], arch: str) -> str:
 
 
 def write_derived(path: Path, derived: Derived, key: str) -> None:
+    """Store derived weights as an ``.npz`` file, marked with the ``key`` that they belong to."""
     shape = dataclasses.asdict(derived.shape)
     header = {"key": key, "sha256": derived.sha256, "arch": derived.arch, "shape": shape}
     stacks: Any = dict(zip(FoldWeights._fields, zip(*derived.folds, strict=True), strict=True))

@@ -38,6 +38,7 @@ def traits(crops: Array) -> Array:
 
 
 def fit_limits(crops: Array) -> Limits:
+    """For each of the `traits`, the range outside which a cutout is unlike these training cutouts."""
     low, middle, high = np.quantile(traits(crops), [_TAIL, 0.5, 1 - _TAIL], axis=0)
     # A small sample has not seen its own tails.
     margin, least = _MARGIN + 30 / len(crops), list(TRAITS.values())
@@ -49,5 +50,6 @@ def fit_limits(crops: Array) -> Limits:
 
 
 def unfamiliar(crops: Array, limits: Limits) -> Array:
+    """True for each cutout that has one of its `traits` outside the limits."""
     values, (low, high) = traits(crops), np.array([limits[name] for name in TRAITS], np.float32).T
     return ((values < low) | (values > high)).any(axis=1)

@@ -77,6 +77,7 @@ class FiberNetwork(Network):
 
     @property
     def pooling(self) -> Tensor:  # type: ignore[override]
+        """The learnt weight of each pixel of the crop in each of the pools, (pools, rows, columns)."""
         return self.get_buffer("_start") * self.log_gain.exp()
 
 

@@ -51,6 +51,7 @@ def _folded(block: Any) -> tuple[Array, Array]:
 
 
 def fold_weights(network: Network) -> FoldWeights:
+    """One network's weights as plain arrays, with batch normalisation folded in."""
     weight, bias = _folded(network.block1)
     return FoldWeights(
         np.column_stack([weight.reshape(len(weight), -1), bias]),

@@ -114,11 +114,13 @@ def joinable_tables(catalog: Catalog, score: Array) -> tuple[dict[str, dict[str,
 
 
 def write_joinable(folder: Path, tables: Mapping[str, Mapping[str, Array]]) -> None:
+    """Write the collaboration's own tables, which their scripts join to a catalog by detectid."""
     for name, columns in tables.items():
         write_table(columns, folder / name)
 
 
 def write_readme(folder: Path, table: Table, summary: Mapping[str, Any]) -> None:
+    """Write the release's README.txt, from its summary and the catalog's columns."""
     from jinja2 import Environment, PackageLoader
 
     templates = Environment(

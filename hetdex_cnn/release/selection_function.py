@@ -75,6 +75,7 @@ class Rule:
 
     @property
     def is_cut(self) -> bool:
+        """Whether rows pass or fail a threshold, and are not only weighted."""
         return self.threshold is not None or bool(self.slice_thresholds)
 
     def __str__(self) -> str:

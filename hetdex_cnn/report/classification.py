@@ -43,6 +43,7 @@ _FEWEST_FOR_A_MEAN = 5
 def histograms(
     real: Array, values: Array, sn: Array, xlabel: str, metrics: Mapping[str, Metrics] | None = None
 ) -> Figure:
+    """Histograms of some values for real and for false candidates, at low and at high S/N."""
     figure, axes = panels(1, 2)
     for ax, name in zip(axes, _TWO, strict=True):
         rows = regimes(sn)[name]
@@ -60,6 +61,7 @@ def histograms(
 
 
 def confusion_matrices(real: Array, score: Array, sn: Array, metrics: Mapping[str, Metrics]) -> Figure:
+    """A confusion matrix for each regime of S/N, at its threshold."""
     figure, axes = panels(1, 3, height=3)
     for ax, (name, rows) in zip(axes, regimes(sn).items(), strict=True):
         threshold = metrics[name]["threshold"]
@@ -127,6 +129,7 @@ def curves(real: Array, score: Array, sn: Array, metrics: Mapping[str, Any]) -> 
 
 
 def learning_curves(folds: Sequence[Mapping[str, list[float]]]) -> Figure:
+    """Each fold's loss and accuracy by epoch."""
     figure, axes = panels(1, 2)
     for ax, what in zip(axes, ("loss", "accuracy"), strict=True):
         for k, fold in enumerate(folds):
@@ -147,6 +150,7 @@ def learning_curves(folds: Sequence[Mapping[str, list[float]]]) -> Figure:
 
 
 def recovery_figure(score: Array, sn: Array, z: Array, recovered: Mapping[str, Metrics]) -> Figure:
+    """Histograms of score, S/N and redshift for confirmed sources, at low and at high S/N."""
     plots = [(score, SCORE_BINS, "score"), (sn, np.linspace(4.8, 15, 35), "S/N")]
     if np.isfinite(z).any():
         plots.append((z, np.linspace(1.9, 3.5, 17), "redshift"))
@@ -179,6 +183,7 @@ def reliability_figure(probability: Array, label: Array, sn: Array, meaning: str
 
 
 def scatter_by_sn(sn: Array, scatter: Array) -> Figure:
+    """The mean scatter of scores under fresh noise, in bins of S/N: the paper's figure C.1."""
     figure, ax = panels(1, 1, 6.5)
     number = np.digitize(sn, SN_EDGES)
     points: list[Any] = [

@@ -22,6 +22,7 @@ Row = Mapping[str, Any]
 
 
 def by_subset(expected: Sequence[Row], key: str, goal: float | None) -> Figure:
+    """Expected purity and completeness of each part of a release, with their intervals."""
     figure, axes = panels(1, 2, height=3.0, sharey=True)
     for ax, name in zip(axes, (key, "completeness"), strict=True):
         for y, row in enumerate(expected):
@@ -70,6 +71,7 @@ def _binned(ax: Any, bins: Sequence[Row], name: str, colour: str, label: str | N
 
 
 def contamination(bins: Sequence[Row], key: str) -> Figure:
+    """Expected contamination and completeness along the spectrum."""
     figure, (above, below) = over_the_sky(2, 5.6)
     _binned(above, bins, "contamination", ORANGE)
     _binned(below, bins, "completeness", BLUE)
@@ -81,6 +83,7 @@ def contamination(bins: Sequence[Row], key: str) -> Figure:
 
 
 def mean_weights(bins: Sequence[Row]) -> Figure:
+    """The mean weight of real lines, and of all candidates, along the spectrum."""
     figure, (ax,) = over_the_sky(1, 4.2)
     _binned(ax, bins, "mean_weight_of_real", BLUE, "of the real lines")
     _binned(ax, bins, "mean_weight", GREY, "of all candidates")

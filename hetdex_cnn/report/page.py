@@ -20,6 +20,7 @@ TOO_FEW = "too few rows"
 
 
 def figure_files(*names: str) -> list[str]:
+    """The paths, within a report, of the PDF files of the named figures."""
     return [f"figures/{name}.pdf" for name in names]
 
 
@@ -34,6 +35,7 @@ class Section:
 
 
 def cell(value: Any) -> str:
+    """A value as a table shows it."""
     if value is None:
         return "undefined"
     if isinstance(value, float):

@@ -119,6 +119,7 @@ def redshifts_by_score(z: Array, score: Array, passes: Array) -> Figure:
 
 
 def cumulative(sn: Array, score: Array, passes: Array, n_ifu: int | None) -> Figure:
+    """Candidates above each S/N, for each selection on the score."""
     figure, ax = panels(1, 1, 7.5, 3.8)
     limits = np.linspace(SN_LIMIT, 8, 65).astype(np.float32)
     for label, rows, style in _selections(score, passes):

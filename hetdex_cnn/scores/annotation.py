@@ -60,6 +60,7 @@ class Annotation:
         return self._values[name]
 
     def clear(self, name: str) -> None:
+        """Reset a column to its unscored value in every row."""
         self._values[name] = np.full(self._n_rows, fill_of(name))
         self._cleared.add(name)
         if name in self.record:

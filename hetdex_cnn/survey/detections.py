@@ -155,6 +155,7 @@ class DetectionFile(RangeFile):
 
     @functools.cached_property
     def fiber_finder(self) -> RowFinder:
+        """Finds a detection's rows in ``/Fibers`` by its id."""
         return RowFinder(self, "/Fibers", self.fiber_table, "detectid")
 
     def fibers(self, detectid: Array) -> tuple[Array, dict[str, Array]]:

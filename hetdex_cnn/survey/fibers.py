@@ -61,6 +61,7 @@ class ShotFibers(ShotFile):
 
     @functools.cached_property
     def observing(self) -> Observing:
+        """The shot's observing conditions. A seeing that cannot be true is refused."""
         observing = read_observing(self)
         if not 0.3 < observing.seeing < 10:
             raise InputError(f"{self.path}: fwhm_virus is {observing.seeing:g}, so its PSF is unknown.")

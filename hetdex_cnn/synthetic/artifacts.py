@@ -81,10 +81,12 @@ def cosmic_masked(scene: Scene, at: Array) -> None:
 
 
 def cosmic(scene: Scene, at: Array) -> None:
+    """A sharp spot in one fibre of one exposure."""
     _feature(scene, at, _spot(scene, at, scene.uniform(at, -1, 1)) * scene.one_fiber(at), 1, 2.5)
 
 
 def hot_pixel(scene: Scene, at: Array) -> None:
+    """One bright pixel, at the same place in every exposure of a fibre."""
     pixel = (X == 0) * (np.rint(scene.uniform(at, 0.5, 5.5)) == _ROW)
     _feature(scene, at, pixel * scene.same_trace(at), 0.5, 0.9)
 
@@ -120,11 +122,13 @@ def sky_residual(scene: Scene, at: Array) -> None:
 
 
 def interference(scene: Scene, at: Array) -> None:
+    """Ripples of electrical pickup, with slightly raised noise."""
     scene.light[at] += _ripples(scene, at) * scene.uniform(at, 2, 5)
     scene.boost[at] *= scene.uniform(at, 1, 1.1)
 
 
 def bad_amplifier(scene: Scene, at: Array) -> None:
+    """Raised noise and patches of offset in all the fibres of one amplifier."""
     amplifier = scene.same_amplifier(at)
     scene.boost[at] *= np.where(amplifier, scene.uniform(at, 1.15, 1.5), 1)
     for _ in range(2):

@@ -69,15 +69,18 @@ class Ifu:
         return np.arange(len(self)).reshape(-1, FIBERS_PER_AMPLIFIER)
 
     def trace(self, exposed: Array, column: Array) -> Array:
+        """The detector row of each fibre's centre at a detector column."""
         return (self._row[exposed] + self._bow[exposed] * (column / 516 - 1) ** 2).astype(np.float32)
 
     def wavelength(self, exposed: Array, column: Array) -> Array:
+        """Each fibre's wavelength in Å at a detector column."""
         return virus.wavelength(column) + self._wave_shift[exposed]
 
     def column(self, exposed: Array, wave: Array) -> Array:
         return virus.column_of(wave - self._wave_shift[exposed])
 
     def fiber_to_fiber(self, exposed: Array, wave: Array) -> Array:
+        """Each fibre's throughput at a wavelength, relative to the others'."""
         return _tilted(self._fiber_curve[exposed], wave)
 
     def frame_response(self, exposed: Array, wave: Array) -> Array:

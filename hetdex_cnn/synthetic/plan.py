@@ -79,6 +79,7 @@ class Plan:
     cutouts: int | None = None
 
     def stream(self, *purpose: int) -> np.random.Generator:
+        """The random numbers for one purpose, which depend only on that and on the seed."""
         return np.random.Generator(np.random.SFC64([self.seed, *purpose]))  # the quickest of NumPy's
 
     def release(self, number: int) -> str:
@@ -92,6 +93,7 @@ class Plan:
 
     @functools.cached_property
     def mix(self) -> dict[str, float]:
+        """This survey's shares of the kinds of artifact."""
         return artifact_mix(self.conditions.artifact_tilt, self.stream(2))
 
     @functools.cached_property

@@ -181,7 +181,7 @@ class _Stamps:
         return drawn.take(~hidden[drawn.site])
 
     def _pixels(self, drawn: Drawn) -> Array:
-        """Noisy stamps whose extracted columns are the drawn ones."""
+        """Noisy stamps of detector pixels which, once extracted, give the fibre spectra that were drawn."""
         at = drawn.site
         signal = self.scene.pattern[at] * drawn.amplitude[:, None, None, None]
         variance = self.variance[at] + np.maximum(signal, 0) * self.excess_squared[at]

@@ -140,10 +140,12 @@ class Scene:
         return (fiber == fiber[np.arange(len(at)), self.rng.integers(3, size=len(at)), None])[..., None, None]
 
     def same_amplifier(self, at: Array) -> Array:
+        """True for the fibres that share the brightest one's amplifier."""
         amplifier = self.sites.fiber[at] // FIBERS_PER_AMPLIFIER
         return (amplifier == amplifier[:, :1])[..., None, None]
 
     def same_dither(self, at: Array) -> Array:
+        """True for the fibres that share the brightest one's exposure."""
         return (self.sites.dither[at] == self.sites.dither[at][:, :1])[..., None, None]
 
     def uniform(self, at: Array, low: float, high: float) -> Array:

@@ -30,7 +30,7 @@ def _cosmology() -> tuple[Array, Array, Array]:
 
 
 def luminosity(wave: Array, flux: Array) -> Array:
-    """The luminosity in erg/s of a Lyman-alpha line of ``flux`` 1e-17 erg/s/cm²."""
+    """The luminosity in erg/s of a Lyman-alpha line seen at ``wave`` Å with ``flux`` 1e-17 erg/s/cm²."""
     z, distance, _ = _cosmology()
     return 4 * np.pi * np.interp(redshift(wave), z, distance) ** 2 * 1e-17 * flux
 
@@ -82,6 +82,7 @@ class Population(NamedTuple):
         return 10 ** rng.uniform(*self.continuum, n) if self.continuum else np.zeros(n)
 
     def fwhm(self, shot: Shot) -> float:
+        """The size of these sources on the sky in a shot, in arcseconds."""
         return shot.seeing * (self.size or shot.conditions.source_size)
 
 

@@ -57,6 +57,7 @@ _EXCESS = np.interp(_WAVE, [3500, 3800, 4300, 4500], [1.025, 1.017, 1.013, 1]) +
 
 
 def column_of(wave: Array) -> Array:
+    """The detector column on which a wavelength falls."""
     return np.interp(wave, _COLUMN_WAVE, _COLUMNS)
 
 
@@ -85,6 +86,7 @@ def column_noise(sky_electrons: Array, read_noise: Array | float) -> Array:
 
 
 def throughput(wave: Array, at_4540: float) -> Array:
+    """The share of light detected at each wavelength, given that at 4540 Å."""
     curve = np.interp(wave, [3500, 3800, 4000, 4540, 5000, 5500], [0.03, 0.095, 0.127, 0.16, 0.156, 0.13])
     return at_4540 * curve / 0.16
 

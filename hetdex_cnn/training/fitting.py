@@ -116,6 +116,7 @@ class Fit:
 
     @property
     def finished(self) -> bool:
+        """Whether the fold has used all its epochs, or has stopped improving."""
         recipe = self._recipe
         return len(self.epochs) >= recipe.max_epochs or self._epochs_without_gain >= recipe.patience
 

@@ -43,12 +43,14 @@ class Training:
 
     @functools.cached_property
     def ensembles(self) -> list[Model]:
+        """The fitted folds as models, one for each whole set of folds."""
         networks = [fold.network for fold in self.fitted]
         size = len(self.folds)
         return [Model("trained", networks[first : first + size]) for first in range(0, len(networks), size)]
 
     @functools.cached_property
     def test(self) -> Sample:
+        """The rows that no fold trains on."""
         return self.sample[self.fold_of_row == 0]
 
     @functools.cached_property
