@@ -1,5 +1,6 @@
-"""Injection against the truth, on sparse simulated skies of seeds that nothing was tuned on.
+"""Injection against the truth, on sparse simulated skies.
 
+The first sky is not held out, since the calibration's method is chosen on it and on the tutorial's.
 Each sky takes over a minute and 4 GB to make. Its shot files are deleted once the lines are planted.
 """
 
