@@ -287,6 +287,18 @@ def test_a_smooth_offset_puts_the_trials_on_the_catalogs_scale(copy, catalog):
             assert_allclose(h5.root.Closure.col(name), 1, atol=0.01)
 
 
+def test_trials_on_hdr3s_edge_fibres_lose_what_its_detections_do(copy):
+    hetdex_cnn.inject(copy / DETECTIONS, copy / "hdr5.h5", n=60, jobs=1)
+    with contextlib.ExitStack() as stack:
+        for table in ("/Detections", "/Fibers", "/Spectra"):
+            stack.enter_context(changed(copy / DETECTIONS, table, "detectid", lambda ids: ids - 2 * 10**9))
+        hetdex_cnn.inject(copy / DETECTIONS, copy / "hdr3.h5", n=60, jobs=1)
+    ratio = read_trials(copy / "hdr5.h5")["sn"] / read_trials(copy / "hdr3.h5")["sn"]
+    lowered = np.isclose(ratio, 1.07)
+    assert 0 < lowered.mean() < 0.35
+    assert_allclose(ratio[~lowered & np.isfinite(ratio)], 1)
+
+
 @pytest.mark.parametrize(
     ("table", "column", "change", "cause"),
     [
@@ -330,6 +342,14 @@ def test_no_trial_lies_on_a_continuum_source(sky, catalog, tmp_path):
     assert nearest.arcsec.min() > 2.99
 
 
+def test_no_trial_lies_near_a_catalogued_continuum_source(copy, catalog):
+    stars = {name: np.array(catalog[name][:8]) for name in ("detectid", "shotid", "ra", "dec")}
+    foreign_files.write_tables(copy / "hdr5/detect/continuum_sources.h5", {"Detections": stars})
+    hetdex_cnn.inject(copy / DETECTIONS, copy / "trials.h5", n=60, jobs=1)
+    planted = places(read_trials(copy / "trials.h5"), "true_")
+    assert planted.match_to_catalog_sky(places(stars))[1].arcsec.min() > 5.99
+
+
 def test_planted_lines_are_as_bright_as_the_skys_own(sky):
     theirs, ours = twin_light(sky / SHOT_FILE, Table.read(sky / "planted.fits")).sum(axis=-1)
     assert_allclose(ours, theirs, rtol=0.08)  # 3.5 times the noise of this one IFU
@@ -341,6 +361,15 @@ def test_bright_trials_are_fitted_as_they_were_planted(trials):
     assert np.median(middle["flux"] / middle["true_flux"]) == pytest.approx(1, abs=0.06)
     assert np.median(bright["linewidth"] / np.hypot(bright["true_linewidth"], 0.8)) == pytest.approx(
         1, abs=0.05
+    )
+
+
+def test_blue_light_is_moved_towards_the_zenith(trials, bare_shot):
+    blue = trials[(trials["kind"] == b"line") & (trials["sn"] > 7) & (trials["true_wave"] < 3900)]
+    true, fitted = places(blue, "true_"), places(blue)
+    from_zenith = true.position_angle(fitted) - (bare_shot["Shot"]["pa"][0] + 180) * units.deg
+    assert np.median(true.separation(fitted).arcsec * np.cos(from_zenith).value) == pytest.approx(
+        0.4, abs=0.25
     )
 
 
@@ -376,6 +405,12 @@ def test_negative_peaks_are_the_flipped_sky(sky, injected, trials):
     assert (
         np.mean(np.abs(flipped + there.cutouts.images).max(axis=(1, 2)) < 1.5) > 0.25
     )  # but for the continuum
+
+
+def test_no_negative_peak_is_the_echo_of_a_catalogued_line(trials, catalog):
+    peaks = trials[trials["kind"] == b"negative"]
+    peak, line, _, _ = places(catalog).search_around_sky(places(peaks), 2.99 * units.arcsec)
+    assert np.abs(peaks["wave"][peak] - catalog["wave"][line]).min() > 50
 
 
 def test_every_command_reads_the_detected_trials(injected, trials):
@@ -607,7 +642,7 @@ def test_the_tutorial_brings_the_luminosity_function_back(tmp_path, monkeypatch)
     )
     assert_allclose(corrected, planted, rtol=0.3)
     assert uncorrected[0] < 0.7 * corrected[0]
-    rows = join(names["rows"], Table.read("sky/truth.fits")["detectid", "label"])
+    rows = join(names["rows"], Table.read("sky/truth.fits")["detectid", "label"], metadata_conflicts="silent")
     low, high = json.loads(Path("release/release.json").read_text())["purity"]["expected"][0][
         "purity_interval"
     ]
