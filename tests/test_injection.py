@@ -350,6 +350,15 @@ def test_no_trial_lies_near_a_catalogued_continuum_source(copy, catalog):
     assert planted.match_to_catalog_sky(places(stars))[1].arcsec.min() > 5.99
 
 
+def test_a_run_that_makes_no_trial_is_refused(copy, bare_shot):
+    stars = {name: bare_shot["Data/FiberIndex"][name] for name in ("ra", "dec")}
+    stars |= {"detectid": np.arange(len(stars["ra"])), "shotid": np.full(len(stars["ra"]), SHOT)}
+    foreign_files.write_tables(copy / "hdr5/detect/continuum_sources.h5", {"Detections": stars})
+    with pytest.raises(InputError, match="No trial could be made.*no blank sky"):
+        hetdex_cnn.inject(copy / DETECTIONS, copy / "trials.h5", n=5, jobs=1)
+    assert [path.name for path in copy.iterdir()] == ["hdr5"]
+
+
 def test_planted_lines_are_as_bright_as_the_skys_own(sky):
     theirs, ours = twin_light(sky / SHOT_FILE, Table.read(sky / "planted.fits")).sum(axis=-1)
     assert_allclose(ours, theirs, rtol=0.08)  # 3.5 times the noise of this one IFU

@@ -132,6 +132,10 @@ def inject(
                 injector.lines(n), injector.negatives(negatives), injector.artifacts(artifacts)
             ):
                 writer.put(trials)
+            if not any(count["tried"] for count in injector.counts.values()):
+                saved.discard(everything=False)
+                cause = next(iter(runner.unusable.values()), "The shots hold no negative peak.")
+                raise InputError(f"No trial could be made. {cause}")
             writer.finish()
     saved.discard()
     progress(total, total)
