@@ -68,6 +68,35 @@ def test_a_selection_on_a_measurement_brings_no_bias(calibration, sparse, column
     assert ("continuum_sn" in fitted.record["given"]) == (column == "continuum")
 
 
+def in_varied_seeing(catalog, seed):
+    """Good seeing puts more light in the top fibre, and raises every score."""
+    rng = np.random.default_rng(seed)
+    sharpness = rng.normal(size=len(catalog))
+    catalog["seeing"] = 1.8 * np.exp(-0.24 * sharpness)
+    catalog["apcor"] = rng.uniform(0.4, 0.95, len(catalog))
+    catalog["weight"] = catalog["apcor"] * 0.29 * np.exp(rng.normal(0.27 * sharpness, 0.05))
+    catalog["p_cnn"] = expit(logit(catalog["p_cnn"]) + 0.6 * sharpness)
+    return catalog["sn", "weight", "apcor", "seeing", "p_cnn", "label"]
+
+
+def test_a_selection_by_seeing_brings_no_bias_and_rows_that_do_not_show_it_are_told():
+    calibration = calibrated(in_varied_seeing(toy_sky.draw(12_000, seed=4), 5))
+    catalog = in_varied_seeing(toy_sky.draw(12_000, 0.4, seed=6), 7)
+    for chosen in (catalog[catalog["seeing"] < 1.6], catalog[catalog["seeing"] > 2]):
+        fitted = estimate(calibration, chosen)
+        assert fitted.real_share == pytest.approx(chosen["label"].mean(), abs=0.06)
+    catalog.remove_column("apcor")
+    blind = estimate(calibration, catalog)
+    assert blind.real_share == pytest.approx(0.4, abs=0.06) and "weight and apcor" in blind.notes[-1]
+    with pytest.raises(hetdex_cnn.InputError, match="used weight over apcor"):
+        estimate(calibration, catalog, shares=fitted.record)
+
+
+@pytest.mark.parametrize("name", ["synthetic", "synthetic-fibers"])
+def test_the_bundled_calibrations_know_the_seeing(name):
+    assert "fiber_share" in calibration_of(hetdex_cnn.load_model(name)).measured
+
+
 def test_the_stated_error_is_the_scatter_between_calibrations_and_catalogs():
     deviations = []
     for seed in range(24):

@@ -11,7 +11,9 @@ import numpy as np
 
 from hetdex_cnn.aliases import Array, PathLike
 from hetdex_cnn.column_names import PROBABILITY, SCORE
+from hetdex_cnn.cutouts.stored_hdf5 import CUTOUT_INFO
 from hetdex_cnn.errors import InputError, ModelError
+from hetdex_cnn.hdf5.ranges import RangeFile
 from hetdex_cnn.injection.stored import Injections
 from hetdex_cnn.instrument.limits import flux_limit
 from hetdex_cnn.model.ensemble import Model
@@ -25,6 +27,7 @@ from hetdex_cnn.stats.measurements import COLUMNS
 from hetdex_cnn.stats.purity import SLICES, redshift_bin
 from hetdex_cnn.summary import Note
 from hetdex_cnn.survey.constants import SN_LIMIT, redshift
+from hetdex_cnn.util.arrays import match
 from hetdex_cnn.util.files import require_file, user_path
 
 #: The fewest detected lines that give a function, and the number that gives it to about two points.
@@ -134,6 +137,16 @@ class MeasuredSelection:
     notes: list[Note]
 
 
+def _fiber_columns(injections: Injections, detectid: Array) -> dict[str, Array]:
+    """``weight`` and ``apcor`` of detected trials, in the ratio that a catalog would give them."""
+    with RangeFile(injections.path) as file:
+        table = file.table(f"/{CUTOUT_INFO}", ["detectid", "weights"])
+        stored = table.read(np.arange(table.nrows), "detectid", "weights")
+    # A cutout's weights are already shares of their sum, the heaviest first.
+    top_share = stored["weights"][match(detectid, stored["detectid"]), 0]
+    return {"weight": top_share, "apcor": np.ones_like(top_share)}
+
+
 def measure_selection(
     injections: Injections, model: Model, rule: Rule, sn_cut: float, options: RunOptions
 ) -> MeasuredSelection:
@@ -153,9 +166,9 @@ def measure_selection(
     values = score_trials(injections, trials["detectid"][detected], model, options)
     if rule.column == PROBABILITY:
         calibration = calibration_for(model, {**model.facts, "simulated": injections.simulated})
-        values = calibration.estimate(
-            values, {name: trials[name][detected] for name in COLUMNS}, rule.pin
-        ).probability
+        columns = {name: trials[name][detected] for name in COLUMNS if name in trials}
+        columns |= _fiber_columns(injections, trials["detectid"][detected])
+        values = calibration.estimate(values, columns, rule.pin).probability
     kept = rule.apply(values, trials["wave"][detected])
 
     lines = {

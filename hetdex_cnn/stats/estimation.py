@@ -28,7 +28,7 @@ from hetdex_cnn.stats.estimate import (
     uncovered_notes,
 )
 from hetdex_cnn.stats.logistic import reference_chance
-from hetdex_cnn.stats.measurements import LEVELS, level_of, well_known
+from hetdex_cnn.stats.measurements import LEVELS, RATIOS, level_of, well_known
 from hetdex_cnn.summary import Note
 from hetdex_cnn.survey.constants import regimes
 from hetdex_cnn.util.arrays import blocks
@@ -110,6 +110,13 @@ def estimate(
     }
     notes += [too_few_note(len(catalog.rows))] if origin == TOO_FEW else []
     notes += _doubts(shift, unknown_cuts)
+    if "fiber_share" in sample.measured and "fiber_share" not in curve.design.typical:
+        notes.append(
+            Note(
+                "without the columns weight and apcor, which tell the seeing, these probabilities hold only "
+                "for shots whose seeing is like the calibration's"
+            )
+        )
     return Estimate.described(_probability(curve, coefficients, catalog), redraw, record, notes)
 
 
@@ -155,9 +162,8 @@ def _pinned(sample: Calibration, pin: Pin, names: list[str]) -> tuple[Curve, sha
         pin = sample.own_fit or pin
     if isinstance(pin, dict):
         if lacking := [name for name in pin["measurements"] if name not in names]:
-            raise InputError(
-                f"The fit whose shares are taken used {', '.join(lacking)}, which these rows lack."
-            )
+            columns = ", ".join(RATIOS.get(name, name) for name in lacking)
+            raise InputError(f"The fit whose shares are taken used {columns}, which these rows lack.")
         curve = sample.curve(pin["measurements"])
         return curve, shares.fixed_shift(
             curve, pin["given"], np.array(pin["shift"]), np.array(pin["shift_error"])

@@ -1,4 +1,7 @@
-"""What a calibration is conditional on: S/N, wavelength, width, and the continuum over its error.
+"""What a calibration is conditional on: S/N, wavelength, width, the continuum over its error, and the seeing.
+
+The seeing enters as ``fiber_share``, the top fibre's share of the light that a point source puts in the
+fibres. Each detection has it, and a network's scores follow it far more closely than they follow the noise.
 
 Each measurement is put on a scale of `LEVELS` steps, so that a function of it is a small table.
 The scales are part of the format of a stored calibration, and of a stored fit.
@@ -14,8 +17,10 @@ from hetdex_cnn.aliases import Array
 from hetdex_cnn.survey.constants import SN_LIMIT
 
 #: The catalog columns from which the measurements come. Only ``sn`` is required.
-COLUMNS = ("sn", "wave", "linewidth", "continuum", "continuum_err")
-MEASUREMENTS = ("sn", "wave", "linewidth", "continuum_sn")
+COLUMNS = ("sn", "wave", "linewidth", "continuum", "continuum_err", "weight", "apcor")
+MEASUREMENTS = ("sn", "wave", "linewidth", "continuum_sn", "fiber_share")
+#: The columns behind the measurements that are no column themselves, for messages.
+RATIOS = {"continuum_sn": "continuum over continuum_err", "fiber_share": "weight over apcor"}
 LEVELS = 256
 #: A measurement is used if this share of the rows has it. The others then count as typical.
 _LEAST_KNOWN = 0.9
@@ -26,6 +31,7 @@ _SCALES = {
     "wave": lambda wave: (wave - 3480) / 2040,
     "linewidth": lambda sigma: np.log10(sigma / 1.5),
     "continuum_sn": lambda ratio: 0.5 + np.arctan(ratio / 4) / np.pi,
+    "fiber_share": lambda share: np.log(share / 0.12) / np.log(5),
 }
 
 
@@ -37,6 +43,8 @@ def measurements_from(columns: Mapping[str, Array]) -> dict[str, Array]:
     }
     if "continuum" in values and "continuum_err" in values:
         measured["continuum_sn"] = values["continuum"] / _positive(values["continuum_err"])
+    if "weight" in values and "apcor" in values:
+        measured["fiber_share"] = _positive(values["weight"]) / _positive(values["apcor"])
     return measured
 
 

@@ -1,8 +1,8 @@
 """A catalog's own shares of the classes, given its measurements.
 
 The shares are the calibration's, times a smooth factor for each false class: the *shift*, in log odds.
-How many rows have which S/N, wavelength or width never enters its fit, so a selection on those changes
-nothing but the error.
+How many rows have which S/N, wavelength, width or fibre share never enters its fit, so a selection on
+those changes nothing but the error.
 """
 
 from __future__ import annotations

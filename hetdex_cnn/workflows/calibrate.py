@@ -109,7 +109,7 @@ def calibrate(
     --------
     >>> model = hetdex_cnn.calibrate("demo/source_catalog.fits", "demo/truth.fits", "my_model", root="demo")
     >>> model.card["calibration"]["measurements"]
-    ['sn', 'wave', 'linewidth', 'continuum_sn']
+    ['sn', 'wave', 'linewidth', 'continuum_sn', 'fiber_share']
     """
     chosen = Selection.of(
         selection, detectid=detectid, shotid=shotid, where=where, root=root, shots=shots, cutouts=cutouts
