@@ -342,6 +342,14 @@ def test_a_goal_in_each_slice_and_a_cut_on_the_probability(no_report, toy, toy_m
     assert rows["label"][passed].mean() == pytest.approx(0.9, abs=0.03) and better["passed"] > made["passed"]
 
 
+def test_a_goal_is_not_called_met_if_its_interval_leaves_it_open(no_report, toy, toy_model, tmp_path):
+    assert toy_release(toy, toy_model, tmp_path, purity=0.8)[0]["purity"]["goal_is_met"] is True
+    made = toy_release(toy[:400], toy_model, tmp_path, purity=0.8)[0]
+    low, high = made["purity"]["expected"][0]["purity_interval"]
+    assert made["purity"]["goal_is_met"] is False
+    assert f"anywhere from {low:.2f} to {high:.2f}" in (tmp_path / "README.txt").read_text()
+
+
 def test_no_rate_rests_on_a_handful_of_rows(no_report, toy, toy_model, tmp_path):
     made = toy_release(toy[:400], toy_model, tmp_path)[0]
     assert all(row["contamination"] is None for row in made["purity"]["by_redshift"] if row["selected"] < 20)

@@ -101,7 +101,11 @@ def assemble(
         "tables": {name: len(table["detectid"]) for name, table in joinable.items()},
     }
     if probabilities:
-        summary[probabilities.key] = expectation.expect(probabilities, columns, passing, criteria)
+        expected = expectation.expect(probabilities, columns, passing, criteria)
+        has_goal = criteria.purity is not None
+        doubts = expectation.doubts_of_goal(expected, probabilities.key, passing) if has_goal else []
+        summary[probabilities.key] = expected | {"goal_is_met": not doubts if has_goal else None}
+        summary["notes"] += doubts
         summary["weights"] = expectation.compare_choices(columns[PROBABILITY], columns[P_CNN], passing.mask)
     table = products.catalog_table(columns, carried, record | ({PROBABILITY_FIT: fit} if fit else {}))
     if probabilities:

@@ -24,6 +24,9 @@ from hetdex_cnn.summary import Note
 if TYPE_CHECKING:
     from hetdex_cnn.model.ensemble import ModelLike
 
+#: A goal counts as met only if the 95% interval reaches no farther than this below it.
+GOAL_MARGIN = 0.05
+
 
 @dataclass
 class Probabilities:
@@ -122,6 +125,7 @@ def expect(
     subsets = {"all": cells.of(word=key), **{f"{name} S/N": row for name, row in by_regime.items()}}
     for name, bins in SLICES.items():
         subsets[name] = cells.of(bins, word=key, withheld=not probabilities.by_wavelength)
+    expected = [{"subset": name, **row} for name, row in subsets.items()]
     return {
         "measures": probabilities.measures,
         "calibration": probabilities.model_name,
@@ -132,9 +136,28 @@ def expect(
         "real_share": estimate.real_share,
         "real_share_error": estimate.real_share_error,
         "real_fraction": {name: row["mean_weight"] for name, row in by_regime.items()},
-        "expected": [{"subset": name, **row} for name, row in subsets.items()],
+        "expected": expected,
         "by_redshift": cells.by_redshift(key) if probabilities.by_wavelength else [],
     }
+
+
+def doubts_of_goal(expectation: Mapping[str, Any], key: str, passing: Passing) -> list[Note]:
+    """A warning for the catalog, or for each slice with a threshold, whose interval leaves the goal open.
+
+    ``expectation`` is the result of `expect` for a release with a goal, and ``key`` is the purity's.
+    """
+    goal, doubts = expectation["goal"], []
+    for row in expectation["expected"]:
+        interval = row[f"{key}_interval"]
+        if row["subset"] in (passing.slice_thresholds or ["all"]) and interval[0] < goal - GOAL_MARGIN:
+            place = f" at {row['subset']}" if passing.slice_thresholds else ""
+            doubts.append(
+                Note.warning(
+                    f"the goal of {goal:g} is not known to be met{place}: the {expectation['measures']} may "
+                    f"be anywhere from {interval[0]:.2f} to {interval[1]:.2f}. Quote that range, not the goal"
+                )
+            )
+    return doubts
 
 
 def compare_choices(probability: Array, score: Array, passes: Array) -> dict[str, Any] | None:

@@ -48,6 +48,9 @@ def trade_off(columns: Mapping[str, Array], summary: Row, key: str) -> Figure:
     ax.plot(thresholds[shown], purity[shown], color=BLUE, label=key)
     ax.plot(thresholds[shown], (count * purity / chance.sum())[shown], color=ORANGE, label="completeness")
     mark_thresholds(ax, thresholds_of(summary))
+    if summary["threshold"] is not None and (interval := summary[key]["expected"][0][f"{key}_interval"]):
+        label = f"95% interval of the passing rows' {key}"
+        ax.vlines(summary["threshold"], *interval, color=BLUE, lw=7, alpha=0.35, label=label)
     ax.set(xlim=(0, 1), ylim=(0, 1.02))
     finish(ax, f"threshold on {summary['cut_on']}", "expected share", legend="lower left")
     return figure
@@ -108,9 +111,11 @@ def _explanation(expectation: Row, each_slice: bool) -> str:
     sentences.append("Completeness is the share that passes of the real lines among the candidates.")
     if expectation["goal"] is not None:
         place = "in each slice of redshift" if each_slice else "over the whole catalog"
-        sentences.insert(
-            0, f"The cut meets the goal of {expectation['goal']:g} {place} with the most sources."
-        )
+        goal = f"the goal of {expectation['goal']:g} {place}"
+        if expectation["goal_is_met"]:
+            sentences.insert(0, f"The cut meets {goal} with the most sources.")
+        else:
+            sentences.insert(0, f"The cut aims at {goal}, but is not known to meet it: quote the interval.")
     return " ".join(sentences)
 
 

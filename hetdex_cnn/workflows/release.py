@@ -60,7 +60,8 @@ def make_release(
     threshold
         The lowest value that passes; 0.5 unless ``purity`` is given.
     purity
-        Choose the threshold that meets this goal with the most sources. It needs a calibrated model.
+        Choose the threshold that is expected to meet this goal with the most sources. It needs a calibrated
+        model. The result's ``goal_is_met`` is False if the purity's interval leaves that open.
     each_slice
         Meet that goal in each of four slices of redshift, with a threshold for each.
     cut_on

@@ -31,7 +31,7 @@ def _say_expectation(made: Mapping[str, Any]) -> None:
 @options.together(options.output("DIR", "The release's folder."), options.scores, options.where)
 @options.several("--keep", metavar="NAME...", help="Further columns of the catalog to carry over.")
 @click.option("--threshold", type=float, help="The lowest passing value.  [default: 0.5]")
-@click.option("--purity", type=float, help="Choose the threshold that meets this goal, such as 0.9.")
+@click.option("--purity", type=float, help="Choose the threshold that aims at this goal, such as 0.9.")
 @click.option("--each-slice", is_flag=True, help="Meet that goal in each of four slices of redshift.")
 @click.option(
     "--cut-on",
