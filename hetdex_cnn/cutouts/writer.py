@@ -29,6 +29,8 @@ _MEASURED = (
     "continuum",
     "continuum_err",
     "chi2",
+    "weight",
+    "apcor",
 )
 _SPEC1D = np.dtype([("detectid", "<i8"), ("spec1D", "<f4", 1036), ("spec1D_err", "<f4", 1036)])
 
