@@ -2,6 +2,7 @@
 
 One pool of candidates is simulated and scored. A trial deals the pool's shots at random into two parts,
 so that its calibration and its survey share no shot, and thins the survey's classes to the wanted mix.
+All trials draw on that one pool, so they are not independent of each other.
 """
 
 import itertools
