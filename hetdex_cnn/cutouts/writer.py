@@ -19,7 +19,7 @@ from hetdex_cnn.summary import Note, Summary
 from hetdex_cnn.util.arrays import run_starts
 
 #: The catalog columns that are stored with the cutouts, where the input has them.
-_MEASURED = (
+STORED_COLUMNS = (
     "ra",
     "dec",
     "wave",
@@ -100,7 +100,7 @@ def write_stream(h5: Any, stream: Stream) -> Summary:
     """Store a stream's cutouts in a new PyTables file, with their targets' catalog columns and spectra."""
     targets = stream.targets
     writer = CutoutWriter(h5, len(targets), stream.request)
-    measured, spectra = targets.columns("shotid", "sn", *_MEASURED), TargetSpectra(targets)
+    measured, spectra = targets.columns("shotid", "sn", *STORED_COLUMNS), TargetSpectra(targets)
     for positions, arrays in stream:
         columns = {name: values[positions] for name, values in measured.items()}
         writer.put(positions, Cutouts.of(arrays), columns, spectra.whole(positions) if spectra else None)

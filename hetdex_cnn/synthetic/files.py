@@ -11,7 +11,7 @@ import numpy as np
 
 from hetdex_cnn.aliases import Array
 from hetdex_cnn.cutouts.batch import WIDTH, Request
-from hetdex_cnn.cutouts.writer import CutoutWriter
+from hetdex_cnn.cutouts.writer import STORED_COLUMNS, CutoutWriter
 from hetdex_cnn.hdf5.new_file import new_hdf5
 from hetdex_cnn.instrument.extraction import BIN
 from hetdex_cnn.survey.constants import SPECTRUM_WAVE
@@ -30,20 +30,6 @@ PATTERNS = (
     "hdr[345]/reduction/data/*v???.h5",
     "cutouts.h5",
 )
-#: The catalog's columns that stored cutouts carry.
-_STORED_COLUMNS = [
-    "shotid",
-    "ra",
-    "dec",
-    "wave",
-    "linewidth",
-    "flux",
-    "flux_noise_1sigma",
-    "continuum",
-    "continuum_err",
-    "chi2",
-    "seeing",
-]
 
 
 def write_cutouts(folder: Path, survey: Iterable[Observed], n: int, record: Mapping[str, Any]) -> None:
@@ -57,7 +43,7 @@ def write_cutouts(folder: Path, survey: Iterable[Observed], n: int, record: Mapp
             if len(cutouts):
                 cutouts.detectid = observed.detectid
                 detections = records.detection_records(observed)
-                columns = {name: detections[name] for name in _STORED_COLUMNS}
+                columns = {name: detections[name] for name in ("shotid", *STORED_COLUMNS, "seeing")}
                 per_angstrom = spectra.flux / BIN, spectra.error / BIN
                 writer.put(written + np.arange(len(cutouts)), cutouts, columns, per_angstrom)
                 written += len(cutouts)
