@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -158,6 +159,14 @@ def test_scores_that_were_cut_are_refused_unless_the_shares_are_pinned(calibrati
     with pytest.raises(NoMixtureError, match="not a mixture"):
         estimate(calibration, cut)
     assert rms(estimate(calibration, cut, shares=0.25).probability - cut["truth"]) < 0.06
+
+
+def test_a_fit_that_does_not_settle_is_refused(calibration, sparse):
+    assert estimate(calibration, sparse[:300]).record["shares"] == "fitted"
+    with pytest.raises(NoMixtureError, match="not a mixture"):
+        estimate(calibration, sparse[np.arange(30_000) % 300])
+    with mock.patch("hetdex_cnn.stats.shares.MOST_STEPS", 1), pytest.raises(NoMixtureError, match="settle"):
+        estimate(calibration, sparse)
 
 
 def test_another_mix_of_artifacts_widens_the_error(calibration):

@@ -55,6 +55,16 @@ class Shift(NamedTuple):
     doubt: float = 0.0
 
 
+class _Attempt(NamedTuple):
+    """One fit of a shift."""
+
+    coefficients: Array
+    error: Array
+    #: For the sample's rows, to make them like the catalog's.
+    weights: Array
+    converged: bool
+
+
 def fixed_shift(curve: Curve, given: list[str], coefficients: Array, constant_error: Array | float) -> Shift:
     """A shift that owes nothing to the rows in hand, with a standard error for each class's constant."""
     classes, columns = coefficients.shape
@@ -71,15 +81,15 @@ def fit_shift(curve: Curve, points: Points, method: Method) -> Shift:
     """
     matrix, names = curve.design.matrix(points), list(curve.design.typical)
     given = [name for name in names if name != _CONTINUUM]
-    coefficients, error, weights = _fit_given(curve, given, matrix, method)
+    fit = _fit_given(curve, given, matrix, method)
     misfit = 0.0
     if _CONTINUUM in names:
-        continuum = mixture.compare(points.levels[_CONTINUUM], curve.points.levels[_CONTINUUM], weights)
+        continuum = mixture.compare(points.levels[_CONTINUUM], curve.points.levels[_CONTINUUM], fit.weights)
         misfit = continuum.misfit
         if continuum.cut_away or continuum.is_far_off:
             given, misfit = names, 0.0
-            coefficients, error, weights = _fit_given(curve, given, matrix, method)
-    scores = mixture.compare(points.score, curve.points.score, weights)
+            fit = _fit_given(curve, given, matrix, method)
+    scores = mixture.compare(points.score, curve.points.score, fit.weights)
     if scores.cut_away:
         raise NoMixtureError(
             f"they run from {points.score.min():.3g} to {points.score.max():.3g}, and a mixture has "
@@ -87,18 +97,23 @@ def fit_shift(curve: Curve, points: Points, method: Method) -> Shift:
         )
     if scores.is_far_off:
         raise NoMixtureError(f"{scores.misfit:.0%} of them lie elsewhere, where {MOST_MISFIT:.0%} may")
-    return Shift(given, coefficients, error, _ERROR_PER_MISFIT * max(misfit, scores.misfit))
+    if not fit.converged:
+        raise NoMixtureError("the fit of their shares does not settle, as when the same rows are repeated")
+    return Shift(given, fit.coefficients, fit.error, _ERROR_PER_MISFIT * max(misfit, scores.misfit))
 
 
-def _fit_given(curve: Curve, given: list[str], matrix: Array, method: Method) -> tuple[Array, Array, Array]:
-    """A shift's coefficients and error, and the weights that make the sample like the catalog."""
+def _fit_given(curve: Curve, given: list[str], matrix: Array, method: Method) -> _Attempt:
     baseline = fit_baseline(curve, tuple(given))
-    coefficients, error = _maximise(curve, baseline, matrix, method)
-    return coefficients, error, mixture.matching_weights(curve, baseline, coefficients, matrix)
+    coefficients, error, converged = _maximise(curve, baseline, matrix, method)
+    weights = mixture.matching_weights(curve, baseline, coefficients, matrix)
+    return _Attempt(coefficients, error, weights, converged)
 
 
-def _maximise(curve: Curve, baseline: Baseline, matrix: Array, method: Method) -> tuple[Array, Array]:
-    """The most probable shift, by Fisher scoring of the likelihood given the baseline's measurements."""
+def _maximise(curve: Curve, baseline: Baseline, matrix: Array, method: Method) -> tuple[Array, Array, bool]:
+    """The most probable shift, its error, and whether it was reached.
+
+    This is Fisher scoring of the likelihood given the baseline's measurements.
+    """
     given = matrix.take(baseline.columns, axis=1)
     full_odds, baseline_odds = log_odds(curve.coefficients, matrix), log_odds(baseline.coefficients, given)
     group, width = (values[baseline.columns] for values in curve.design.prior)
@@ -108,7 +123,7 @@ def _maximise(curve: Curve, baseline: Baseline, matrix: Array, method: Method) -
     for _ in range(MOST_STEPS):
         # At the right shift, the evidence raises the chance of a class as much as it lowers it.
         after, before = chances(full_odds + moved), chances(baseline_odds + moved)
-        gradients = np.hstack([given * surprise[:, None] for surprise in after - before])
+        gradients = ((after - before).T[:, :, None] * given[:, None]).reshape(len(given), -1)
         information = (gradients.T @ gradients).astype(float)
         gradient = gradients.sum(axis=0, dtype=float)
 
@@ -131,4 +146,4 @@ def _maximise(curve: Curve, baseline: Baseline, matrix: Array, method: Method) -
         if steps.converged:
             break
     own = root(trust @ information @ trust.T + np.diag(fit.precision))
-    return shift, fit.covariance @ np.hstack([trust @ inherited, own])
+    return shift, fit.covariance @ np.hstack([trust @ inherited, own]), steps.converged
