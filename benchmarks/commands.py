@@ -8,7 +8,7 @@ import numpy as np
 from astropy.table import Table
 
 import hetdex_cnn
-from benchmarks import inputs, peers
+from benchmarks import inputs, peers, probabilities
 from benchmarks.harness import WORK, command, first_release, process, race, seconds, table
 from benchmarks.shots import copy_of
 from tests.helpers import elixer_folds, hooked_grad_cam
@@ -105,8 +105,9 @@ def _from_stored(out):
 
 
 def _from_catalogs(out):
+    specz = inputs.simulation(probabilities.SEEDS[0], cutouts=probabilities.ROWS_A_SEED) / "specz.fits"
     for n in (16_000, 1_600_000):
-        folder, specz = inputs.long_catalog(n), inputs.small_survey() / "specz.fits"
+        folder = inputs.long_catalog(n)
         catalog = folder / "catalog.fits"
         yield _row(
             "label",

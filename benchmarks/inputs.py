@@ -123,20 +123,22 @@ def long_detection_file(n):
 
 
 def long_catalog(n):
-    """A source catalog of ``n`` rows, drawn from a small one, and its scores."""
+    """A source catalog of ``n`` rows, drawn from the 90,000 of `probabilities.pool`, and its scores."""
+    from benchmarks.probabilities import as_catalog, pool
 
     def make(folder):
         folder.mkdir(exist_ok=True)
-        small, rng = Table.read(small_survey() / "source_catalog.fits"), np.random.default_rng(n)
-        small = small[small["source_type"] != "star"]
-        scores, rows = hetdex_cnn.score(small, root=small_survey()), rng.integers(len(small), size=n)
-        for name, whole in {"catalog": small, "scores": scores}.items():
-            long = whole[rows]
-            long["detectid"] = FIRST_ID + np.arange(n)
-            if name == "catalog":
-                long["shotid"] = FIRST_SHOT + np.arange(n) // 250
-                long["ra"][len(small) :] = rng.uniform(0, 360, n - len(small))
-            write_table(long, folder / f"{name}.fits")
+        rows, rng = pool(), np.random.default_rng(n)
+        rows = rows[rows["source_type"] != b"star"]
+        long = as_catalog(np.resize(rows, n), "synthetic", without=("label", "family", "seeing"))
+        long["multiframe"] = np.resize(rows["multiframe"], n)
+        long["detectid"] = FIRST_ID + np.arange(n)
+        long["shotid"] = FIRST_SHOT + np.arange(n) // 250
+        long["ra"][2000:] = rng.uniform(0, 360, n - 2000)
+        write_table(long["detectid", "cnn_score"], folder / "scores.fits")
+        long.remove_column("cnn_score")
+        long.meta = {"simulated": True}
+        write_table(long, folder / "catalog.fits")
         voted = rng.permutation(n)[: n // 8]
         votes = Table({"detectid": FIRST_ID + voted, "dee_prob": rng.random(len(voted))})
         votes.write(folder / "votes.fits", overwrite=True)
