@@ -95,9 +95,11 @@ class Injector:
         self.counts: dict[str, Counter[str]] = {kind: Counter() for kind in _SEED_OF}
 
     def lines(self, n: int) -> Iterator[Trials]:
+        """Plant and measure ``n`` lines."""
         return self._planted("line", plant_lines, n)
 
     def artifacts(self, n: int) -> Iterator[Trials]:
+        """Plant and measure ``n`` artifacts."""
         from hetdex_cnn.injection.artifacts import plant_artifacts
 
         return self._planted("artifact", plant_artifacts, n)

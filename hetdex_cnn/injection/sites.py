@@ -49,6 +49,7 @@ class Sites:
 
     @property
     def covered(self) -> Array:
+        """True where the nearest fibre is close enough for a measurement."""
         return sky.distance(self.offset[:, 0]) < COVERAGE
 
     @property

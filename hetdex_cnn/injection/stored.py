@@ -115,6 +115,7 @@ class Injections:
 
     @property
     def closures(self) -> list[Closure]:
+        """The results of the closure tests that ran before the injection."""
         return json.loads(self.record.get("closure", "[]"))
 
 

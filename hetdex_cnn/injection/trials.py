@@ -107,6 +107,7 @@ def with_pixels(
 
 
 def joined(parts: Sequence[Trials]) -> Trials:
+    """Several parts' columns, end to end."""
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 

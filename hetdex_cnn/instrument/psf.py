@@ -122,7 +122,10 @@ class PipelinePSF:
 
 
 def coefficients_of(weights: Array, apcor: Array) -> tuple[Array, Array]:
-    """`PipelinePSF.coefficients`, from the result of `PipelinePSF.weights`."""
+    """Factors that sum fibres' fluxes to one spectrum, and their variances to its variance.
+
+    ``weights`` and ``apcor``, the aperture correction, are as `PipelinePSF.weights` returns them.
+    """
     apcor = np.where(apcor > 0, apcor, np.inf)[..., None, :]
     of_flux = weights / (np.maximum(np.square(weights).sum(axis=-2, keepdims=True), 1e-30) * apcor)
     return of_flux, of_flux / apcor

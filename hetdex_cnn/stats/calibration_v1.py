@@ -72,6 +72,7 @@ class Classes:
     false: Array
 
     def resampled(self, rng: np.random.Generator) -> Classes:
+        """The histograms as another sample of the same size might have given them."""
         return Classes(rng.gamma(self.real), rng.gamma(self.false))
 
     @functools.cached_property
@@ -134,6 +135,7 @@ class Classes:
             raise NoMixtureError(f"a mixture has {below:.0%} of its rows below the lowest of them")
 
     def probability(self, score: Array, fraction: float) -> Array:
+        """The chance that a line with this score is real, where ``fraction`` of all are."""
         return _expit(np.interp(_logit(score), LOGITS, self.log_ratio) + _logit(fraction))
 
 

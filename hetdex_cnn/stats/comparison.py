@@ -32,6 +32,7 @@ def forest_features(columns: Mapping[str, Array]) -> Array:
 
 
 def forest(seed: int = 0, jobs: int | None = None) -> Any:
+    """The unfitted random forest to which the networks are compared."""
     from sklearn.ensemble import RandomForestClassifier
 
     return RandomForestClassifier(200, min_samples_leaf=5, random_state=seed, n_jobs=allowed_cores(jobs))

@@ -46,6 +46,7 @@ class Baseline:
 
 
 def log_odds(coefficients: Array, matrix: Array) -> Array:
+    """The log odds of each class, for each row of a design matrix."""
     return coefficients.astype(np.float32) @ matrix.T
 
 

@@ -94,6 +94,7 @@ class Design:
 
     @classmethod
     def for_sample(cls, score: Array, measured: Mapping[str, Array]) -> Design:
+        """A design whose knots and typical values are this sample's."""
         knots = np.unique(np.quantile(_logit(score), _KNOTS).round(4))
         if len(knots) == 1:
             knots = np.r_[knots, knots + 1]
@@ -115,10 +116,12 @@ class Design:
 
     @property
     def prior(self) -> Prior:
+        """The width of each coefficient's prior, and the term that it belongs to."""
         group = np.repeat(np.arange(len(self.terms)), [term.size for term in self.terms])
         return Prior(group, np.array([term.width for term in self.terms], float)[group])
 
     def place(self, score: Array, measured: Mapping[str, Array], rows: Array | slice = slice(None)) -> Points:
+        """Where some rows lie among the levels of the score and of each measurement."""
         levels = {name: level_of(name, measured[name][rows], value) for name, value in self.typical.items()}
         position = np.interp(_logit(score[rows]), self.knots, np.arange(len(self.knots))).astype(np.float32)
         levels[_SCORE] = np.minimum(position, len(self.knots) - 2).astype(np.uint8)

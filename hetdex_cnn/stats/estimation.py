@@ -94,6 +94,7 @@ def estimate(
     coefficients, draws = _shifted(curve, shift, _method(sample).inflation, doubt)
 
     def redraw(rows: Array) -> Array:
+        """Some rows' probabilities under each draw of the fit's errors."""
         with one_blas_thread():
             return reference_chance(log_odds(draws, curve.design.matrix(catalog.place(curve, rows))))
 

@@ -21,6 +21,7 @@ Metrics = dict[str, Any]
 
 
 def ratio(part: float, whole: float) -> float | None:
+    """``part / whole``, or None where there is no whole."""
     return float(part / whole) if whole else None
 
 
@@ -120,6 +121,7 @@ def measure(real: Array, score: Array, threshold: float | None = None) -> Metric
 
 
 def table6(real: Array, score: Array, sn: Array, threshold: float | None = None) -> dict[str, Metrics]:
+    """The metrics of the paper's Table 6, for each regime of S/N."""
     return {name: measure(real[rows], score[rows], threshold) for name, rows in regimes(sn).items()}
 
 
