@@ -32,4 +32,6 @@ coords = SkyCoord(*np.loadtxt(sys.argv[2], unpack=True), unit="deg")
 start = time.perf_counter()
 spectra = get_spec.get_spectra(coords, multiprocess=False, survey="hdr2.1", tpmin=0, loglevel="ERROR")
 seconds = time.perf_counter() - start
-np.savez("spectra.npz", row=spectra["ID"] - 1, shotid=spectra["shotid"], flux=spectra["spec"], seconds=seconds)
+np.savez(
+    "spectra.npz", row=spectra["ID"] - 1, shotid=spectra["shotid"], flux=spectra["spec"], seconds=seconds
+)
