@@ -25,7 +25,7 @@ from hetdex_cnn.status import Status, flag, usable
 from hetdex_cnn.survey.detections import require_some
 from hetdex_cnn.survey.paths import release_files
 from hetdex_cnn.tableio.read import read_table
-from hetdex_cnn.util.arrays import blocks, groups, match
+from hetdex_cnn.util.arrays import blocks, end_to_end, groups, match
 
 if TYPE_CHECKING:
     from hetdex_cnn.util.workers import Workers
@@ -284,4 +284,4 @@ class Joined(StoredCutouts):
             with ExitStack() as stack:
                 part.open(stack)
                 pieces.append({"status": np.zeros(len(some), np.int32), **part.read(some, wanted)})
-        return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
+        return end_to_end(pieces)

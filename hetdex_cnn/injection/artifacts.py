@@ -17,7 +17,6 @@ from hetdex_cnn.injection.trials import (
     Trials,
     batches,
     enter_fits,
-    joined,
     new_rows,
     with_pixels,
 )
@@ -29,6 +28,7 @@ from hetdex_cnn.survey.constants import FIBERS_PER_AMPLIFIER
 from hetdex_cnn.survey.fibers import ShotFibers
 from hetdex_cnn.synthetic import families, reduction, scene
 from hetdex_cnn.synthetic.candidates import WORST_CHI2FIB
+from hetdex_cnn.util.arrays import end_to_end
 
 #: Fainter artifacts, by their S/N without noise, are too seldom detected to be worth a trial.
 _WEAKEST = 3.0
@@ -48,7 +48,7 @@ def plant_artifacts(shot: Shot, n: int, seed: list[int]) -> Trials:
     with ShotFibers(shot.path) as file:
         view = ShotSky(file)
         ra, dec, ifu = blank_places(view, shot.known, wave, rng)
-        return joined(
+        return end_to_end(
             [
                 _plant(shot, view, sites, family[rows], rng)
                 for rows, sites in batches(view, ra, dec, wave, ifu)

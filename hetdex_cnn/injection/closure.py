@@ -24,6 +24,7 @@ from hetdex_cnn.instrument.search import measure_at
 from hetdex_cnn.survey import spectra as stored_spectra
 from hetdex_cnn.survey.detections import HDR3_SN_FACTOR, DetectionFile, has_inflated_sn
 from hetdex_cnn.survey.fibers import ShotFibers
+from hetdex_cnn.util.arrays import end_to_end
 
 #: The test takes about this many detections of each release, from at most this many of its shots.
 ROWS, SHOTS = 300, 12
@@ -96,7 +97,7 @@ def closure_test(file: DetectionFile, paths: dict[int, str], runner: ShotRunner)
             break
     if not compared:
         return None
-    return _judge(file, {name: np.concatenate([part[name] for part in compared]) for name in compared[0]})
+    return _judge(file, end_to_end(compared))
 
 
 def _task(file: DetectionFile, shotid: int, path: str, count: int, rng: np.random.Generator) -> ShotTask:

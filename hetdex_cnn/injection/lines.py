@@ -17,7 +17,6 @@ from hetdex_cnn.injection.trials import (
     Trials,
     batches,
     enter_fits,
-    joined,
     new_rows,
     with_pixels,
 )
@@ -27,6 +26,7 @@ from hetdex_cnn.instrument.limits import flux_limit
 from hetdex_cnn.instrument.psf import TruePSF
 from hetdex_cnn.instrument.search import measure
 from hetdex_cnn.survey.fibers import ShotFibers
+from hetdex_cnn.util.arrays import end_to_end
 
 #: The ranges of the lines' wavelength and sigma, in Å. Wavelengths are uniform, and widths log-uniform.
 WAVES, WIDTHS = (3500.0, 5500.0), (2.3, 9.0)
@@ -52,7 +52,7 @@ def plant_lines(shot: Shot, n: int, seed: list[int]) -> Trials:
     with ShotFibers(shot.path) as file:
         view = ShotSky(file)
         ra, dec, ifu = blank_places(view, shot.known, wave, rng)
-        return joined(
+        return end_to_end(
             [
                 plant_at(shot, view, sites, width[rows], brightness[rows], rng)
                 for rows, sites in batches(view, ra, dec, wave, ifu)

@@ -11,14 +11,14 @@ from hetdex_cnn.aliases import Array
 from hetdex_cnn.injection.blank import continuum_levels, is_blank
 from hetdex_cnn.injection.footprint import LIT_FIBERS, Footprint
 from hetdex_cnn.injection.sites import SITES_AT_ONCE, Alteration, ShotSky, Sites, filled
-from hetdex_cnn.injection.trials import Shot, Trials, catalog_sn, enter_fits, joined, new_rows, with_pixels
+from hetdex_cnn.injection.trials import Shot, Trials, catalog_sn, enter_fits, new_rows, with_pixels
 from hetdex_cnn.instrument import sky
 from hetdex_cnn.instrument.extraction import Patches, fill_masks
 from hetdex_cnn.instrument.fit import FIT_REACH
 from hetdex_cnn.instrument.psf import APERTURE
 from hetdex_cnn.instrument.search import Measurement, measure_at, search
 from hetdex_cnn.survey.fibers import ShotFibers
-from hetdex_cnn.util.arrays import blocks
+from hetdex_cnn.util.arrays import blocks, end_to_end
 
 #: A shot's IFUs are searched in this many parts: six IFUs each, for a whole shot.
 PARTS = 13
@@ -40,7 +40,7 @@ def find_negatives(shot: Shot, part: int) -> Trials:
         per_ifu = [_search_ifu(shot, view, fibers) for fibers in file.ifus[part::PARTS]]
         nothing = _measure(shot, view, view.sites(np.empty(0), np.empty(0), np.empty(0), APERTURE))
         counts = np.array([len(peaks["trials"]) for peaks in per_ifu], np.intp)
-        return joined([nothing, *per_ifu]) | {"per_ifu": counts, "ifus": np.array(len(file.ifus))}
+        return end_to_end([nothing, *per_ifu]) | {"per_ifu": counts, "ifus": np.array(len(file.ifus))}
 
 
 def _search_ifu(shot: Shot, view: ShotSky, fibers: Array) -> Trials:
@@ -54,7 +54,7 @@ def _search_ifu(shot: Shot, view: ShotSky, fibers: Array) -> Trials:
     blank &= ~shot.known.any_near(ra, dec, peaks.wave, *_FAINT_ECHO)
     sites = view.sites(ra[blank], dec[blank], peaks.wave[blank], APERTURE)
     parts = list(blocks(len(sites), SITES_AT_ONCE)) or [slice(0)]
-    return joined([_measure(shot, view, sites[part]) for part in parts])
+    return end_to_end([_measure(shot, view, sites[part]) for part in parts])
 
 
 def _measure(shot: Shot, view: ShotSky, sites: Sites) -> Trials:

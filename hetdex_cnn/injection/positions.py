@@ -20,7 +20,7 @@ from hetdex_cnn.survey.constants import SPECTRUM_WAVE
 from hetdex_cnn.survey.detections import DetectionFile
 from hetdex_cnn.survey.paths import find_shot, parse_shotid
 from hetdex_cnn.survey.pointings import SHOT_RADIUS, Archive
-from hetdex_cnn.util.arrays import blocks, groups
+from hetdex_cnn.util.arrays import blocks, end_to_end, groups
 from hetdex_cnn.util.resume import FinishedWork
 from hetdex_cnn.util.workers import Workers
 
@@ -205,6 +205,6 @@ def _in_order(positions: Positions, parts: list[Arrays], forcing: Forcing) -> Ar
     rest = np.flatnonzero(~has_row)
     shotid = np.where(positions.shotid[rest] > 0, positions.shotid[rest], NO_ID)
     parts = [*parts, forcing.unmeasured(positions.outcome[rest]) | {"row": rest, "shotid": shotid}]
-    columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[-1]}
+    columns = end_to_end(parts, names=parts[-1])
     order = np.lexsort((columns["shotid"], columns["row"]))
     return {name: values[order] for name, values in columns.items()}

@@ -20,10 +20,10 @@ from hetdex_cnn.injection.known import KnownSources
 from hetdex_cnn.injection.lines import plant_lines
 from hetdex_cnn.injection.stored import SAMPLE_ROW
 from hetdex_cnn.injection.tasks import ShotRunner, ShotTask
-from hetdex_cnn.injection.trials import Shot, Trials, joined
+from hetdex_cnn.injection.trials import Shot, Trials
 from hetdex_cnn.survey.detections import DetectionFile
 from hetdex_cnn.survey.paths import find_shot, shot_folders
-from hetdex_cnn.util.arrays import blocks, groups
+from hetdex_cnn.util.arrays import blocks, end_to_end, groups
 
 #: Fixed, so that a seed gives the same trials whatever the number of workers.
 _TRIALS_PER_TASK = 1500
@@ -130,7 +130,7 @@ class Injector:
             parts = [waiting.popleft() for _ in range(min(size, len(waiting)))]
             results, were_saved = self._search(parts, waiting)
             if results:
-                peaks = negatives.fair_sample(joined(results), n - found, rng)
+                peaks = negatives.fair_sample(end_to_end(results), n - found, rng)
                 self._count("negative", peaks["trials"], were_saved)
                 found += len(peaks["trials"])
                 yield peaks

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -104,11 +104,6 @@ def with_pixels(
         "spectrum": spectra.flux / BIN,
         "spectrum_err": spectra.error / BIN,
     }
-
-
-def joined(parts: Sequence[Trials]) -> Trials:
-    """Several parts' columns, end to end."""
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
 def batches(view: ShotSky, ra: Array, dec: Array, wave: Array, ifu: Array) -> Iterator[tuple[Array, Sites]]:

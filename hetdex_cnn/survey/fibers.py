@@ -14,7 +14,7 @@ from hetdex_cnn.errors import InputError
 from hetdex_cnn.hdf5.ranges import RangeFile, Ranges, at_every_byte
 from hetdex_cnn.survey.constants import FIBERS_PER_AMPLIFIER, SPECTRUM_WAVE
 from hetdex_cnn.survey.shots import ShotFile
-from hetdex_cnn.util.arrays import blocks, groups, match
+from hetdex_cnn.util.arrays import blocks, end_to_end, groups, match
 
 _INDEX_COLUMNS = ("multiframe", "fiber_id", "expnum", "fibidx", "ra", "dec")
 #: What planting a line reads of a fibre, in runs of columns that the survey stores side by side.
@@ -74,7 +74,7 @@ class ShotFibers(ShotFile):
         if not (0 < table.nrows == self.fiber_table.nrows and self._has_order_of(table)):
             raise InputError(f"{self.path}: /Data/FiberIndex does not match /Data/Fibers row for row.")
         parts = [columns for _, columns in table.scan(*_INDEX_COLUMNS)]
-        return {name: np.concatenate([part[name] for part in parts]) for name in _INDEX_COLUMNS}
+        return end_to_end(parts, _INDEX_COLUMNS)
 
     def _has_order_of(self, index: Ranges) -> bool:
         """Whether a few rows of ``/Data/Fibers`` and of ``index`` agree, in the names that both hold."""

@@ -20,6 +20,7 @@ from hetdex_cnn.synthetic.plan import CUTOUTS_PER_SHOT, Observed, Plan
 from hetdex_cnn.synthetic.shot import Conditions
 from hetdex_cnn.synthetic.sparse import FIELD_SIDE
 from hetdex_cnn.tableio.write import write_table
+from hetdex_cnn.util.arrays import end_to_end
 from hetdex_cnn.util.outputs import PARTIAL_PREFIX
 
 #: The most IFUs on disk and in a shot, the most that are searched in memory, and the most cutouts.
@@ -115,7 +116,7 @@ class _Ledger:
 
 
 def _stacked(parts: list[dict[str, Array]]) -> Table:
-    return Table({name: np.concatenate([part[name] for part in parts]) for name in parts[0]})
+    return Table(end_to_end(parts))
 
 
 def write_survey(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -51,6 +51,12 @@ def groups(keys: Array) -> list[Array]:
 def blocks(n: int, size: int) -> Iterator[slice]:
     """Slices that cover ``range(n)``, each at most ``size`` long."""
     return (slice(start, min(start + size, n)) for start in range(0, n, size))
+
+
+def end_to_end(parts: Sequence[Mapping[str, Array]], names: Iterable[str] | None = None) -> dict[str, Array]:
+    """The rows of several sets of columns, one after another. ``names`` defaults to the first part's."""
+    names = parts[0] if names is None else names
+    return {name: np.concatenate([part[name] for part in parts]) for name in names}
 
 
 def drop_by_reason(reasons: Mapping[str, Array], among: Array | None = None) -> tuple[Array, dict[str, int]]:
