@@ -44,8 +44,11 @@ def _classifiers():
         models = [model := hetdex_cnn.load_model(folder), *other_seeds(model)]
         classifiers[name] = lambda cutouts, _, models=models: [one.predict(cutouts)[0] for one in models]
     seen = trained_on(model, batch)
-    forests = [comparison.forest(seed).fit(features[seen], labels["label"][seen]) for seed in range(SEEDS)]
-    classifiers["random forest"] = lambda _, columns: [one.predict_proba(columns)[:, 1] for one in forests]
+
+    classifiers["random forest"] = lambda _, columns: [
+        comparison.forest_scores(features[seen], labels["label"][seen], columns, seed)
+        for seed in range(SEEDS)
+    ]
     classifiers["S/N alone"] = lambda cutouts, _: [cutouts.sn]
     return classifiers
 

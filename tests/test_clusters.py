@@ -95,7 +95,7 @@ def test_a_local_worker_that_dies_costs_nothing(survey, ids, whole):
 
     def kill(done, total):
         if done and not killed:
-            killed.extend(p for p in psutil.Process().children() if "popen_loky" in " ".join(p.cmdline()))
+            killed.extend(p for p in psutil.Process().children() if "process_pool" in " ".join(p.cmdline()))
             killed[0].kill()
 
     same_scores(hetdex_cnn.score(ids, root=survey, jobs=2, progress=kill), whole)
@@ -116,7 +116,7 @@ def test_where_no_process_may_start_the_work_is_done_here(original, plain_scores
     def refuse(*arguments, **options):
         raise PermissionError(errno.EACCES, "no semaphores")
 
-    monkeypatch.setattr("loky.ProcessPoolExecutor", refuse)
+    monkeypatch.setattr("subprocess.Popen", refuse)
     same_scores(hetdex_cnn.score(original, jobs=2), plain_scores)
     assert caplog.text.count("worker processes cannot start") == 1
 

@@ -202,15 +202,14 @@ def test_a_scripts_torch_settings_change_no_weight_and_are_kept(setting, batch, 
     assert trained.sha256 == train("plain").sha256 and len(trained.networks) == 2
 
 
-#: As on a node without /dev/shm. At its exit, the process lists the libraries that it has loaded.
-_WITHOUT_SEMAPHORES = """
-import _multiprocessing, atexit, sys
+#: As on a node that allows no more processes. At its exit, it lists the libraries that it has loaded.
+_WITHOUT_PROCESSES = """
+import atexit, subprocess, sys
 
-class Refused(_multiprocessing.SemLock):
-    def __new__(cls, *arguments, **options):
-        raise PermissionError(13, "Permission denied")
+def refuse(*arguments, **options):
+    raise BlockingIOError(11, "Resource temporarily unavailable")
 
-_multiprocessing.SemLock = Refused
+subprocess._fork_exec = refuse
 atexit.register(lambda: print(*sys.modules))
 from hetdex_cnn.cli.main import main
 main()
@@ -220,7 +219,7 @@ main()
 def test_the_command_needs_neither_workers_nor_slow_imports(stored, truth, tmp_path):
     truth[:100].write(tmp_path / "labels.fits")
     words = ["train", stored / "cutouts.h5", "--labels", "labels.fits", "-o", "m", "--max-epochs", "1", "-j2"]
-    line = [sys.executable, "-c", _WITHOUT_SEMAPHORES, *words]
+    line = [sys.executable, "-c", _WITHOUT_PROCESSES, *words]
     outcome = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True)
     assert outcome.returncode == 0 and "cannot start" in outcome.stderr, outcome.stderr
     assert not {"sklearn", "torch._dynamo", "matplotlib"} & set(outcome.stdout.split())

@@ -85,6 +85,7 @@ def progress_bar(unit: str) -> Iterator[Progress]:
         if not _bars and done < total and time.monotonic() > start + wait and not _is_quiet():
             from tqdm import tqdm
 
+            tqdm.monitor_interval = 0  # which would take a thread
             pace = {"mininterval": wait, "maxinterval": 600}
             _bars.append(
                 tqdm(total=total, initial=done, unit=f" {unit}", leave=False, file=sys.stderr, **pace)

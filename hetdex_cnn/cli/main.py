@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 import pkgutil
 import signal
 import sys
@@ -56,6 +57,9 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         stops.append(number)
         raise SystemExit
 
+    if "numpy" not in sys.modules:
+        # These start threads as they are imported, and end the process if one is refused. We use none.
+        os.environ.update(OPENBLAS_NUM_THREADS="1", NUMEXPR_NUM_THREADS="1")
     before = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         with logging_to_console():

@@ -10,7 +10,6 @@ import dataclasses
 import itertools
 import logging
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -23,6 +22,7 @@ from hetdex_cnn.errors import InputError
 from hetdex_cnn.status import Status, usable
 from hetdex_cnn.util.arrays import blocks
 from hetdex_cnn.util.resume import FinishedWork
+from hetdex_cnn.util.threads import side_by_side
 from hetdex_cnn.util.workers import Workers
 
 log = logging.getLogger(__name__)
@@ -75,11 +75,7 @@ class _Bundle:
             if report.storage_is_slow:
                 for later in self.tasks:
                     later.storage_is_slow = True
-                pool = ThreadPoolExecutor(_SHOTS_AT_ONCE)
-                try:
-                    yield from pool.map(self._run, remaining)
-                finally:
-                    pool.shutdown(cancel_futures=True)
+                yield from side_by_side(self._run, remaining, _SHOTS_AT_ONCE, ahead=len(self.tasks))
 
     def __call__(self) -> list[tuple[Columns, Report]]:
         return list(self)

@@ -10,12 +10,13 @@ from scipy.spatial import cKDTree
 from scipy.special import ndtr
 
 from hetdex_cnn.aliases import Array
-from hetdex_cnn.util.arrays import blocks, run_starts
+from hetdex_cnn.util.arrays import run_starts
+from hetdex_cnn.util.threads import in_threads
 
 NEIGHBOURS = 50
 #: House et al. reject what lies below this.
 CUT = 0.2
-_AT_ONCE = 50_000
+_AT_ONCE = 5000
 
 
 @dataclass
@@ -39,15 +40,18 @@ def consult(xy: Array, dee_prob: Array, cores: int) -> Verdicts:
     verdicts = Verdicts(*(np.full(len(xy), np.nan, np.float32) for _ in range(3)))
     nearest = np.empty(len(xy), np.int64)
     order = cKDTree(xy, balanced_tree=False).indices  # neighbours in turn find the tree in the cache
-    for part in blocks(len(xy), _AT_ONCE):
+
+    def ask(part: slice) -> None:
         at = order[part]
-        rows = tree.query(xy[at], k, workers=cores)[1]
+        rows = tree.query(xy[at], k)[1]
         near = votes[rows]
         nearest[at] = rows[:, 0]
         verdicts.mean[at] = near[:, :NEIGHBOURS].mean(axis=1)
         verdicts.held_out[at] = (near.sum(axis=1) - dee_prob[at]) / (k - 1)
         error = (near.std(axis=1) + 1e-6) / np.sqrt(NEIGHBOURS)
         verdicts.priority[at] = ndtr(-np.abs(verdicts.mean[at] - CUT) / error)
+
+    in_threads(ask, len(xy), _AT_ONCE, cores)
     verdicts.priority[voted] = np.nan
     _share_out(verdicts.priority, nearest)
     return verdicts

@@ -15,7 +15,7 @@ from hetdex_cnn.dee.neighbours import NEIGHBOURS, TeamCheck, consult, held_out_a
 from hetdex_cnn.errors import InputError
 from hetdex_cnn.survey.constants import SN_LIMIT
 from hetdex_cnn.util.arrays import drop_by_reason
-from hetdex_cnn.util.threads import allowed_cores
+from hetdex_cnn.util.threads import allowed_cores, startable_threads
 
 log = logging.getLogger(__name__)
 
@@ -93,7 +93,7 @@ def spread_votes(
         raise InputError(f"None of the {len(dee_prob):,} sources has votes (-1 and blanks mean none).")
     if not 0 <= seed < 2**31:
         raise InputError(f"The seed must be 0 to {2**31 - 1}, not {seed}.")
-    cores = allowed_cores(jobs)
+    cores = startable_threads(allowed_cores(jobs))
     members, without = _members(points, dee_prob, without)
     unknown = np.full(len(dee_prob), np.nan, np.float32)
     spread = Spread(unknown, unknown.copy(), {}, without)

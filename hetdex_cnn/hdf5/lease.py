@@ -23,6 +23,7 @@ from pathlib import Path
 
 from hetdex_cnn.errors import FileInUseError, OutputError
 from hetdex_cnn.util.processes import Process
+from hetdex_cnn.util.threads import start_thread
 
 log = logging.getLogger(__name__)
 
@@ -55,14 +56,14 @@ class Lease:
         self._claim = self._folder / Process.this().unique_name()
         self._last_beat = -float("inf")
         self._released = threading.Event()
-        self._heart = threading.Thread(target=self._keep_beating, daemon=True)
+        self._heart: threading.Thread | None = None
         #: Whether entering cleared a dead run's claim.
         self.took_over = False
 
     def __enter__(self) -> Lease:
         try:
             self._acquire()
-            self._heart.start()
+            self._heart = start_thread(self._keep_beating)  # without it, each write brings a beat
         except BaseException:
             self._withdraw()
             raise
@@ -71,7 +72,8 @@ class Lease:
     def __exit__(self, *exception: object) -> None:
         self._released.set()
         self._withdraw()
-        self._heart.join()
+        if self._heart:
+            self._heart.join()
 
     def require_held(self) -> None:
         """Call this just before each change to the file."""

@@ -11,21 +11,18 @@ kills the process.
 
 from __future__ import annotations
 
-import contextlib
 import enum
 import errno
 import functools
 import os
 import time
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 from hetdex_cnn.util.files import WholeReader, read_into
+from hetdex_cnn.util.threads import overlapped
 
 #: A read has waited if it took longer than this, plus its size over this many bytes a second.
 _WAIT, _CACHE_RATE = 1e-4, 1e9
-_THREADS = 32
 
 #: The offset in the file, the size, and the place in the buffer.
 Piece = tuple[int, int, int]
@@ -40,14 +37,6 @@ class _Way(enum.IntEnum):
 #: So many reads in a row must wait before the next way is tried. Hints that work make the disk answer in
 #: bursts, so they are given longer.
 _PATIENCE = {_Way.IN_TURN: 2, _Way.WITH_HINTS: 8}
-
-
-@functools.cache
-def _threads() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_THREADS - 1, "hetdex-cnn-reader")
-
-
-os.register_at_fork(after_in_child=_threads.cache_clear)
 
 
 def advise(fd: int, offset: int, size: int, advice: str) -> None:
@@ -78,7 +67,7 @@ class Reader:
         while pieces:
             way = self._way
             if way is _Way.IN_THREADS:
-                self._in_threads(buffer, pieces)
+                overlapped(functools.partial(self._read, buffer), pieces)
                 return
             if way is _Way.WITH_HINTS:
                 for offset, size, _ in pieces:
@@ -108,25 +97,6 @@ class Reader:
         offset, size, place = piece
         if read_into(self._fd, buffer[place : place + size], offset) < size:
             raise OSError(errno.EIO, f"it is truncated, and ends before byte {offset + size:,}")
-
-    def _in_threads(self, buffer: memoryview, pieces: list[Piece]) -> None:
-        def work(shared: Iterator[Piece]) -> None:
-            for piece in shared:
-                self._read(buffer, piece)
-
-        shared = iter(pieces)
-        helpers: list[Future] = []
-        try:
-            with contextlib.suppress(RuntimeError):  # where no more threads may start, fewer do it all
-                for _ in pieces[1:_THREADS]:
-                    helpers.append(_threads().submit(work, shared))
-            work(shared)
-        finally:
-            # No thread may still be reading when the caller closes the file.
-            started = [helper for helper in helpers if not helper.cancel()]
-            wait(started)
-        for helper in started:
-            helper.result()
 
 
 class BlockReader(WholeReader):

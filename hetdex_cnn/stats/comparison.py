@@ -10,7 +10,7 @@ import numpy as np
 from hetdex_cnn.aliases import Array
 from hetdex_cnn.stats.metrics import PAPER_RECALL, auc_error, measure, passes_at_recall, spread
 from hetdex_cnn.survey.constants import regimes
-from hetdex_cnn.util.threads import allowed_cores
+from hetdex_cnn.util.threads import in_threads
 
 #: What the detection pipeline measures of a line, and a random forest may use.
 FOREST_COLUMNS = (
@@ -27,15 +27,25 @@ FOREST_COLUMNS = (
 )
 
 
+#: The forest's trees, and how many of them one thread grows at a time.
+_TREES, _GROVE = 200, 25
+
+
 def forest_features(columns: Mapping[str, Array]) -> Array:
     return np.column_stack([columns[name] for name in FOREST_COLUMNS if name in columns]).clip(-1e30, 1e30)
 
 
-def forest(seed: int = 0, jobs: int | None = None) -> Any:
-    """The unfitted random forest to which the networks are compared."""
+def forest_scores(
+    features: Array, real: Array, asked: Array, seed: int = 0, jobs: int | None = None
+) -> Array:
+    """The scores that a random forest, fitted to some rows, gives to the features ``asked``."""
     from sklearn.ensemble import RandomForestClassifier
 
-    return RandomForestClassifier(200, min_samples_leaf=5, random_state=seed, n_jobs=allowed_cores(jobs))
+    def grove(trees: slice) -> Array:
+        some = RandomForestClassifier(_GROVE, min_samples_leaf=5, random_state=seed * _TREES + trees.start)
+        return some.fit(features, real).predict_proba(asked)[:, 1]
+
+    return np.mean(in_threads(grove, _TREES, _GROVE, jobs), axis=0)
 
 
 def baselines(columns: Mapping[str, Array], real: Array, test: Array, jobs: int | None) -> dict[str, Array]:
@@ -47,13 +57,16 @@ def baselines(columns: Mapping[str, Array], real: Array, test: Array, jobs: int 
     scores = {name: np.nan_to_num(columns[key][test]) for name, key in names.items() if key in columns}
     features = forest_features(columns)
     if features.shape[1] > 2 and min(real.sum(), (~real).sum()) >= 10:
-        from sklearn.model_selection import cross_val_predict
+        from sklearn.model_selection import StratifiedKFold
 
         if min(real[~test].sum(), (~real[~test]).sum()) >= 10 and (~test).sum() >= test.sum():
-            chance = forest(jobs=jobs).fit(features[~test], real[~test]).predict_proba(features[test])
+            chance = forest_scores(features[~test], real[~test], features[test], jobs=jobs)
         else:
-            chance = cross_val_predict(forest(jobs=jobs), features, real, cv=3, method="predict_proba")[test]
-        scores["random forest"] = chance[:, 1]
+            chance = np.empty(len(real))
+            for seen, asked in StratifiedKFold(3).split(features, real):
+                chance[asked] = forest_scores(features[seen], real[seen], features[asked], jobs=jobs)
+            chance = chance[test]
+        scores["random forest"] = chance
     return {name: score[None] for name, score in scores.items()}
 
 

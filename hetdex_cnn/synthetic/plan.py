@@ -5,9 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,7 +22,7 @@ from hetdex_cnn.synthetic.frames import Observation
 from hetdex_cnn.synthetic.ifu import Ifu
 from hetdex_cnn.synthetic.sampler import ORDER, Sample, joined, sample
 from hetdex_cnn.synthetic.shot import Conditions, Shot
-from hetdex_cnn.util.threads import one_blas_thread
+from hetdex_cnn.util.threads import one_blas_thread, side_by_side
 
 #: Each release's first id, and the year of its simulated shots.
 RELEASES = {"hdr3": (3_000_000_000, 2020), "hdr4": (4_013_843_051, 2022), "hdr5": (5_000_000_001, 2024)}
@@ -113,12 +111,9 @@ class Plan:
         units = itertools.product(range(self.shots), range(self.ifus))
         if not self.sparse:
             _ = self.shares  # once, before the threads ask for it
-        with one_blas_thread(), ThreadPoolExecutor(cores) as pool:
+        with one_blas_thread():
             # Frames are large, so only as many IFUs are begun as there are cores.
-            running = deque(pool.submit(self.observe, *unit) for unit in itertools.islice(units, cores))
-            while running:
-                observed = running.popleft().result()
-                running.extend(pool.submit(self.observe, *unit) for unit in itertools.islice(units, 1))
+            for observed in side_by_side(lambda unit: self.observe(*unit), units, cores):
                 observed.first_id = next_id[observed.release]
                 next_id[observed.release] += len(observed.rows)
                 yield observed

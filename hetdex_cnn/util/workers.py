@@ -2,58 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import os
-import signal
-import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
 from hetdex_cnn.errors import HetdexCnnError, InputError
+from hetdex_cnn.util.process_pool import NoWorkerError, ProcessPool
 from hetdex_cnn.util.threads import allowed_cores
 
 log = logging.getLogger(__name__)
 
 #: Anything that can be pickled, and called with no arguments.
 Task = TypeVar("Task", bound=Callable[[], Any])
-
-_ONE_THREAD = dict.fromkeys(
-    ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMEXPR_NUM_THREADS"], "1"
-)
-_MEMORY_SETTINGS = {
-    # glibc would keep freed memory for each of the threads that overlap reads, and so double a worker's size.
-    "MALLOC_ARENA_MAX": "2",
-    # Tasks differ in size, and loky would take a worker that has grown by 300 MB for one that leaks.
-    "LOKY_MAX_MEMORY_LEAK_SIZE": "4e9",
-}
-
-
-def _process_pool(workers: int) -> Any:
-    """A `concurrent.futures` executor of single-threaded processes.
-
-    loky starts fresh interpreters without importing the caller's script, so the script needs no
-    ``__main__`` guard and the workers inherit none of its open files or locks.
-    """
-    import loky
-
-    settings = _ONE_THREAD | _MEMORY_SETTINGS
-    return loky.ProcessPoolExecutor(workers, initializer=_follow, initargs=(os.getpid(),), env=settings)
-
-
-def _follow(parent: int) -> None:
-    """Leave Ctrl-C to the parent, and exit when it is gone."""
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.2)
-        os._exit(1)
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=watch, daemon=True).start()
 
 
 def _attempt(task: Callable[[], Any]) -> tuple[Any, Exception | None]:
@@ -65,7 +31,7 @@ def _attempt(task: Callable[[], Any]) -> tuple[Any, Exception | None]:
 
 
 def _is_lost(future: Future) -> bool:
-    wait([future])
+    """Of a finished future."""
     return future.cancelled() or future.exception() is not None
 
 
@@ -84,9 +50,14 @@ class Workers(ExitStack):
         self._client = _connect(scheduler, self) if scheduler else None
         self._processes = allowed_cores(jobs)
         self.run_here = self._client is None and self._processes == 1
-        self._pool: Any = None
         self._added: deque[Any] = deque()
-        self.callback(self._stop)
+        self._pool: Any
+        if self._client:
+            self._pool = self._client.get_executor(pure=False)
+            self.callback(self._pool.shutdown, wait=False)
+        else:
+            self._pool = ProcessPool(self._processes)
+            self.callback(self._pool.shutdown)
 
     def __len__(self) -> int:
         """How many tasks can run at once."""
@@ -130,59 +101,55 @@ class Workers(ExitStack):
             else:
                 return
 
+    def _wait(self, futures: Collection[Future]) -> list[Future]:
+        """Those of the futures that have finished, once one has."""
+        if self._client:
+            wait(futures, return_when=FIRST_COMPLETED)
+        else:
+            self._pool.wait(futures)
+        return [future for future in futures if future.done()]
+
     def _collect(self, running: dict[Future, Task], on_loss: Callable) -> Iterator[tuple[Task, Any]]:
-        done = wait(running, return_when=FIRST_COMPLETED).done
+        done = self._wait(running)
         if any(map(_is_lost, done)):
-            done = wait(running).done  # one death fails every task in a local pool
+            done = [self._wait([future])[0] for future in running]  # so that a lost task is repeated alone
         for future in done:
             task = running.pop(future)
-            yield task, self._repeat(task, on_loss) if _is_lost(future) else _result(future)
+            yield task, self._repeat(task, future, on_loss) if _is_lost(future) else _result(future)
 
-    def _repeat(self, task: Task, on_loss: Callable[[Task, str], Any]) -> Any:
-        """Run a lost task on its own, so that one that kills its worker takes no other with it."""
+    def _repeat(self, task: Task, future: Future, on_loss: Callable[[Task, str], Any]) -> Any:
+        """Run a lost task again on its own, where no other can have taken its memory."""
         for _ in range(2):
-            self._restart()
+            self._check_workers(future)
             if self.run_here:
                 return task()
-            future = self._submit(task)
+            (future,) = self._wait([self._submit(task)])
             if not _is_lost(future):
                 return _result(future)
         return on_loss(task, _cause(future))
 
-    def _restart(self) -> None:
+    def _check_workers(self, lost: Future) -> None:
         """Make sure that the workers can run anything at all, so that no task is blamed for their fault."""
         if self.run_here:
             return
-        if self._client is None:
-            self._stop()
-        elif self._client.status != "running":
+        if self._client and self._client.status != "running":
             raise InputError("The Dask scheduler is gone. Run again: finished work is kept.")
-        probe = self._submit(os.getpid)
-        if not _is_lost(probe):
-            return
-        if self._client is not None:
-            raise InputError(f"The Dask workers cannot run hetdex_cnn: {_cause(probe)}")
-        log.warning("worker processes cannot start here (%s), so this one does the work", _cause(probe))
+        if lost.cancelled() or not isinstance(lost.exception(), NoWorkerError):
+            (lost,) = self._wait([self._submit(os.getpid)])
+            if not _is_lost(lost):
+                return
+        if self._client:
+            raise InputError(f"The Dask workers cannot run hetdex_cnn: {_cause(lost)}")
+        log.warning("worker processes cannot start here (%s), so this one does the work", _cause(lost))
         self.run_here = True
 
     def _submit(self, task: Callable[[], Any]) -> Future:
         try:
-            if self._pool is None and self._client:
-                self._pool = self._client.get_executor(pure=False)
-            elif self._pool is None:
-                self._pool = _process_pool(self._processes)
-            return self._pool.submit(_attempt, task)
-        except Exception as error:  # workers cannot start, or one has died since the last call
+            return self._pool.submit(functools.partial(_attempt, task))
+        except Exception as error:  # the task cannot be pickled, or the cluster is gone
             failed: Future = Future()
-            failed.set_exception(error)
+            failed.set_exception(NoWorkerError(repr(error)))
             return failed
-
-    def _stop(self) -> None:
-        pool, self._pool = self._pool, None
-        if pool is not None and self._client:
-            pool.shutdown(wait=False)
-        elif pool is not None:
-            pool.shutdown(kill_workers=True)
 
 
 def _result(future: Future) -> Any:
@@ -193,7 +160,7 @@ def _result(future: Future) -> Any:
 
 
 def _cause(future: Future) -> str:
-    return "cancelled" if future.cancelled() else repr(future.exception())[:200]
+    return "cancelled" if future.cancelled() else str(future.exception())[:200]
 
 
 def _connect(address: str, stack: ExitStack) -> Any:
