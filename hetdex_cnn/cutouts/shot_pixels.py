@@ -22,7 +22,7 @@ from hetdex_cnn.survey.detections import DetectionFile
 from hetdex_cnn.survey.paths import find_shot, holds_shots, shot_folders, shot_name
 from hetdex_cnn.survey.shots import ShotFile
 from hetdex_cnn.util.arrays import blocks, first_few, groups
-from hetdex_cnn.util.resume import file_stamp, fingerprint
+from hetdex_cnn.util.resume import file_stamp, fingerprint, read_unchanged
 
 if TYPE_CHECKING:
     from hetdex_cnn.cutouts.targets import Targets
@@ -91,28 +91,33 @@ class ShotTask(Task):
         return str(find_shot(self.folders, self.shotid))
 
     def key(self) -> object:
-        return self._key(self.name, *self.find_fibers(self.detectid))
+        return self._key(file_stamp(self.name), *self.find_fibers(self.detectid))
 
-    def _key(self, path: str, counts: Array, fibers: dict[str, Array]) -> str:
-        return fingerprint(path, file_stamp(path), self.detectid, counts, list(fibers.values()))
+    def _key(self, stamp: tuple[int, ...], counts: Array, fibers: dict[str, Array]) -> str:
+        return fingerprint(stamp, self.detectid, counts, list(fibers.values()))
 
     def cut(self) -> tuple[Cutouts, Report]:
         counts, fibers = self.find_fibers(self.detectid)
-        path = self.name
-        report = Report(self._key(path, counts, fibers))
+        path, report = self.name, Report()
         if len(crowded := self.detectid[counts > MOST_FIBERS]):
             report.warnings.append(
                 f"these have more than the limit of {MOST_FIBERS:,} rows in /Fibers: {first_few(crowded)}"
             )
-        try:
+
+        def read() -> Cutouts:
             with ShotFile(path) as shot:
                 if self.storage_is_slow:
                     shot.reader.use_threads()
                 cutouts = cut(shot, self.detectid, counts, fibers, self.request)
                 report.storage_is_slow = shot.reader.needs_threads
+            return cutouts
+
+        try:
+            cutouts, stamp = read_unchanged(path, read)
         except InputError as error:
             unread = Cutouts.empty(self.detectid, self.request, Status.NO_SHOT)
             return unread, Report(unreadable={path: str(error)})
+        report.key = self._key(stamp, counts, fibers)
         return cutouts, report
 
 

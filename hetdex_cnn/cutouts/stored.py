@@ -166,10 +166,10 @@ class _StoredTask(Task):
 
     def key(self) -> object:
         stamp = None if self._weights_lie_elsewhere else self.stored.stamp(self._rows)
-        return None if stamp is None else (self.name, stamp, self._rows)
+        return None if stamp is None else (stamp, self._rows, self.detectid)
 
     def cut(self) -> tuple[Cutouts, Report]:
-        request = self.request
+        request, key = self.request, self.key()
         wanted = {"wave"} if request.wave else set()
         if request.fiber_width:
             wanted |= {"fibers", "weights"}
@@ -193,7 +193,7 @@ class _StoredTask(Task):
         is_padded = ~(window[:, :, 0].any(axis=1) & window[:, :, -1].any(axis=1))
         flag(status, usable(status) & is_padded, Status.EDGE)
         is_whole = not (status & Status.NO_SHOT.value).any()
-        return cutouts, Report(self.key() if is_whole else None)
+        return cutouts, Report(key if is_whole and key == self.key() else None)
 
 
 def native_pixels(stored: Array, height: int | None, width: int) -> Array:
@@ -276,7 +276,7 @@ class Joined(StoredCutouts):
         ]
 
     def stamp(self, rows: Array) -> object:
-        return [(part.name, part.stamp(some), int(some[0])) for part, some in self._split(rows)]
+        return [(part.stamp(some), int(some[0])) for part, some in self._split(rows)]
 
     def read(self, rows: Array, wanted: frozenset[str]) -> dict[str, Array]:
         pieces = []

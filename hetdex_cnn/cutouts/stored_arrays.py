@@ -102,7 +102,7 @@ class FileCutouts(StoredCutouts):
         self.shape = max(shapes, key=shapes.count)
 
     def stamp(self, rows: Array) -> object:
-        return [(self._paths[row], file_stamp(self._paths[row])) for row in rows.tolist()]
+        return [file_stamp(self._paths[row]) for row in rows.tolist()]
 
     def read(self, rows: Array, wanted: frozenset[str]) -> dict[str, Array]:
         arrays = {
@@ -136,13 +136,13 @@ def _read_one(path: str) -> dict[str, Array] | None:
 
 
 def _read_stack(path: Path) -> StoredCutouts | None:
-    require_file(path)
+    stamp = file_stamp(require_file(path))
     try:
         stored = np.load(path, mmap_mode="r")
         if isinstance(stored, np.ndarray):
             if stored.ndim == 1 and (stored.dtype.kind in "iu" or stored.dtype.names):
                 return None
-            return ArrayCutouts(str(path), {"images": stored}, stamp=file_stamp(path))
+            return ArrayCutouts(str(path), {"images": stored}, stamp=stamp)
         with stored:
             names = list(stored)
             arrays = {ours: stored[name] for name, ours in _NPZ_NAMES.items() if name in names}
@@ -152,7 +152,7 @@ def _read_stack(path: Path) -> StoredCutouts | None:
         raise InputError(f"{path} is not a readable NumPy file: {error}") from error
     if "images" not in arrays:
         raise InputError(f"{path} has no array named images; it has {first_few(names, 10)}.")
-    return ArrayCutouts(str(path), arrays, bool(arrays.pop("simulated", False)), file_stamp(path))
+    return ArrayCutouts(str(path), arrays, bool(arrays.pop("simulated", False)), stamp)
 
 
 def _files_by_id(path: Path) -> dict[int, str]:

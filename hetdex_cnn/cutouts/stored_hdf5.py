@@ -42,9 +42,18 @@ class Hdf5Cutouts(StoredCutouts):
     def __init__(self, source: Any, table: str) -> None:
         self._source, self._where = source, table
         self.name = str(getattr(source, "filename", source))
+        self._stamp: object = None
+
+    def _require_unchanged(self) -> None:
+        """Its ids are read once, and would not be those of another version's rows."""
+        stamp = file_stamp(self.name)
+        self._stamp = self._stamp or stamp
+        if stamp != self._stamp:
+            raise InputError(f"{self.name} was changed or replaced while it was read. Run again.")
 
     def open(self, stack: ExitStack) -> None:
         self._file = file = stack.enter_context(RangeFile(self._source))
+        self._require_unchanged()
         require_known_format(json.loads(file.attribute("/", RECORD) or "{}"), self.name, "cutouts")
         layout = _LAYOUTS[self._where]
         self._table = table = file.table(f"/{self._where}", ["detectid", layout["images"]])
@@ -97,7 +106,7 @@ class Hdf5Cutouts(StoredCutouts):
         return {}
 
     def stamp(self, rows: Array) -> object:
-        return file_stamp(self.name)
+        return self._stamp
 
     def read(self, rows: Array, wanted: frozenset[str]) -> dict[str, Array]:
         names = {ours: theirs for ours, theirs in self._columns.items() if ours == "images" or ours in wanted}
@@ -105,6 +114,7 @@ class Hdf5Cutouts(StoredCutouts):
         arrays = {ours: stored[theirs] for ours, theirs in names.items()}
         if self._info is not None:
             arrays |= self._read_info(rows, "status", *(wanted & {"weights"}))
+        self._require_unchanged()
         return arrays
 
 

@@ -15,13 +15,13 @@ import logging
 import os
 import random
 import shlex
-import shutil
 import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from hetdex_cnn.errors import FileInUseError, OutputError
+from hetdex_cnn.util.files import make_shared_folder
 from hetdex_cnn.util.processes import Process
 from hetdex_cnn.util.threads import start_thread
 
@@ -113,24 +113,21 @@ class Lease:
     def _stake_claim(self) -> None:
         try:
             for attempts_left in reversed(range(10)):
-                self._make_folder()
+                make_shared_folder(self._folder, sticky=False)
                 try:
                     return self._claim.touch()
-                except FileNotFoundError:  # a run that just ended removed the folder
+                except (FileNotFoundError, PermissionError):
+                    # A run that just ended removed the folder, or a colleague's has not yet opened it to us.
                     if not attempts_left:
                         raise
+                    self._withdraw()
+                    time.sleep(0.01)
         except OSError as error:
             raise NoRoomForLeaseError(
                 f"{self._path} could not be written: its lease cannot be made in {self._folder.parent} "
                 f"({error.strerror}). Put that right; or, if no other run can be writing to the file, pass "
                 "`lock=False`."
             ) from error
-
-    def _make_folder(self) -> None:
-        with contextlib.suppress(FileExistsError):
-            self._folder.mkdir()
-            with contextlib.suppress(OSError):  # so that a colleague can clear what we leave
-                shutil.copymode(self._folder.parent, self._folder)
 
     def _withdraw(self) -> None:
         with contextlib.suppress(OSError):
@@ -151,7 +148,8 @@ class Lease:
         if claim.owner.is_here():
             if not claim.owner.is_dead():
                 return False
-            claim.path.unlink(missing_ok=True)
+            with contextlib.suppress(PermissionError):  # a dead claim that we may not remove holds nothing
+                claim.path.unlink(missing_ok=True)
         elif self._recover and claim.has_stopped():
             claim.path.unlink(missing_ok=True)
             time.sleep(_TRUSTED_BEATS * BEAT)  # had it woken just now, it would write for this long

@@ -49,7 +49,7 @@ class InputShot:
     def task(self, work: Callable[..., Trials], *arguments: object) -> ShotTask:
         known = KnownSources.read(self.shotid, [self.lines], self.continua)
         shot = Shot(self.shotid, self.path, known, self.scale)
-        inputs = (work.__name__, dataclasses.astuple(shot), arguments)
+        inputs = (work.__name__, dataclasses.astuple(dataclasses.replace(shot, path="")), arguments)
         return ShotTask(self.path, functools.partial(work, shot, *arguments), inputs)
 
 

@@ -8,13 +8,15 @@ from dataclasses import dataclass
 
 from hetdex_cnn.aliases import Array
 from hetdex_cnn.errors import InputError
-from hetdex_cnn.util.resume import FinishedWork, file_stamp
+from hetdex_cnn.util.resume import FinishedWork, file_stamp, read_unchanged
 from hetdex_cnn.util.threads import one_blas_thread
 from hetdex_cnn.util.workers import Workers
 
 log = logging.getLogger(__name__)
 
 Arrays = dict[str, Array]
+#: A task's result, and the stamp of the file from which it came.
+Finished = tuple[Arrays, tuple[int, ...]]
 _MOST_WARNINGS = 10
 
 
@@ -27,15 +29,11 @@ class ShotTask:
     #: All that its result depends on, besides the file.
     inputs: tuple
 
-    @property
-    def key(self) -> tuple:
-        return (self.path, file_stamp(self.path), self.inputs)
-
-    def __call__(self) -> Arrays | str:
+    def __call__(self) -> Finished | str:
         """The result, or why the shot cannot be used."""
         try:
             with one_blas_thread():
-                return self.work()
+                return read_unchanged(self.path, self.work)
         except InputError as error:
             return str(error)
 
@@ -58,7 +56,8 @@ class ShotRunner:
         early: dict[ShotTask, Arrays | None] = {}
         for task in tasks:
             if task not in unsaved:
-                yield self._load(task), True
+                saved = self._load(task)  # None if the file has changed since we looked
+                yield (self._take(task, task()), False) if saved is None else (saved, True)
                 continue
             while task not in early:
                 finished, outcome = next(finishing)
@@ -66,9 +65,9 @@ class ShotRunner:
             yield early.pop(task), False
 
     def _load(self, task: ShotTask) -> Arrays | None:
-        return None if self._saved is None else self._saved.get(task.key)
+        return None if self._saved is None else self._saved.get((file_stamp(task.path), task.inputs))
 
-    def _take(self, task: ShotTask, outcome: Arrays | str) -> Arrays | None:
+    def _take(self, task: ShotTask, outcome: Finished | str) -> Arrays | None:
         if isinstance(outcome, str):
             if task.path not in self.unusable:
                 log.log(
@@ -76,6 +75,7 @@ class ShotRunner:
                 )
                 self.unusable[task.path] = outcome
             return None
+        result, stamp = outcome
         if self._saved is not None:
-            self._saved.put(task.key, outcome)
-        return outcome
+            self._saved.put((stamp, task.inputs), result)
+        return result

@@ -32,7 +32,17 @@ SCATTER = "seed_scatter.fits"
 RELIABILITY = "reliability.png"
 _EACH_SEED = f"{SEEDS}/seed{'[0-9]' * 4}"
 #: Everything that we put in a model folder.
-CONTENTS = (CARD, DERIVED, "calibration.npz", SPLIT, _EACH_SEED, SCATTER, RELIABILITY, "fold[0-9].pth")
+CONTENTS = (
+    CARD,
+    DERIVED,
+    "calibration.npz",
+    SPLIT,
+    SCATTER,
+    RELIABILITY,
+    "fold[0-9].pth",
+    f"{_EACH_SEED}/{DERIVED}",
+    f"{_EACH_SEED}/fold[0-9].pth",
+)
 COLLABORATION_FILES = [f"best_model_14.0.1_d0.2_fold{k}.pth" for k in (1, 2, 3)]
 #: Ours are 60 kB.
 LARGEST_CHECKPOINT = 64 << 20
@@ -98,8 +108,10 @@ def read_model(folder: Path, name: str) -> Model:
 
 def other_seeds(model: Model) -> list[Model]:
     """The ensembles that training with several seeds made besides the model itself."""
-    folders = sorted(model.folder.glob(_EACH_SEED)) if model.folder and model.card else []
-    return [Model(model.name, _described_folds(one, model.card), device=model.device) for one in folders]
+    firsts = sorted(model.folder.glob(f"{_EACH_SEED}/fold1.pth")) if model.folder and model.card else []
+    return [
+        Model(model.name, _described_folds(one.parent, model.card), device=model.device) for one in firsts
+    ]
 
 
 def write_folds(folder: Path, networks: Sequence[Network]) -> dict[str, str]:

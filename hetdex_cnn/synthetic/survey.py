@@ -13,7 +13,6 @@ from astropy.table import Table
 
 from hetdex_cnn.aliases import Array, Progress
 from hetdex_cnn.errors import InputError
-from hetdex_cnn.hdf5.ranges import RangeFile
 from hetdex_cnn.synthetic import files, records
 from hetdex_cnn.synthetic.ancillary import write_tables
 from hetdex_cnn.synthetic.plan import CUTOUTS_PER_SHOT, Observed, Plan
@@ -21,13 +20,12 @@ from hetdex_cnn.synthetic.shot import Conditions
 from hetdex_cnn.synthetic.sparse import FIELD_SIDE
 from hetdex_cnn.tableio.write import write_table
 from hetdex_cnn.util.arrays import end_to_end
-from hetdex_cnn.util.outputs import PARTIAL_PREFIX
 
 #: The most IFUs on disk and in a shot, the most that are searched in memory, and the most cutouts.
 MOST_WRITTEN, MOST_IN_A_SHOT, MOST_SEARCHED, MOST_CUTOUTS = 300, 78, 30_000, 5_000_000
 #: The real catalog has this many candidates to an IFU. The quick sampler packs ours far more densely.
 CANDIDATES_PER_IFU = 3.8
-PLANTED_TABLE, _MANIFEST = "planted.fits", "simulation.json"
+PLANTED_TABLE, MANIFEST = "planted.fits", "simulation.json"
 
 
 class Counts(NamedTuple):
@@ -73,19 +71,6 @@ def checked_plan(
 def _require_whole(name: str, value: int, least: int, most: int) -> None:
     if not isinstance(value, int | np.integer) or not least <= value <= most:
         raise InputError(f"`{name}=` must be a whole number from {least} to {most:,}, not {value!r}.")
-
-
-def may_replace(root: Path) -> bool:
-    """Whether writing a survey in ``root`` can cost no real data."""
-    if not root.exists():
-        return True
-    if not (root / _MANIFEST).is_file():
-        return all(entry.name.startswith(PARTIAL_PREFIX) for entry in root.iterdir())
-    for path in [path for pattern in files.PATTERNS for path in root.glob(pattern)]:
-        with RangeFile(path) as file:
-            if not file.simulated:
-                return False
-    return True
 
 
 class _Ledger:
@@ -139,5 +124,5 @@ def write_survey(
         manifest["planted_arcsec2"] = n_ifu * FIELD_SIDE**2
         write_table(_stacked(ledger.planted), folder / PLANTED_TABLE, dict(record))
     counts = Counts(len(candidates), int(candidates["label"].sum()), n_ifu)
-    (folder / _MANIFEST).write_text(json.dumps(manifest | counts._asdict(), indent=1))
+    (folder / MANIFEST).write_text(json.dumps(manifest | counts._asdict(), indent=1))
     return counts

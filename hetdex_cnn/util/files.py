@@ -6,6 +6,7 @@ and write of the package therefore goes through this module, which repeats the c
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import io
 import os
@@ -15,6 +16,8 @@ from typing import Any, TypeGuard
 
 from hetdex_cnn.aliases import PathLike
 from hetdex_cnn.errors import InputError
+
+_ACCESS_LIST = "system.posix_acl_access"
 
 
 def is_path(value: object) -> TypeGuard[PathLike]:
@@ -87,3 +90,22 @@ class WholeReader(io.FileIO):
         count = read_into(self.fileno(), buffer, start)
         self.seek(start + count)
         return count
+
+
+def make_shared_folder(path: Path, *, sticky: bool = True) -> None:
+    """Make a folder, unless it exists, in which whoever may write beside it may write too.
+
+    Neither the umask nor the user's own group may shut a colleague out of what a killed run leaves. Without
+    ``sticky``, a sticky bit of the folder above is not passed on, so colleagues may also delete there.
+    """
+    try:
+        path.mkdir()
+    except FileExistsError:
+        return
+    above = path.parent.stat()
+    with contextlib.suppress(OSError):
+        os.chown(path, above.st_uid if os.geteuid() == 0 else -1, above.st_gid)
+    with contextlib.suppress(OSError, AttributeError):  # only Linux has these calls
+        os.setxattr(path, _ACCESS_LIST, os.getxattr(path.parent, _ACCESS_LIST))
+    with contextlib.suppress(OSError):
+        path.chmod(stat.S_IMODE(above.st_mode) & ~(0 if sticky else stat.S_ISVTX) | stat.S_IRWXU)

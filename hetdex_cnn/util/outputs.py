@@ -11,12 +11,13 @@ import contextlib
 import os
 import shutil
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from hetdex_cnn.errors import HetdexCnnError, OutputError
 from hetdex_cnn.util.failed_writes import cause_of_failed_write
+from hetdex_cnn.util.files import make_shared_folder
 from hetdex_cnn.util.processes import Process
 
 PARTIAL_PREFIX = ".partial-"
@@ -40,11 +41,13 @@ def new_file(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def new_folder(path: Path, replaces: Iterable[str] = ()) -> Iterator[Path]:
-    """A folder to fill, whose contents become those of ``path`` when the block ends well.
+def new_folder(
+    path: Path, outdated: Iterable[Path] = (), guard: Callable[[Path], None] = lambda old: None
+) -> Iterator[Path]:
+    """A folder to fill, whose files go into ``path`` when the block ends well.
 
-    Files of the user's that are in ``path`` stay. Earlier outputs, named by the patterns in
-    ``replaces``, go. After a failure ``path`` is as it was.
+    The files that they replace go, and so do the ``outdated`` ones. ``guard`` is shown each of those first,
+    and may refuse. All other files stay. After a failure ``path`` is as it was.
     """
     with _workspace(path, path if path.exists() else path.parent) as workspace:
         partial = workspace / path.name
@@ -54,7 +57,7 @@ def new_folder(path: Path, replaces: Iterable[str] = ()) -> Iterator[Path]:
             if entry.is_file():
                 _sync(entry)
         if path.exists():
-            _merge(partial, path, replaces, aside=workspace / f"{path.name}.earlier")
+            _merge(partial, path, set(outdated), guard, aside=workspace / f"{path.name}.earlier")
         else:
             partial.rename(path)
 
@@ -85,10 +88,14 @@ def _workspace(path: Path, home: Path) -> Iterator[Path]:
 
 
 def _make_workspace(workspace: Path) -> None:
-    try:
-        workspace.mkdir(parents=True)
-    except (FileNotFoundError, FileExistsError):  # a run that just ended removed the folder above it
-        workspace.mkdir(parents=True)
+    workspace.parent.parent.mkdir(parents=True, exist_ok=True)
+    for attempts_left in reversed(range(3)):
+        make_shared_folder(workspace.parent)
+        try:
+            return workspace.mkdir()
+        except FileNotFoundError:  # a run that just ended removed the folder above it
+            if not attempts_left:
+                raise
 
 
 def _clear_dead_runs(workspace: Path) -> None:
@@ -105,15 +112,17 @@ def _sync(path: Path) -> None:
         os.fsync(file.fileno())
 
 
-def _merge(partial: Path, path: Path, replaces: Iterable[str], aside: Path) -> None:
+def _merge(
+    partial: Path, path: Path, outdated: set[Path], guard: Callable[[Path], None], aside: Path
+) -> None:
     """Move the contents of ``partial`` into ``path``, and undo every move if one fails.
 
     All earlier outputs leave before any new one comes, so not even a kill mixes two runs' files.
     """
     arrivals = list(_moves(partial, path))
-    earlier = {old for pattern in replaces for old in path.glob(pattern) if not _is_partial(old, path)}
-    earlier |= {target for _, target in arrivals if os.path.lexists(target)}
-    outermost = sorted(old for old in earlier if earlier.isdisjoint(old.parents))
+    earlier = sorted(outdated | {target for _, target in arrivals if os.path.lexists(target)})
+    for old in earlier:
+        guard(old)
     aside.mkdir()
     done: list[tuple[Path, Path]] = []
 
@@ -123,13 +132,16 @@ def _merge(partial: Path, path: Path, replaces: Iterable[str], aside: Path) -> N
             source.rename(target)
 
     try:
-        move((old, aside / str(number)) for number, old in enumerate(outermost))
-        move(list(_moves(partial, path)))  # anew, since whole folders may have left
+        move((old, aside / str(number)) for number, old in enumerate(earlier))
+        move(arrivals)
     except BaseException:
         for source, target in reversed(done):
             if not os.path.lexists(source):
                 target.rename(source)
         raise
+    for folder in {old.parent for old in outdated} - {path}:
+        with contextlib.suppress(OSError):
+            os.removedirs(folder)  # as far up as they are empty
 
 
 def _moves(partial: Path, path: Path) -> Iterator[tuple[Path, Path]]:
@@ -142,7 +154,3 @@ def _moves(partial: Path, path: Path) -> Iterator[tuple[Path, Path]]:
             yield from _moves(entry, target)
         else:
             raise OutputError(f"{target} is a folder, so that file cannot be written. Move it away.")
-
-
-def _is_partial(entry: Path, folder: Path) -> bool:
-    return entry.relative_to(folder).parts[0].startswith(PARTIAL_PREFIX)

@@ -59,6 +59,15 @@ class Process:
             number_reused = process.create_time() > self.seen + _CLOCK_SLACK
             return number_reused or process.status() == psutil.STATUS_ZOMBIE
         except psutil.NoSuchProcess:
-            return True
+            return not _is_hidden(self.pid)
         except psutil.AccessDenied:
             return False
+
+
+def _is_hidden(pid: int) -> bool:
+    """Whether it is a colleague's process, on a node whose /proc shows users only their own."""
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return False

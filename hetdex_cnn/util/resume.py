@@ -7,16 +7,20 @@ import hashlib
 import logging
 import os
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from hetdex_cnn.aliases import Array, PathLike
+from hetdex_cnn.errors import InputError
+from hetdex_cnn.util.files import make_shared_folder
 from hetdex_cnn.version import VERSION
 
 log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
 
 
 def fingerprint(*parts: Any) -> str:
@@ -33,12 +37,25 @@ def fingerprint(*parts: Any) -> str:
 
 
 def file_stamp(path: PathLike) -> tuple[int, ...]:
-    """What changes when a file does."""
+    """What tells a file, and this version of it, by whatever path it is reached. Empty if there is none."""
     try:
         status = os.stat(path)
     except OSError:
         return ()
-    return status.st_size, status.st_mtime_ns
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def read_unchanged(path: PathLike, read: Callable[[], Result]) -> tuple[Result, tuple[int, ...]]:
+    """What ``read`` makes of one version of a file, and that version's `file_stamp`.
+
+    If the file changes meanwhile, as when it is copied in anew, it is read again.
+    """
+    after = file_stamp(path)
+    for _ in range(3):
+        before, result = after, read()
+        if (after := file_stamp(path)) == before:
+            return result, before
+    raise InputError(f"{path} keeps changing while it is read. Run again once it is whole.")
 
 
 class FinishedWork:
@@ -67,7 +84,8 @@ class FinishedWork:
         if not self._writable:
             return
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
+            self.folder.parent.mkdir(parents=True, exist_ok=True)
+            make_shared_folder(self.folder)
             np.savez(self._path(key), **arrays)
         except OSError as error:
             self._writable = False

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import os
 import shutil
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -33,9 +33,8 @@ from hetdex_cnn.stats.calibration import KINDS, Calibration
 from hetdex_cnn.stats.estimate import thinned
 from hetdex_cnn.stats.measurements import COLUMNS
 from hetdex_cnn.survey.catalog import read_catalog
-from hetdex_cnn.util.outputs import new_folder
 from hetdex_cnn.workflows.labelled import Scored, score_pixels, take_scores
-from hetdex_cnn.workflows.outputs import check_output
+from hetdex_cnn.workflows.outputs import OutputFolder
 
 log = logging.getLogger(__name__)
 
@@ -116,7 +115,8 @@ def calibrate(
     )
     if output is None:
         raise InputError("`output=` must name the new model's folder.")
-    path = check_output(output, overwrite, folder=True, inputs=[source, scores])
+    inputs = [source, labels, scores, catalog, chosen, model or os.environ.get("HETDEX_CNN_MODEL")]
+    path = OutputFolder(output, overwrite, stored.CONTENTS, inputs=inputs)
     options = {"source": source, "labels": labels, "scores": scores, "injected": injected, "catalog": catalog}
     options |= vars(chosen)
     if injected is not None:
@@ -127,7 +127,7 @@ def calibrate(
             *_from_injections(source, chosen, injected, model, RunOptions(device, jobs, None, progress)),
             options,
         )
-        return load_model(path)
+        return load_model(path.path)
     if labels is None or (source is None and scores is None):
         raise InputError("`calibrate` needs an input or `scores=`, with `labels=` or `injected=`.")
     fair = read_labels(
@@ -143,7 +143,7 @@ def calibrate(
         log.log(note.level, "%s", note)
     nameless = Model(scored.made_by["model"], [], {"model_sha256": scored.made_by["model_sha256"]})
     _write(path, scored.model or nameless, _from_labels(scored, chosen.where), scored.cutouts, options)
-    return load_model(path)
+    return load_model(path.path)
 
 
 def _from_labels(scored: Scored, where: str | None) -> Calibration:
@@ -188,7 +188,7 @@ def _from_injections(
 
 @own_style()
 def _write(
-    path: Path, model: Model, calibration: Calibration, seen: Cutouts | None, options: dict[str, Any]
+    path: OutputFolder, model: Model, calibration: Calibration, seen: Cutouts | None, options: dict[str, Any]
 ) -> None:
     """Write the calibrated copy. ``seen`` are cutouts of the kind that it is to count as familiar."""
     record = provenance(options, simulated=calibration.simulated, stored_as="model")
@@ -201,7 +201,7 @@ def _write(
     }
     if seen is not None:
         card["familiar"] = fit_limits(standardise(seen.images)[0])
-    with new_folder(path, stored.CONTENTS) as partial:
+    with path.writing() as partial:
         card["calibration"] = calibration.save(partial)
         stored.write_model(partial, dataclasses.replace(model, card=card))
         figure = reliability_figure(

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from pathlib import Path
+from collections.abc import Sequence
 
 from hetdex_cnn import plugins
 from hetdex_cnn.aliases import Input, PathLike
 from hetdex_cnn.errors import InputError
 from hetdex_cnn.model.ensemble import ModelLike
 from hetdex_cnn.report.card import Card
-from hetdex_cnn.workflows.outputs import check_output
-
-#: Patterns for the names that `card_file` gives to ids.
-CARD_FILES = [f"card_{'[0-9]' * digits}.png" for digits in range(1, 20)]
+from hetdex_cnn.workflows.outputs import OutputFolder
 
 
 def card_file(card: Card, *, of_position: bool = False) -> str:
@@ -21,9 +18,13 @@ def card_file(card: Card, *, of_position: bool = False) -> str:
 
 
 def check_card_folder(
-    output: PathLike | None, overwrite: bool, model: ModelLike | None, inputs: list[Input]
-) -> Path | None:
-    """`check_output`, for calls whose second argument is the output, where `score` takes the model."""
+    output: PathLike | None,
+    overwrite: bool,
+    model: ModelLike | None,
+    inputs: list[Input],
+    files: Sequence[str] = (),
+) -> OutputFolder | None:
+    """An `OutputFolder`, for calls whose second argument is the output, where `score` takes the model."""
     if output is None:
         return None
     if model is None and isinstance(output, str) and output in plugins.registered(plugins.MODELS):
@@ -31,4 +32,4 @@ def check_card_folder(
             f'The output {output} is the name of a model. For the model, pass `model="{output}"`; for a '
             f"folder of that name, write ./{output}."
         )
-    return check_output(output, overwrite, folder=True, inputs=inputs)
+    return OutputFolder(output, overwrite, files, inputs=inputs)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from hetdex_cnn.aliases import Ids, Input, PathLike, Progress, Shots, no_progress
 from hetdex_cnn.cutouts.inputs import select
@@ -12,8 +11,8 @@ from hetdex_cnn.errors import InputError
 from hetdex_cnn.model.ensemble import ModelLike
 from hetdex_cnn.report.card import Card
 from hetdex_cnn.report.card_reader import optional_model, read_cards, require_some_known
-from hetdex_cnn.util.outputs import new_folder
 from hetdex_cnn.workflows.card_folders import card_file, check_card_folder
+from hetdex_cnn.workflows.outputs import OutputFolder
 
 MOST_CARDS = 5000
 
@@ -34,10 +33,10 @@ def _cards_of_ids(
         return read_cards(targets, optional_model(model, targets.simulated), maps=maps, jobs=jobs)
 
 
-def _save(cards: list[Card], path: Path, of_position: bool, progress: Progress) -> None:
+def _save(cards: list[Card], folder: OutputFolder, of_position: bool, progress: Progress) -> None:
     from hetdex_cnn.report.drawing import save
 
-    with new_folder(path) as partial:
+    with folder.writing() as partial:
         for done, card in enumerate(cards, start=1):
             name = card_file(card, of_position=of_position)
             save(card.figure(), partial / name, simulated=False)  # a card carries its own mark
@@ -101,13 +100,13 @@ def check(
     selection = Selection.of(
         selection, detectid=detectid, shotid=shotid, where=where, root=root, shots=shots, cutouts=cutouts
     )
-    path = check_card_folder(output, overwrite, model, [source, selection])
+    folder = check_card_folder(output, overwrite, model, [source, selection])
     if at is None:
         cards = _cards_of_ids(source, selection, model, maps, jobs)
     else:
         from hetdex_cnn.report.position_cards import read_position_cards
 
         cards = read_position_cards(at, source, selection, model, maps=maps, jobs=jobs)
-    if path is not None:
-        _save(cards, path, at is not None, progress)
+    if folder is not None:
+        _save(cards, folder, at is not None, progress)
     return cards

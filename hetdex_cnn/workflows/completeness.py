@@ -16,8 +16,7 @@ from hetdex_cnn.survey.constants import SN_LIMIT
 from hetdex_cnn.tableio.read import read_table
 from hetdex_cnn.tableio.write import write_table
 from hetdex_cnn.util.files import is_path, user_path
-from hetdex_cnn.util.outputs import new_folder
-from hetdex_cnn.workflows.outputs import check_output
+from hetdex_cnn.workflows.outputs import OutputFolder
 
 if TYPE_CHECKING:
     from hetdex_cnn.model.ensemble import ModelLike
@@ -94,7 +93,7 @@ def completeness(
     from hetdex_cnn.report.completeness import write_completeness_report
     from hetdex_cnn.scores.run import RunOptions
 
-    path = check_output(output, overwrite, folder=True, inputs=[injected, release, shares, model])
+    folder = OutputFolder(output, overwrite, [FILE], inputs=[injected, release, shares, model])
     injections = Injections.read(injected)
     chosen = load_model(model, device=device, simulated=injections.simulated)
     rule = Rule.of(chosen, threshold, release, weights, shares)
@@ -112,14 +111,14 @@ def completeness(
     }
     record = provenance(options, simulated=injections.simulated, stored_as="table", **chosen.facts)
     columns, description = measured.function.to_table()
-    with new_folder(path, [FILE, "figures"]) as partial:
+    with folder.writing() as partial:
         write_table(
             columns,
             partial / FILE,
             record | {_DESCRIPTION: description, _CLOSURE: json.dumps(injections.closures)},
         )
         write_completeness_report(partial, measured, injections.closures, record)
-    return load_completeness(path)
+    return load_completeness(folder.path)
 
 
 def load_completeness(path: PathLike) -> Completeness:

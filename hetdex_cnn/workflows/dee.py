@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -26,8 +25,7 @@ from hetdex_cnn.tableio.read import each_table
 from hetdex_cnn.tableio.write import write_table
 from hetdex_cnn.util.arrays import match, take
 from hetdex_cnn.util.files import user_path
-from hetdex_cnn.util.outputs import new_folder
-from hetdex_cnn.workflows.outputs import check_output, check_table_output
+from hetdex_cnn.workflows.outputs import OutputFolder, check_output, check_table_output
 
 if TYPE_CHECKING:
     from astropy.table import Table
@@ -36,6 +34,7 @@ log = logging.getLogger(__name__)
 
 #: How many sources ``vote_next.csv`` lists.
 VOTE_NEXT = 1000
+_REPORT_FILES = ["vote_next.csv", "figures/maps.pdf"]
 _ALREADY_CUT = (
     "the public spectra are of sources that already pass p_cnn and p_conf of 0.5, so the map lacks most "
     "false candidates: its dee_mean is not comparable with the whole catalog's, nor with the cut of 0.2"
@@ -119,10 +118,14 @@ def dee_table(
     )
     inputs = [source, votes, spectra, selection, *each_table(team)]
     target = None if output is None else check_table_output(output, overwrite, [*inputs, map])
-    folder = None if report is None else check_output(report, overwrite, folder=True)
+    folder = (
+        None
+        if report is None
+        else OutputFolder(report, overwrite, _REPORT_FILES, inputs=[*inputs, map, output])
+    )
     saved = read_map(user_path(map)) if map is not None and user_path(map).exists() else None
-    map_path = None if map is None else check_output(map, saved is not None)
-    if map_path and map_path in (target, folder):
+    map_path = None if map is None else check_output(map, saved is not None, inputs=inputs)
+    if map_path and map_path in (target, folder and folder.path):
         raise InputError("`map=` needs a name of its own, or the other output would replace it.")
     vote_table = open_catalog(votes)
     vote_table.require(*DEE_PROB_NAMES)
@@ -188,11 +191,11 @@ def _team_check(columns: dict[str, Array], verdicts: TeamLabels) -> list[TeamChe
     return team_agreement(columns[DEE_MEAN][at[at >= 0]], verdicts.label[at >= 0] == 0)
 
 
-def _write_report(folder: Path, table: Table, wave: Array) -> None:
+def _write_report(folder: OutputFolder, table: Table, wave: Array) -> None:
     from hetdex_cnn.report.dee import write_dee_report
 
     priority = np.asarray(table["vote_priority"])
     best = np.argsort(-priority, kind="stable")[: min(VOTE_NEXT, np.isfinite(priority).sum())]
-    with new_folder(folder) as partial:
+    with folder.writing() as partial:
         write_table(table["detectid", DEE_MEAN, "vote_priority"][best], partial / "vote_next.csv")
         write_dee_report(partial, table, redshift(wave))

@@ -32,9 +32,8 @@ from hetdex_cnn.stats.metrics import intervals, recovery, reliability, sampling_
 from hetdex_cnn.summary import Note
 from hetdex_cnn.survey.catalog import read_catalog
 from hetdex_cnn.survey.constants import redshift, regimes
-from hetdex_cnn.util.outputs import new_folder
 from hetdex_cnn.workflows.labelled import Scored, score_pixels, take_scores
-from hetdex_cnn.workflows.outputs import check_output
+from hetdex_cnn.workflows.outputs import OutputFolder
 
 
 def evaluate(
@@ -111,7 +110,9 @@ def evaluate(
     chosen = Selection.of(
         selection, detectid=detectid, shotid=shotid, where=where, root=root, shots=shots, cutouts=cutouts
     )
-    path = None if output is None else check_output(output, overwrite, folder=True)
+    inputs = [source, labels, scores, catalog, confirmed, chosen]
+    files = ["metrics.json", *OPTIONAL_FIGURES]
+    folder = None if output is None else OutputFolder(output, overwrite, files, inputs=inputs)
     names: list[Any] = (list(model) or [None]) if isinstance(model, list | tuple) else [model]
     extras = {add} if isinstance(add, str) else set(add)
     _check_options(source, scores, len(names), threshold, extras)
@@ -129,7 +130,7 @@ def evaluate(
         real=given.label[scored.index[scored.held_out]] == 1,
         score=scored.score,
         columns=scored.held_out_columns,
-        catalog=scored.whole_catalog() if path else {},
+        catalog=scored.whole_catalog() if folder else {},
         curves=scored.model.card.get("curves", []) if scored.model else [],
     )
     metrics = {**_measure(scored, evidence.real, threshold, jobs), **record}
@@ -138,9 +139,9 @@ def evaluate(
         evidence.confirmed = _confirmed(source, chosen, confirmed, scores, scored, jobs)
         thresholds = {name: metrics[name]["threshold"] for name in regimes(np.zeros(0))}
         metrics["recovery"] = recovery(*evidence.confirmed[:2], thresholds)
-    if path:
+    if folder:
         _look_at_pixels(scored, evidence, metrics, "uncertainty" in extras, jobs)
-        with new_folder(path, OPTIONAL_FIGURES) as partial:
+        with folder.writing() as partial:
             (partial / "metrics.json").write_text(json.dumps(metrics, indent=1, allow_nan=False))
             write_evaluation_report(partial, evidence, metrics)
     return metrics

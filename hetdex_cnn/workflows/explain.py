@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import logging
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,8 +21,8 @@ from hetdex_cnn.report.card_reader import read_cards
 from hetdex_cnn.scores.run import choose_model
 from hetdex_cnn.status import usable
 from hetdex_cnn.util.arrays import first_few
-from hetdex_cnn.util.outputs import new_folder
-from hetdex_cnn.workflows.card_folders import CARD_FILES, card_file, check_card_folder
+from hetdex_cnn.workflows.card_folders import card_file, check_card_folder
+from hetdex_cnn.workflows.outputs import OutputFolder
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -37,12 +36,16 @@ ON_SHEETS, ON_CARDS = 16, 8
 
 
 def _write_folder(
-    path: Path, explanation: Explanation, on_sheets: Array, cards: list[Card], record: dict[str, Any]
+    folder: OutputFolder,
+    explanation: Explanation,
+    on_sheets: Array,
+    cards: list[Card],
+    record: dict[str, Any],
 ) -> None:
     from hetdex_cnn.report.cutouts import collapsed_spectra, gallery
     from hetdex_cnn.report.drawing import save
 
-    with new_folder(path, ["gradcam.png", "spectra.png", *CARD_FILES]) as partial:
+    with folder.writing() as partial:
         np.savez(partial / "gradcam.npz", **vars(explanation), provenance=json.dumps(record))
         for card in cards:
             save(card.figure(), partial / card_file(card), simulated=False)  # a card carries its own mark
@@ -103,7 +106,8 @@ def explain(
     selection = Selection.of(
         selection, detectid=detectid, shotid=shotid, where=where, root=root, shots=shots, cutouts=cutouts
     )
-    path = check_card_folder(output, overwrite, model, [source, selection])
+    files = ["gradcam.npz", "gradcam.png", "spectra.png"]
+    folder = check_card_folder(output, overwrite, model, [source, selection], files)
     with select(source, selection) as targets:
         if not 0 < len(targets) <= MOST_ROWS:
             raise InputError(f"{len(targets):,} rows are selected. Select 1 to {MOST_ROWS:,} to explain.")
@@ -115,14 +119,14 @@ def explain(
                 first_few(unknown, 20),
             )
         explanation = grad_cam(chosen, gather(targets, chosen.request, jobs), jobs, progress)
-        if path is not None:
+        if folder is not None:
             on_sheets = np.flatnonzero(usable(explanation.cnn_status))[:ON_SHEETS]
             cards = (
                 read_cards(targets[on_sheets[:ON_CARDS]], chosen, maps=True, jobs=1) if len(on_sheets) else []
             )
             options = {"source": source, **vars(selection)}
             record = provenance(options, simulated=targets.simulated) | chosen.facts
-            _write_folder(path, explanation, on_sheets, cards, record)
+            _write_folder(folder, explanation, on_sheets, cards, record)
     return explanation
 
 

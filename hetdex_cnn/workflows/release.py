@@ -14,8 +14,7 @@ from hetdex_cnn.release.passing import P_CNN, Criteria
 from hetdex_cnn.report.survey import OPTIONAL_FIGURES, write_survey_report
 from hetdex_cnn.scores.probability import Shares, read_pin
 from hetdex_cnn.survey.catalog import read_catalog
-from hetdex_cnn.util.outputs import new_folder
-from hetdex_cnn.workflows.outputs import check_output
+from hetdex_cnn.workflows.outputs import OutputFolder
 
 if TYPE_CHECKING:
     from hetdex_cnn.model.ensemble import ModelLike
@@ -90,9 +89,8 @@ def make_release(
     >>> made["purity"]["expected"][0]["purity"] >= 0.8
     True
     """
-    path = check_output(output, overwrite, folder=True)
-    for name in (products.CATALOG, *products.JOINABLE) if path.exists() else ():
-        check_output(path / name, True, inputs=[catalog, scores])
+    files = ["release.json", products.CATALOG, *products.JOINABLE, *OPTIONAL_FIGURES]
+    folder = OutputFolder(output, overwrite, files, inputs=[catalog, scores, model])
     criteria = Criteria(threshold, purity, each_slice, cut_on, min_dee_mean, min_p_conf)
     if n_ifu is not None and n_ifu < 1:
         raise InputError(f"`n_ifu=` must be 1 or more, not {n_ifu}.")
@@ -109,7 +107,7 @@ def make_release(
         n_ifu=n_ifu,
         options={**options, "n_ifu": n_ifu, "model": model, "shares": shares},
     )
-    with new_folder(path, [*products.JOINABLE, *OPTIONAL_FIGURES]) as partial:
+    with folder.writing() as partial:
         products.write_joinable(partial, release.joinable)
         products.write_catalog(partial, release.table)
         products.write_readme(partial, release.table, release.summary)

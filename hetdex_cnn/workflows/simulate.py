@@ -12,9 +12,8 @@ from hetdex_cnn.errors import InputError, OutputError
 from hetdex_cnn.provenance import provenance
 from hetdex_cnn.synthetic import files, survey
 from hetdex_cnn.synthetic.shot import Conditions
-from hetdex_cnn.util.outputs import new_folder
 from hetdex_cnn.util.threads import allowed_cores
-from hetdex_cnn.workflows.outputs import check_output
+from hetdex_cnn.workflows.outputs import OutputFolder
 
 log = logging.getLogger(__name__)
 
@@ -124,14 +123,15 @@ def simulate(
     conditions = dataclasses.replace(conditions or Conditions(), **changes)
     plan = survey.checked_plan(seed, conditions, shots, ifus, sparse, cutouts)
     cores = allowed_cores(jobs)
-    root = check_output(folder, overwrite, folder=True)
-    if not survey.may_replace(root):
+    written = [survey.MANIFEST, survey.PLANTED_TABLE, *files.PATTERNS]
+    output = OutputFolder(folder, overwrite, written, inputs=[], replaces_surveys=True)
+    if output.holds_files and not (output.path / survey.MANIFEST).is_file():
         raise OutputError(f"{folder} holds files that the simulator did not write. Name another folder.")
 
     options = {"seed": seed, "shots": None if cutouts else shots, "cutouts": cutouts, "sparse": sparse}
     record = provenance({**options, "ifus": ifus, **dataclasses.asdict(conditions)}, simulated=True)
-    with new_folder(root, [*files.PATTERNS, survey.PLANTED_TABLE]) as partial:
+    with output.writing() as partial:
         counts = survey.write_survey(partial, plan, record, cores, progress)
     if not counts.candidates:
         log.warning("The search found no candidate. Raise `shots=`, `density=` or `noise_excess=`.")
-    return Simulation(root, *counts)
+    return Simulation(output.path, *counts)

@@ -22,9 +22,8 @@ from hetdex_cnn.training.recipe import Recipe
 from hetdex_cnn.training.run import run_training
 from hetdex_cnn.training.sample import labelled_candidates, load_sample
 from hetdex_cnn.training.torch_settings import usual_settings
-from hetdex_cnn.util.outputs import new_folder
 from hetdex_cnn.util.resume import FinishedWork
-from hetdex_cnn.workflows.outputs import check_output
+from hetdex_cnn.workflows.outputs import OutputFolder
 
 log = logging.getLogger(__name__)
 
@@ -110,7 +109,7 @@ def train(
     selection = Selection.of(
         selection, detectid=detectid, shotid=shotid, where=where, root=root, shots=shots, cutouts=cutouts
     )
-    path = check_output(output, overwrite, folder=True, inputs=[source, selection])
+    folder = OutputFolder(output, overwrite, CONTENTS, inputs=[source, labels, init, selection])
     for given in (source, labels, selection.cutouts):
         refuse_as_training(given)
     settings = dict(settings or {})
@@ -120,7 +119,7 @@ def train(
     if labelled.label.min() == labelled.label.max():
         raise InputError(f"{labelled.table.origin} has one class only: every label is {labelled.label[0]:g}.")
 
-    checkpoints = FinishedWork(path)
+    checkpoints = FinishedWork(folder.path)
     runs_on = training_device(device)
     with usual_settings(runs_on):
         plan = make_plan(
@@ -133,7 +132,7 @@ def train(
         options = {"source": source, "labels": labels, "init": plan.start and plan.start.name}
         card = provenance(options | vars(selection), simulated=sample.cutouts.simulated, stored_as="model")
         card |= training.describe()
-        with new_folder(path, CONTENTS) as partial:
+        with folder.writing() as partial:
             test, score = training.test, training.test_scores[0]
             card["calibration"] = calibrate_on_labels(
                 partial, score, labelled, test.index, test.columns, card["simulated"]
@@ -142,4 +141,4 @@ def train(
     checkpoints.discard()
     for note in card.get("tuning", {}).get("notes", ()):
         log.log(note.level, "%s", note)
-    return load_model(path)
+    return load_model(folder.path)
