@@ -2,9 +2,28 @@
 
 from collections.abc import Mapping
 
+#: No message of ours is this long, nor has a word this long, unless it quotes a file.
+_LONGEST_MESSAGE, _LONGEST_WORD = 1500, 300
+
+
+def shortened(text: str, most: int) -> str:
+    """``text``, less its middle if it has over ``most`` characters."""
+    return text if len(text) <= most else f"{text[: most // 2]} [...] {text[-most // 2 :]}"
+
+
+def printable(text: str) -> str:
+    """A message as one line of bounded length, with escapes for what a terminal would obey and not show."""
+    if not text.isprintable():
+        text = shortened(text, 4 * _LONGEST_MESSAGE)
+        text = "".join(one if one.isprintable() else ascii(one)[1:-1] for one in text)
+    return shortened(" ".join(shortened(word, _LONGEST_WORD) for word in text.split(" ")), _LONGEST_MESSAGE)
+
 
 class HetdexCnnError(Exception):
     """Base of every expected failure."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class InputError(HetdexCnnError, ValueError):

@@ -32,12 +32,25 @@ MEANINGS = {
     Status.NARROW: "scored, from a narrow cutout",
 }
 
+#: Said in place of the meaning of `Status.MISSING`, of rows that could never have had a cutout.
+NOT_LINES = "not lines, but stars or other continuum sources"
+
 #: Upstream's catalogs read a score of exactly 1.0 as "unscored", so ours stop one float32 short of it.
 HIGHEST_SCORE = np.nextafter(np.float32(1), np.float32(0))
 
 
 #: The bits that forbid a score.
 UNSCORED = Status.EDGE.value - 1
+
+WHY_NOT_ROUGH = (
+    "A cutout narrower than 100 columns gives only a rough score, which `score` and `check` show, but which "
+    "enters no detection file, calibration or release. Score the shot files, or cutouts of the full width."
+)
+
+
+def is_rough(status: Array) -> Array:
+    """True where the score comes from a narrow cutout. From 49 columns, one in six crosses 0.5."""
+    return (status & Status.NARROW.value) != 0
 
 
 def usable(status: Array) -> Array:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from hetdex_cnn.aliases import Array
+from hetdex_cnn.errors import printable
 from hetdex_cnn.status import Status, count_bits, usable
 
 
@@ -23,7 +24,7 @@ class Note(str):
     level: int
 
     def __new__(cls, text: str, level: int = logging.INFO) -> Note:
-        note = super().__new__(cls, text)
+        note = super().__new__(cls, printable(text))
         note.level = level
         return note
 
@@ -45,6 +46,8 @@ class Summary:
         Those that have a score, or a usable cutout.
     counts : dict
         Rows by `Status` bit.
+    not_lines : int
+        Of the rows with `Status.MISSING`, the continuum sources, which have no line to score.
     seconds : float
     model : str or None
     reused : int
@@ -62,6 +65,7 @@ class Summary:
     reused: int = 0
     missing: list[str] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
+    not_lines: int = 0
 
     def tally(self, status: Array) -> None:
         """Count the rows, the scored ones, and those with each status bit."""

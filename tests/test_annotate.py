@@ -79,16 +79,17 @@ def test_one_column_never_mixes_two_models(run, det, shots, tmp_path):
 
 
 def test_a_rows_columns_always_belong_to_its_score(run, det, plain_scores, tmp_path):
-    narrow, scores = tmp_path / "narrow.h5", tmp_path / "narrow.fits"
-    run("cutouts", det, "--width", 49, "-o", narrow)
-    pinned = ("--add", "prob", "--shares", 0.4)  # narrow cutouts' scores are no mixture of the classes
-    run("score", narrow, *pinned, "-o", scores)
+    moved, scores = tmp_path / "moved.npz", tmp_path / "moved.fits"
+    cut = hetdex_cnn.get_cutouts(det)
+    np.savez(moved, images=np.roll(cut.images, 3, axis=2), detectid=cut.detectid, sn=cut.sn, simulated=True)
+    pinned = ("--add", "prob", "--shares", 0.4)  # their scores are no mixture of the classes
+    run("score", moved, *pinned, "-o", scores)
     run("annotate", det)
     assert "keep a stored score that differs" in run("annotate", det, "--scores", scores).err
     same_scores(detections(det), plain_scores)
     run("annotate", det, *pinned)
     before = detections(det)
-    run("annotate", det, "--cutouts", narrow, "--overwrite", "--where", "sn > 6")
+    run("annotate", det, "--cutouts", moved, "--overwrite", "--where", "sn > 6")
     rows = detections(det)
     assert np.abs(rows["cnn_prob"] - before["cnn_prob"]).max() > 0.05
     run("annotate", det, *pinned)

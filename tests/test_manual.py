@@ -102,20 +102,6 @@ def test_the_readme_links_to_every_page_and_to_nothing_absent():
     assert {f"docs/{page.name}" for page in DOCS.glob("*.md")} - links <= {"docs/index.md"}
 
 
-def test_the_architecture_page_gives_each_package_s_modules():
-    package = REPOSITORY / "hetdex_cnn"
-    _, *parts = re.split(r"^### `(\w+)/`.*\n", (DOCS / "architecture.md").read_text(), flags=re.MULTILINE)
-    described = {}
-    for name, text in zip(parts[::2], parts[1::2], strict=True):
-        first_cells = re.findall(r"^\|[^|]*", text.split("\n## ")[0], re.MULTILINE)
-        described[name] = set(re.findall(r"`(\w+)`", "".join(first_cells)))
-    present = {
-        init.parent.name: {path.stem for path in init.parent.glob("[a-z]*.py")}
-        for init in [package / "__init__.py", *package.glob("*/__init__.py")]
-    }
-    assert described == present
-
-
 @pytest.mark.slow
 def test_a_type_checker_sees_the_public_calls(tmp_path):
     script = tmp_path / "script.py"

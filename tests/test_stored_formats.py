@@ -5,7 +5,7 @@ import pytest
 import tables
 import torch
 from astropy.table import Table
-from helpers import detections, elixer_scores
+from helpers import elixer_scores
 
 import hetdex_cnn
 
@@ -89,8 +89,8 @@ def test_a_single_shot_reduction_is_centred_and_marked_narrow(tmp_path, batch, m
     centred = dataclasses.replace(some, images=some.images[..., part], fibers=some.fibers[..., part])
     np.testing.assert_allclose(found["cnn_score"], hetdex_cnn.score_cutouts(centred, model), atol=0.01)
     assert np.corrcoef(found["cnn_score"], full)[0, 1] > 0.75  # 0.89 ± 0.01 for the paper's network
-    hetdex_cnn.annotate(path, model)
-    np.testing.assert_allclose(detections(path)["cnn_score"][::-1], found["cnn_score"], atol=1e-6)
+    with pytest.raises(hetdex_cnn.InputError, match="49 columns"):
+        hetdex_cnn.annotate(path, model)
 
 
 def test_estimating_the_full_windows_statistics_beats_ignoring_them(batch):

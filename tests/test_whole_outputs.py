@@ -25,7 +25,7 @@ from hetdex_cnn.provenance import provenance, require_known_format
 from hetdex_cnn.util.failed_writes import guarded_file
 from hetdex_cnn.util.outputs import new_file, new_folder
 from hetdex_cnn.util.processes import Process
-from hetdex_cnn.workflows.outputs import check_output
+from hetdex_cnn.workflows.outputs import OutputFolder, check_output
 
 ROWS = (
     np.random.default_rng(0)
@@ -147,7 +147,10 @@ def test_a_folder_is_replaced_whole_or_not_at_all(tmp_path, failure):
             return call(*arguments)
 
         try:
-            with intercepted(["rename", "fsync"], fail_once), new_folder(tmp_path, ["*/*.png"]) as partial:
+            with (
+                intercepted(["rename", "fsync"], fail_once),
+                new_folder(tmp_path, tmp_path.glob("*/*.png")) as partial,
+            ):
                 fill(partial, "new")
             break
         except (hetdex_cnn.OutputError, KeyboardInterrupt):
@@ -202,15 +205,15 @@ def test_only_a_dead_runs_partial_is_cleared_and_the_folder_is_never_listed(tmp_
         with new_file(path) as second:
             second.write_text("second")
     assert path.read_text() == "first" and list(killed.parent.iterdir()) == [elsewhere]
-    assert check_output(killed.parents[1], True, folder=True) == tmp_path
+    assert OutputFolder(killed.parents[1], True, inputs=[]).path == tmp_path
 
 
 def test_what_a_killed_run_left_does_not_make_a_folder_occupied(tmp_path):
     (tmp_path / ".partial-out").mkdir()
-    assert check_output(tmp_path, False, folder=True) == tmp_path
+    assert OutputFolder(tmp_path, False, inputs=[]).path == tmp_path
     (tmp_path / ".mine").touch()
     with pytest.raises(hetdex_cnn.OutputError, match="overwrite"):
-        check_output(tmp_path, False, folder=True)
+        OutputFolder(tmp_path, False, inputs=[])
 
 
 def test_a_private_file_stays_private_when_it_is_replaced(tmp_path):

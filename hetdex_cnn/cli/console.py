@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from hetdex_cnn.aliases import Progress
+from hetdex_cnn.errors import printable
 
 if TYPE_CHECKING:
     from hetdex_cnn.summary import Summary
@@ -53,7 +54,7 @@ def say(text: str, *, always: bool = False) -> None:
         with contextlib.ExitStack() as stack:
             for bar in _bars:
                 stack.enter_context(bar.external_write_mode(sys.stderr))
-            sys.stderr.write(_with_flags(text) + "\n")
+            sys.stderr.write(printable(_with_flags(text)) + "\n")
 
 
 class _Console(logging.Handler):
@@ -124,7 +125,7 @@ def say_metrics(metrics: Mapping[str, Any]) -> None:
 
 def conclude(summary: Summary, done: str, target: str) -> None:
     """Print what a run did, and exit with status 3 if an input file was missing."""
-    from hetdex_cnn.status import MEANINGS
+    from hetdex_cnn.status import MEANINGS, NOT_LINES, Status
     from hetdex_cnn.util.arrays import first_few
 
     if summary.rows or not summary.notes:
@@ -132,8 +133,11 @@ def conclude(summary: Summary, done: str, target: str) -> None:
         say(f"{target}: {summary.good:,} of {summary.rows:,} rows {done}{model}, in {summary.seconds:.1f} s")
     if summary.reused:
         say(f"  {summary.reused:>10,}  finished by an earlier run")
+    if summary.not_lines:
+        say(f"  {summary.not_lines:>10,}  {NOT_LINES}")
     for bit, n in summary.counts.items():
-        say(f"  {n:>10,}  status {bit.value}: {MEANINGS[bit].replace('scored', done)}")
+        if n := n - summary.not_lines * (bit is Status.MISSING):
+            say(f"  {n:>10,}  status {bit.value}: {MEANINGS[bit].replace('scored', done)}")
     say_notes(summary.notes)
     if not summary.complete:
         if summary.missing:

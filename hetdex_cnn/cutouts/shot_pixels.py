@@ -150,7 +150,9 @@ class ShotPixels(Pixels):
         """The first digit of an id is its release."""
         if not targets.places.spans_releases:
             return []
-        needed = {3, 4, 5} & set(np.unique(targets.detectid[~targets.has_pixels] // 10**9).tolist())
+        needed = {3, 4, 5} & set(
+            np.unique(targets.detectid[~targets.has_pixels & ~targets.not_lines] // 10**9).tolist()
+        )
         for file in targets.places.open_files if needed else ():
             needed -= set(
                 (file.read(["detectid"], np.arange(min(1, len(file))))["detectid"] // 10**9).tolist()

@@ -11,11 +11,13 @@ import numpy as np
 
 from hetdex_cnn.aliases import Array
 from hetdex_cnn.cutouts.agreement import COMPARED, require_agreement, shown_to_be_the_same
-from hetdex_cnn.cutouts.batch import Request
+from hetdex_cnn.cutouts.batch import WIDTH, Request
 from hetdex_cnn.cutouts.places import Place, Places, is_known, unknown_column
 from hetdex_cnn.cutouts.shot_pixels import ShotPixels
 from hetdex_cnn.errors import InputError
 from hetdex_cnn.simulation_mark import require_same_sky
+from hetdex_cnn.status import WHY_NOT_ROUGH
+from hetdex_cnn.survey.constants import is_continuum_id
 from hetdex_cnn.survey.detections import DetectionFile, require_some
 from hetdex_cnn.util.arrays import first_few
 
@@ -183,6 +185,11 @@ class Targets:
         """Which targets are in the stored cutouts or, without those, in a detection file."""
         return self.pixels.holds_rows(self)
 
+    @property
+    def not_lines(self) -> Array:
+        """Which targets have no pixels because they are continuum sources."""
+        return is_continuum_id(self.detectid) & ~self.has_pixels
+
     @functools.cached_property
     def simulated(self) -> bool:
         """Whether their pixels bear the simulator's mark."""
@@ -195,3 +202,9 @@ class Targets:
     def check(self, request: Request) -> None:
         """Refuse, before the slow work, a request that none of the targets could meet."""
         self.pixels.check(self, request)
+
+    def require_full_width(self) -> None:
+        """Refuse stored cutouts that give only rough scores."""
+        stored = self.places.stored
+        if stored is not None and stored.shape[1] < WIDTH:
+            raise InputError(f"The cutouts in {stored.name} have {stored.shape[1]} columns. {WHY_NOT_ROUGH}")

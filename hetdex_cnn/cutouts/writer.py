@@ -104,7 +104,7 @@ def write_stream(h5: Any, stream: Stream) -> Summary:
     for positions, arrays in stream:
         columns = {name: values[positions] for name, values in measured.items()}
         writer.put(positions, Cutouts.of(arrays), columns, spectra.whole(positions) if spectra else None)
-    summary = Summary(missing=list(stream.unreadable))
+    summary = Summary(missing=list(stream.unreadable), not_lines=int(np.count_nonzero(targets.not_lines)))
     summary.tally(writer.finish(len(targets)))
     for name in spectra.uncorrected:
         text = f"/Spec1D lacks hetdex_api's flux correction: put its wdcor.txt beside {name} to apply that"

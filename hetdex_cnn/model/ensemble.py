@@ -121,6 +121,11 @@ class Model:
         return {"model": self.name, "model_sha256": self.sha256}
 
     @property
+    def is_collaborations(self) -> bool:
+        """Whether its weights came as bare checkpoints, as the collaboration's do, and not from `train`."""
+        return self.folder is not None and "recipe" not in self.card
+
+    @property
     def request(self) -> Request:
         """What the model needs in a batch."""
         return READINGS[self.derived.arch].request

@@ -12,6 +12,9 @@ TRAITS = {"core": 0.0, "stripes": 0.0, "contrast": 0.0, "flat": 4.0, "ties": 2.0
 #: The share of the known cutouts that lies beyond each limit, before the limits are widened by this
 #: share of their distance from the median.
 _TAIL, _MARGIN = 0.002, 0.1
+#: A line of about S/N 17 has this ``core``. Brighter ones are too rare for a sample to show their range, and
+#: their own light raises the first three traits, so those have no upper limit for them.
+_BRIGHT = 3.0
 #: Ordinary data have under 1% of their rows marked. Above this share, the whole input has drifted.
 DRIFT_SHARE = 0.05
 
@@ -52,4 +55,6 @@ def fit_limits(crops: Array) -> Limits:
 def unfamiliar(crops: Array, limits: Limits) -> Array:
     """True for each cutout that has one of its `traits` outside the limits."""
     values, (low, high) = traits(crops), np.array([limits[name] for name in TRAITS], np.float32).T
-    return ((values < low) | (values > high)).any(axis=1)
+    above = values > high
+    above[values[:, 0] > _BRIGHT, :3] = False
+    return ((values < low) | above).any(axis=1)

@@ -11,7 +11,7 @@ import numpy as np
 from hetdex_cnn.aliases import Array
 from hetdex_cnn.errors import InputError
 from hetdex_cnn.survey.catalog import Catalog
-from hetdex_cnn.survey.constants import SN_LIMIT
+from hetdex_cnn.survey.constants import SN_LIMIT, is_continuum_id
 from hetdex_cnn.tableio.where import Condition
 from hetdex_cnn.util.arrays import match
 
@@ -39,9 +39,9 @@ class Cut(NamedTuple):
 
 
 def is_line(catalog: Catalog) -> Array:
-    """False for stars and other continuum sources, whose ids begin 309, 409 and so on."""
+    """False for stars and other continuum sources."""
     ids = catalog.columns["detectid"]
-    continuum = catalog.is_type("star") | np.isin(ids // 10**7, (219, 309, 409, 509))
+    continuum = catalog.is_type("star") | is_continuum_id(ids)
     if "det_type" in catalog.columns:
         continuum |= catalog.columns["det_type"] == b"cont"
     return ~continuum

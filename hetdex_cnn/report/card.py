@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from hetdex_cnn.aliases import Array
-from hetdex_cnn.survey.constants import redshift
+from hetdex_cnn.status import Status
+from hetdex_cnn.survey.constants import is_continuum_id, redshift
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -90,6 +91,11 @@ class Card:
     def name(self) -> str:
         """Its id; for a position without one, "position"."""
         return "position" if self.detectid is None else str(self.detectid)
+
+    @property
+    def is_not_a_line(self) -> bool:
+        """Whether it is a continuum source, which has no line to score."""
+        return bool(self.cnn_status & Status.MISSING and is_continuum_id(np.asarray(self.detectid or 0)))
 
     @property
     def z(self) -> float:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from hetdex_cnn.aliases import Array
-from hetdex_cnn.column_names import PROBABILITY, SCORE, STATUS, UPSTREAM_SCORE
+from hetdex_cnn.column_names import PROBABILITY, SCORE, STATUS
 from hetdex_cnn.cutouts.batch import HEIGHT, Cutouts, Request, centre
 from hetdex_cnn.cutouts.spectra import TargetSpectra, seeing_of
 from hetdex_cnn.cutouts.stream import gather
@@ -22,24 +22,22 @@ from hetdex_cnn.model.inputs import CROP
 from hetdex_cnn.model.locate import load_model
 from hetdex_cnn.provenance import SIMULATED_MARK
 from hetdex_cnn.report.card import Card
+from hetdex_cnn.scores.published import published_scores
 from hetdex_cnn.scores.tables import unit_interval
 from hetdex_cnn.status import MEANINGS, UNSCORED, Status, usable
+from hetdex_cnn.survey.constants import is_continuum_id
 from hetdex_cnn.util.arrays import first_few
 
 log = logging.getLogger(__name__)
 
 #: The columns that a `Card` holds under their own names.
 MEASURED = ("ra", "dec", "wave", "linewidth", "flux", "sn", "chi2")
-_PUBLISHED = ("p_cnn", UPSTREAM_SCORE)
 
 
 def stored_scores(targets: Targets) -> dict[str, Array]:
     """The input's own ``stored_score`` and ``published_score``, NaN where it has none."""
-    columns = targets.columns(SCORE, *_PUBLISHED)
-    published = np.where(np.isnan(columns["p_cnn"]), columns[UPSTREAM_SCORE], columns["p_cnn"])
-    # In the collaboration's column, exactly 1 and exactly 0 both stand for "not scored".
-    published = np.where((published > 0) & (published < 1), published, np.nan)
-    return {"stored_score": unit_interval(columns[SCORE]), "published_score": published}
+    stored = unit_interval(targets.columns(SCORE)[SCORE])
+    return {"stored_score": stored, "published_score": published_scores(targets)}
 
 
 def stored_columns(targets: Targets) -> dict[str, Array]:
@@ -81,7 +79,7 @@ def is_unknown(targets: Targets) -> Array:
         unknown &= targets.rows_in(targets.places.listing) < 0
     if unknown.any() and can_have_pixels(targets):
         unknown &= ~targets.has_pixels
-    return unknown
+    return unknown & ~is_continuum_id(targets.detectid)
 
 
 def not_found(targets: Targets) -> str:
@@ -103,6 +101,10 @@ def require_some_known(targets: Targets) -> None:
 
 def _cutouts(targets: Targets, model: Model | None, jobs: int | None) -> Cutouts:
     """The public release has no pixels, but its spectra and scores are still worth a card."""
+    if is_continuum_id(targets.detectid).all() and not (
+        can_have_pixels(targets) and targets.has_pixels.any()
+    ):
+        return Cutouts.empty(targets.detectid, card_request(model), Status.MISSING)
     try:
         targets.check(Request())
     except InputError as error:
@@ -144,6 +146,8 @@ def _scored(
 
 
 def _in_words(card: Card) -> str:
+    if card.is_not_a_line:
+        return "not a line, but a star or another continuum source"
     reasons = [meaning for bit, meaning in MEANINGS.items() if card.cnn_status & bit.value]
     if card.scores():
         prefix = "not scored anew: " if card.cnn_status & UNSCORED else ""

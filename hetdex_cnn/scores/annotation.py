@@ -17,7 +17,7 @@ from hetdex_cnn.errors import InputError
 from hetdex_cnn.hdf5.column_writer import ColumnWriter, NewColumn
 from hetdex_cnn.provenance import UNKNOWN, model_facts
 from hetdex_cnn.scores.tables import SAME
-from hetdex_cnn.status import Status
+from hetdex_cnn.status import Status, is_rough
 from hetdex_cnn.summary import Note, Summary
 from hetdex_cnn.survey.detections import DetectionFile
 from hetdex_cnn.util.arrays import first_few
@@ -101,8 +101,8 @@ class Annotation:
         old, new = self.column(SCORE)[rows], columns[SCORE]
         differs = np.abs(old - new) > SAME
         is_taken = np.isnan(old)
-        if self.overwrite:
-            is_taken |= ~np.isnan(new)
+        # A rough score, which an earlier release may have stored, gives way without ``overwrite``.
+        is_taken |= ~np.isnan(new) & (self.overwrite | is_rough(self.column(STATUS)[rows]))
         self._declined += int(np.count_nonzero(differs & ~is_taken))
         # A row that keeps its score may still gain a value that it lacks, if that came with the same score.
         has_same_score = ~np.isnan(new) & ~differs

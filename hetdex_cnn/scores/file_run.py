@@ -24,6 +24,7 @@ from hetdex_cnn.scores.extra_columns import CatalogColumn, ExtraColumns, load_co
 from hetdex_cnn.scores.into_file import take_finished
 from hetdex_cnn.scores.run import RunOptions, choose_model, estimate_column, note_drift, score_targets
 from hetdex_cnn.scores.tables import pinned_fit, read_scores
+from hetdex_cnn.status import is_rough
 from hetdex_cnn.summary import Note, Summary
 from hetdex_cnn.survey.detections import DetectionFile, require_some
 
@@ -54,11 +55,11 @@ class FileRun:
         return self.file.select(listed, self.selection.shotids(), self.selection.where)
 
     def _targets_with_pixels(self) -> Targets:
-        """The selected rows. Their pixels are in ``cutouts``; else in the file, as in a single-shot
-        reduction; else in the shot files.
+        """The selected rows. Their pixels are where the user says; else in the file itself, if it holds
+        cutouts; else in the shot files.
         """
         cutouts = self.selection.cutouts
-        if cutouts is None:
+        if cutouts is None and self.selection.shots is None:
             cutouts = open_hdf5_cutouts(self.file.path)
         stored = None if cutouts is None else open_stored(cutouts, self.stack)
         return targets_at(self.file, self._selected, self.selection, stored, self.stack)
@@ -69,11 +70,13 @@ class FileRun:
         if len(targets) == 0 and len(self.file):
             self.summary.notes.append(Note.warning("no row is in the selection"))
             return
+        targets.require_full_width()
         rows = targets.rows_in(self.file)
 
         def lacks_a_value() -> Array:
             names = [SCORE, *(column.name for column in self.extras.from_pixels)]
-            return np.logical_or.reduce([np.isnan(annotation.column(name)[rows]) for name in names])
+            lacking = [np.isnan(annotation.column(name)[rows]) for name in names]
+            return np.logical_or.reduce([*lacking, is_rough(annotation.column(STATUS)[rows])])
 
         if annotation.overwrite or lacks_a_value().all():
             model = choose_model(targets, model_name, options.device)

@@ -13,6 +13,7 @@ from hetdex_cnn.errors import InputError
 from hetdex_cnn.provenance import NO_MODEL
 from hetdex_cnn.scores.tables import Scores, model_columns, read_fraction, read_scores
 from hetdex_cnn.simulation_mark import require_same_sky
+from hetdex_cnn.status import is_rough
 from hetdex_cnn.summary import Note
 from hetdex_cnn.survey.catalog import Catalog
 from hetdex_cnn.survey.detections import require_some
@@ -41,6 +42,8 @@ def join_scores(catalog: Catalog, sources: Any) -> CatalogScores:
     has_new = any(SCORE in scores.columns for scores in tables)
     if own := table.find(SCORE, UPSTREAM_SCORE, "p_cnn"):
         joined.previous, joined.replaced = table.measured(own), has_new
+        if table.find(STATUS):
+            joined.previous[is_rough(np.nan_to_num(table.measured(STATUS)).astype(np.int32))] = np.nan
         joined.notes += _already_cut(catalog, joined.previous)
     if not has_new:
         table.refuse_renamed(SCORE, UPSTREAM_SCORE, "p_cnn")

@@ -91,6 +91,7 @@ def score_targets(
         for name, values in piece.items():
             columns[name][positions] = values
     summary.model = model.name
+    summary.not_lines = int(np.count_nonzero(targets.not_lines))
     summary.reused += stream.reused
     summary.missing += stream.unreadable
     return columns

@@ -23,7 +23,7 @@ from hetdex_cnn.column_names import (
 )
 from hetdex_cnn.errors import InputError
 from hetdex_cnn.provenance import NO_MODEL, UNKNOWN
-from hetdex_cnn.status import HIGHEST_SCORE, Status, flag, usable
+from hetdex_cnn.status import HIGHEST_SCORE, WHY_NOT_ROUGH, Status, flag, is_rough, usable
 from hetdex_cnn.survey.catalog import open_catalog
 from hetdex_cnn.tableio.table import UserTable
 from hetdex_cnn.tableio.write import tables_in
@@ -130,8 +130,11 @@ def _read_score(table: UserTable, name: str) -> Array:
     return precise.astype(np.float32)
 
 
-def model_columns(table: UserTable) -> dict[str, Array]:
-    """The table's ``cnn_`` columns, with score and status made to agree; none if it has no score."""
+def model_columns(table: UserTable, *, keep_rough: bool = False) -> dict[str, Array]:
+    """The table's ``cnn_`` columns, with score and status made to agree; none if it has no score.
+
+    What is read here goes on the record, so a narrow cutout's rough score counts as none.
+    """
     name = table.find(SCORE, UPSTREAM_SCORE, "p_cnn")
     if name is None:
         return {}
@@ -140,6 +143,11 @@ def model_columns(table: UserTable) -> dict[str, Array]:
     status = np.zeros(len(score), np.int32)
     if table.find(STATUS):
         status = np.nan_to_num(table.measured(STATUS)).astype(np.int32)
+    if not keep_rough and (rough := is_rough(status) & ~np.isnan(score)).any():
+        if rough.sum() == np.count_nonzero(~np.isnan(score)):
+            raise InputError(f"{table.origin} has only rough scores. {WHY_NOT_ROUGH}")
+        log.warning("%s: %s rough scores are left out. %s", table.origin, f"{rough.sum():,}", WHY_NOT_ROUGH)
+        status[rough] = Status.MISSING
     flag(status, np.isnan(score) & usable(status), Status.MISSING)
     score[~usable(status)] = np.nan
     columns = {SCORE: np.minimum(score, HIGHEST_SCORE), STATUS: status}

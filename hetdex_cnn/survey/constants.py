@@ -23,3 +23,8 @@ def regimes(sn: Array) -> dict[str, Array]:
 def redshift(wave: Array) -> Array:
     """The redshift of a line at ``wave`` Å, if it is Lyman-alpha."""
     return wave / LYMAN_ALPHA - 1
+
+
+def is_continuum_id(detectid: Array) -> Array:
+    """True for the ids of stars and other continuum sources, which begin 309, 409 and so on."""
+    return np.isin(detectid // 10**7, (219, 309, 409, 509))

@@ -16,8 +16,10 @@ from hetdex_cnn.hdf5.files import require_columns
 from hetdex_cnn.hdf5.lookup import RowFinder
 from hetdex_cnn.hdf5.ranges import RangeFile, Ranges
 from hetdex_cnn.provenance import RECORD, require_known_format
+from hetdex_cnn.status import NOT_LINES
+from hetdex_cnn.survey.constants import is_continuum_id
 from hetdex_cnn.tableio.where import Condition
-from hetdex_cnn.util.arrays import expand
+from hetdex_cnn.util.arrays import expand, first_few
 
 FIBER_COLUMNS = ("multiframe", "fiber_id", "expnum", "fibnum", "wavein", "weight")
 HDR3_SN_FACTOR = np.float32(1.07)
@@ -176,4 +178,6 @@ class DetectionIndex(DetectionFile):
 def require_some(is_there: Array, detectid: Array, place: object) -> None:
     """Refuse a list of ids of which none was found: that is the wrong place to look, not a gap in it."""
     if len(detectid) and not is_there.any():
+        if is_continuum_id(detectid).all():
+            raise InputError(f"These ids are {NOT_LINES}: {first_few(detectid)}.")
         raise InputError(f"None of the {len(detectid):,} ids (the first is {detectid[0]}) is in {place}.")

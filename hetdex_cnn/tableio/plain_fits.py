@@ -62,7 +62,10 @@ def _header(cards: Mapping[str, Any]) -> bytes:
 
 
 def _lines(key: str, value: str | int) -> list[str]:
-    """One keyword's cards. A long string runs on over CONTINUE cards, each but the last ending in &."""
+    """One keyword's cards. A long string runs on over CONTINUE cards, each but the last ending in &.
+
+    The last must not be empty, or CFITSIO keeps the & before it.
+    """
     if isinstance(value, bool):
         return [f"{key:<8}= {'T' if value else 'F':>20}"]
     if isinstance(value, int):
@@ -75,5 +78,5 @@ def _lines(key: str, value: str | int) -> list[str]:
         pieces[-1] += written
     if len(pieces) == 1:
         return [f"{key:<8}= '{pieces[0]:<8}'"]
-    strings = [f"'{piece}&'" for piece in pieces] + ["''"]
+    strings = [f"'{piece}&'" for piece in pieces[:-1]] + [f"'{pieces[-1]}'"]
     return [f"{key:<8}= {strings[0]}", *(f"CONTINUE  {string}" for string in strings[1:])]

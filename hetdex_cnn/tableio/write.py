@@ -122,7 +122,8 @@ def _printable(value: Any) -> Any:
     if isinstance(value, str) and not (value.isascii() and value.isprintable()):
         value = value.encode("unicode_escape").decode()
     if isinstance(value, str) and value.startswith(("{", "[")):
-        return re.sub("(' *)/", r"\1\\/", value)  # astropy ends a string at '/, and JSON reads \/ as /
+        # astropy may split a quote between two cards, and ends a string at '/. So JSON escapes it.
+        return value.replace("'", r"\u0027")
     return value
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 
 from hetdex_cnn.aliases import Array
+from hetdex_cnn.errors import printable, shortened
 
 
 def match(wanted: Array, keys: Array) -> Array:
@@ -76,4 +77,6 @@ def drop_by_reason(reasons: Mapping[str, Array], among: Array | None = None) -> 
 
 def first_few(values: Array | list, most: int = 5) -> str:
     """The first few values, for a message."""
-    return ", ".join(str(value) for value in values[:most]) + (", ..." if len(values) > most else "")
+    return ", ".join(printable(shortened(str(value), 160)) for value in values[:most]) + (
+        ", ..." if len(values) > most else ""
+    )

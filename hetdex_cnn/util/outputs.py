@@ -72,7 +72,7 @@ def _workspace(path: Path, home: Path) -> Iterator[Path]:
         _clear_dead_runs(workspace)
         yield workspace
     except OutputError as error:  # of a file inside a new folder: name it as the user would find it
-        error.args = (str(error).replace(str(workspace), str(path.parent)),)
+        error.args = (str(error.args[0]).replace(str(workspace), str(path.parent)),)
         raise
     except HetdexCnnError:
         raise
@@ -89,13 +89,11 @@ def _workspace(path: Path, home: Path) -> Iterator[Path]:
 
 def _make_workspace(workspace: Path) -> None:
     workspace.parent.parent.mkdir(parents=True, exist_ok=True)
-    for attempts_left in reversed(range(3)):
+    try:
         make_shared_folder(workspace.parent)
-        try:
-            return workspace.mkdir()
-        except FileNotFoundError:  # a run that just ended removed the folder above it
-            if not attempts_left:
-                raise
+        workspace.mkdir()
+    except FileNotFoundError:  # a run that just ended removed the folder above it
+        workspace.mkdir(parents=True, exist_ok=True)
 
 
 def _clear_dead_runs(workspace: Path) -> None:

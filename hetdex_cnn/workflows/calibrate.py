@@ -135,7 +135,13 @@ def calibrate(
     ).for_calibration()
     if scores is None:
         scored = score_pixels(
-            source, fair, chosen, [model], catalog, RunOptions(device, jobs, None, progress), every_seed=False
+            source,
+            fair,
+            chosen,
+            [model],
+            catalog,
+            RunOptions(device, jobs, None, progress),
+            to_calibrate=True,
         )
     else:
         scored = take_scores(source, fair, chosen, scores, model, catalog)

@@ -119,7 +119,13 @@ def evaluate(
     given = read_labels(labels, real_classes=real_classes, false_classes=false_classes)
     if scores is None:
         scored = score_pixels(
-            source, given, chosen, names, catalog, RunOptions(device, jobs, None, progress), every_seed=True
+            source,
+            given,
+            chosen,
+            names,
+            catalog,
+            RunOptions(device, jobs, None, progress),
+            to_calibrate=False,
         )
     else:
         scored = take_scores(source, given, chosen, scores, names[0], catalog)

@@ -22,7 +22,8 @@ from hetdex_cnn.model.folder import CARD
 from hetdex_cnn.model.locate import load_model
 from hetdex_cnn.provenance import RECORD
 from hetdex_cnn.scores.tables import model_columns
-from hetdex_cnn.status import MEANINGS, count_bits, usable
+from hetdex_cnn.status import MEANINGS, NOT_LINES, Status, count_bits, usable
+from hetdex_cnn.survey.constants import is_continuum_id
 from hetdex_cnn.survey.detections import DetectionFile
 from hetdex_cnn.tableio.read import read_table
 from hetdex_cnn.util.files import user_path
@@ -33,8 +34,11 @@ Description = dict[str, Any]
 _BULKY = ("curves", "split", "familiar", "files", "intervals")
 
 
-def _status_counts(status: Array) -> Description:
-    counts = {f"{bit.value} ({MEANINGS[bit]})": n for bit, n in count_bits(status).items()}
+def _status_counts(status: Array, is_continuum: Array | bool = False) -> Description:
+    not_lines = is_continuum & (status == Status.MISSING)
+    counts = {f"{bit.value} ({MEANINGS[bit]})": n for bit, n in count_bits(status[~not_lines]).items()}
+    if not_lines.any():
+        counts[f"{Status.MISSING.value} ({NOT_LINES})"] = int(not_lines.sum())
     return {
         "scored": int(usable(status).sum()),
         "status": {"0 (good)": int(np.count_nonzero(status == 0)), **counts},
@@ -103,8 +107,8 @@ def _cutouts(stored: StoredCutouts) -> Description:
 
 def _table(path: Path) -> Description:
     table = read_table(path)
-    scores = model_columns(table)
-    counts = _status_counts(scores[STATUS]) if scores else {}
+    scores = model_columns(table, keep_rough=True)
+    counts = _status_counts(scores[STATUS], is_continuum_id(table.ids())) if scores else {}
     record = table.meta if "package_version" in table.meta else {}
     return {"kind": "table", "rows": len(table.ids()), "columns": table.names, **counts, "provenance": record}
 

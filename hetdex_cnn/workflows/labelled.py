@@ -129,10 +129,12 @@ def score_pixels(
     catalog: TableLike | None,
     how: RunOptions,
     *,
-    every_seed: bool,
+    to_calibrate: bool,
 ) -> Scored:
-    """Score the labelled rows with each model and, if asked, with the other seeds of its training."""
+    """Score the labelled rows with each model and, unless it is ``to_calibrate``, with its other seeds."""
     with labelled_candidates(source, labels, selection) as targets:
+        if to_calibrate:
+            targets.require_full_width()
         models = [load_model(name, device=how.device, simulated=targets.simulated) for name in names]
         request = max((model.request for model in models), key=lambda request: request.needs_fibers)
         catalogs = _catalogs(targets, catalog)
@@ -144,7 +146,7 @@ def score_pixels(
     cutouts, scores = sample.cutouts if held_out.all() else sample.cutouts[held_out], {}
     for number, model in enumerate(models, start=1):
         is_namesake = [other.name for other in models].count(model.name) > 1
-        seeds = [model, *other_seeds(model)] if every_seed else [model]
+        seeds = [model] if to_calibrate else [model, *other_seeds(model)]
         name = f"{model.name} ({number})" if is_namesake else model.name
         scores[name] = np.array([seed.predict(cutouts, how.jobs)[0] for seed in seeds])
     scorable = np.all([np.isfinite(values[0]) for values in scores.values()], axis=0)

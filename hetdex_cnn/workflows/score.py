@@ -23,6 +23,7 @@ from hetdex_cnn.model.inputs import require_size
 from hetdex_cnn.model.locate import load_model
 from hetdex_cnn.provenance import provenance
 from hetdex_cnn.scores.extra_columns import ExtraColumns, load_columns
+from hetdex_cnn.scores.published import compare_with_published
 from hetdex_cnn.scores.run import RunOptions, choose_model, estimate_column, note_drift, score_targets
 from hetdex_cnn.summary import Summary
 from hetdex_cnn.tableio.write import write_table
@@ -107,6 +108,7 @@ def _score(
         record = provenance(asked, simulated=targets.simulated, stored_as="table", **chosen.facts)
         columns = {"detectid": targets.detectid.copy()}
         columns |= score_targets(targets, chosen, extras.from_pixels, options, summary)
+        summary.notes += compare_with_published(targets, chosen, columns[SCORE], columns[STATUS])
         for column in extras.from_catalog:
             estimate = estimate_column(column, chosen, targets, columns[SCORE], record)
             columns[column.name] = estimate.values

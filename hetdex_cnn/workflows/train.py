@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hetdex_cnn.aliases import Ids, Input, PathLike, Progress, Shots, TableLike, no_progress
+from hetdex_cnn.cutouts.batch import WIDTH
 from hetdex_cnn.cutouts.selection import Selection
 from hetdex_cnn.errors import InputError
 from hetdex_cnn.injection.stored import refuse_as_training
@@ -134,9 +135,11 @@ def train(
         card |= training.describe()
         with folder.writing() as partial:
             test, score = training.test, training.test_scores[0]
-            card["calibration"] = calibrate_on_labels(
-                partial, score, labelled, test.index, test.columns, card["simulated"]
-            )
+            card["calibration"] = None
+            if sample.cutouts.images.shape[-1] >= WIDTH:  # rough scores enter no calibration
+                card["calibration"] = calibrate_on_labels(
+                    partial, score, labelled, test.index, test.columns, card["simulated"]
+                )
             training.write(partial, card)
     checkpoints.discard()
     for note in card.get("tuning", {}).get("notes", ()):

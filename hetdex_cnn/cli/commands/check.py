@@ -10,6 +10,7 @@ import click
 
 import hetdex_cnn
 from hetdex_cnn.cli import console, options
+from hetdex_cnn.errors import printable
 
 
 def _input_and_ids(words: tuple[str, ...]) -> tuple[str | None, list[int]]:
@@ -39,7 +40,7 @@ def command(words: tuple[str, ...], detectid: Any, **given: Any) -> None:
     with console.progress_bar("cards") as progress:
         cards = hetdex_cnn.check(source, detectid=ids or detectid, progress=progress, **given)
     for card in cards:
-        click.echo(str(card))
+        click.echo(printable(str(card)))
     if models := {card.model for card in cards if not math.isnan(card.cnn_score)}:
         simulated = ", on simulated data" if any(card.simulated for card in cards) else ""
         console.say(f"scores by the model {models.pop()}{simulated}")
@@ -48,5 +49,5 @@ def command(words: tuple[str, ...], detectid: Any, **given: Any) -> None:
     lacking = hetdex_cnn.Status.NO_SHOT
     if not given["at"]:  # that no fibre covers a position is a whole answer
         lacking |= hetdex_cnn.Status.MISSING
-    if any(card.cnn_status & lacking for card in cards):
+    if any(card.cnn_status & lacking and not card.is_not_a_line for card in cards):
         raise SystemExit(console.INCOMPLETE)

@@ -17,4 +17,6 @@ def command(**given: Any) -> None:
     """Simulate a small survey (0.8 GB), annotate it, and report on it."""
     with console.progress_bar("shots") as progress:
         paths = hetdex_cnn.demo(progress=progress, **given)
-    console.say("Open these:\n" + "\n".join(f"  {path}" for path in paths))
+    console.say("Open these:")
+    for path in paths:
+        console.say(f"  {path}")

@@ -9,6 +9,7 @@ import click
 
 import hetdex_cnn
 from hetdex_cnn.cli import options
+from hetdex_cnn.errors import printable
 
 
 def _as_text(value: Any) -> str:
@@ -20,9 +21,9 @@ def _as_text(value: Any) -> str:
 def _show(description: dict[str, Any], indent: str = "") -> None:
     for name, value in description.items():
         if not isinstance(value, dict):
-            click.echo(f"{indent}{name}: {_as_text(value)}")
+            click.echo(printable(f"{indent}{name}: {_as_text(value)}"))
         elif value:
-            click.echo(f"{indent}{name}:")
+            click.echo(printable(f"{indent}{name}:"))
             _show(value, indent + "  ")
 
 

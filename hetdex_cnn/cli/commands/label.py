@@ -48,7 +48,8 @@ def command(**given: Any) -> None:
     Every source of labels but --votes may be repeated. With only --team, the catalog may be left out.
     """
     table = hetdex_cnn.make_labels(**given)
-    console.say(f"{given['output']}: {len(table):,} labels\n  {'':<14}{'all':>9}{'low S/N':>9}")
+    console.say(f"{given['output']}: {len(table):,} labels")
+    console.say(f"  {'':<14}{'all':>9}{'low S/N':>9}")
     for reason, (total, low) in table.meta["counts"].items():
         console.say(f"  {reason:<14}{total:>9,}{f'{low:,}' if 'sn' in table.colnames else '-':>9}")
     console.say("left out: " + "; ".join(f"{n:,} {reason}" for reason, n in table.meta["left_out"].items()))
