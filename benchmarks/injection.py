@@ -1,10 +1,8 @@
 """Injection against the truth, on sparse simulated skies.
 
-The first sky is not held out, since the calibration's method is chosen on it and on the tutorial's.
 Each sky takes over a minute and 4 GB to make. Its shot files are deleted once the lines are planted.
 """
 
-import contextlib
 import json
 import logging
 import shutil
@@ -30,9 +28,6 @@ SKIES = {
     "wider PSF wings; larger, skewed lines": SMALLER
     | {"psf_beta": 2.5, "source_size": 1.3, "red_wing": 0.3, "density": 100},
 }
-MODELS = ("synthetic", "synthetic-fibers")
-#: The first of these goals of purity that is in reach is taken.
-GOALS = (0.9, 0.8)
 FLUX_EDGES, WAVE_EDGES = [0, 0.75, 1.15, np.inf], [3500, 4000, 4600, 5500]
 
 
@@ -50,8 +45,6 @@ def prepared(name):
         detections,
         folder / "injected.h5",
         n=500 * settings["shots"],
-        negatives=1500,
-        artifacts=2500 * settings["shots"] // 16,
         overwrite=True,
     )
     catalog, planted = Table.read(folder / "source_catalog.fits")[::4], Table.read(folder / "planted.fits")
@@ -101,59 +94,15 @@ def miss_in_points(bins):
     ]
 
 
-def purity_row(folder, scores, model):
-    """The real share, estimated and true; and the goal that was in reach, with `released_purity`."""
-    catalog, truth = folder / "source_catalog.fits", Table.read(folder / "truth.fits")
-    try:
-        calibrated = hetdex_cnn.calibrate(
-            catalog,
-            None,
-            folder / "model",
-            model,
-            injected=folder / "injected.h5",
-            cutouts=folder / "cutouts.h5",
-            overwrite=True,
-        )
-    except hetdex_cnn.InputError:
-        return ["refused", f"{truth['label'].mean():.2f}", None, None, None, None]
-    fit = calibrated.card["calibration"]["own_fit"]
-    row = [f"{fit['real_share']:.2f} ± {fit['real_share_error']:.2f}", f"{truth['label'].mean():.2f}"]
-    for goal in GOALS:
-        with contextlib.suppress(hetdex_cnn.InputError):  # out of reach
-            return [*row, f"{goal:.0%}", *released_purity(folder, scores, calibrated, goal)]
-    return [*row, "none in reach", None, None, None]
-
-
-def released_purity(folder, scores, model, goal):
-    """The true purity of a release with this goal, its stated range, and its rows."""
-    made = hetdex_cnn.make_release(
-        folder / "source_catalog.fits",
-        folder / "release",
-        scores=scores,
-        model=model,
-        purity=goal,
-        cut_on="cnn_prob",
-        overwrite=True,
-    )
-    truth = Table.read(folder / "truth.fits")
-    released = join(
-        Table.read(folder / "release/catalog.fits")["detectid", "cnn_prob"], truth["detectid", "label"]
-    )
-    passing = released[released["cnn_prob"] >= np.float32(made["threshold"])]
-    expected = made["purity"]["expected"][0]
-    low, high = expected["purity_interval"]
-    return [f"{passing['label'].mean():.1%}", f"{low:.1%} to {high:.1%}", len(passing)]
-
-
 def main():
     warnings.simplefilter("ignore", MergeConflictWarning)
     logging.getLogger("hetdex_cnn").setLevel(logging.ERROR)
-    pixels, purity, bins = [], [], []
+    pixels, bins = [], []
     for name in SKIES:
         folder = prepared(name)
-        scores = {model: hetdex_cnn.score(folder / "cutouts.h5", model) for model in MODELS}
+        scores = hetdex_cnn.score(folder / "cutouts.h5")
         ratios = json.loads((folder / "pixels.json").read_text())
-        bins.append(completeness_bins(folder, scores[MODELS[0]], MODELS[0]))
+        bins.append(completeness_bins(folder, scores, "synthetic"))
         misses = miss_in_points(bins[-1])
         pixels.append(
             [
@@ -162,7 +111,6 @@ def main():
                 *(f"{x:.1f}" for x in misses),
             ]
         )
-        purity += [[name, f"`{model}`", *purity_row(folder, scores[model], model)] for model in MODELS]
     pixels.insert(
         3, ["those three together", None, None, None, *(f"{x:.1f}" for x in miss_in_points(sum(bins[:3])))]
     )
@@ -177,9 +125,4 @@ def main():
             "of which chance",
         ],
         pixels,
-    )
-    table(
-        "injection_purity",
-        ["Sky", "Model", "Real share", "True", "Goal", "True purity", "Stated range", "Rows"],
-        purity,
     )

@@ -14,13 +14,12 @@ from benchmarks.harness import REPOSITORY, WORK, command, process, seconds, tabl
 from hetdex_cnn.injection.closure import Scale
 from hetdex_cnn.injection.known import KnownSources
 from hetdex_cnn.injection.lines import plant_lines
-from hetdex_cnn.injection.negatives import PARTS, find_negatives
 from hetdex_cnn.injection.trials import Shot
 from hetdex_cnn.util.threads import one_blas_thread
 
 SKY = WORK / "positions"
 DETECTIONS = SKY / "hdr5/detect/detect_hdr5.h5"
-IFUS, IFUS_IN_A_SHOT = 4, 78
+IFUS = 4
 
 
 def random_positions(n):
@@ -100,7 +99,6 @@ def inject_table():
     path = next(SKY.glob("hdr5/reduction/data/*.h5"))
     shot = Shot(0, str(path), KnownSources.read(0, []), Scale())
     scattered, crowded = (cost(functools.partial(plant_lines, shot, n, [0])) for n in (20 * IFUS, 250 * IFUS))
-    search = cost(lambda: [find_negatives(shot, part) for part in range(min(PARTS, IFUS))])
     whole = command("inject", DETECTIONS, "-o", SKY / "injected.h5", "-n", 3000, "-j", 1, "--overwrite", "-q")
     table(
         "inject_speed",
@@ -120,11 +118,6 @@ def inject_table():
                 f"`inject -n 3000`, start to end ({whole.megabytes:.0f} MB of memory)",
                 f"{3000 / whole.seconds:.0f} trials/s",
                 None,
-            ],
-            [
-                f"the blind search for negative peaks, scaled from {IFUS} IFUs to {IFUS_IN_A_SHOT}",
-                f"{search[0] / IFUS * IFUS_IN_A_SHOT:.0f} s a shot",
-                f"{search[1] / IFUS * IFUS_IN_A_SHOT / 1000:.2f} GB a shot",
             ],
         ],
     )

@@ -15,7 +15,7 @@ from hetdex_cnn.version import VERSION
 
 Format = Literal["annotation", "table", "cutouts", "model", "map"]
 #: The version in which each format is written, which is also the newest that can be read.
-FORMAT_VERSIONS: dict[Format, int] = {"annotation": 1, "table": 1, "cutouts": 1, "model": 2, "map": 1}
+FORMAT_VERSIONS: dict[Format, int] = {"annotation": 1, "table": 1, "cutouts": 1, "model": 3, "map": 1}
 UNKNOWN = "unknown"
 NO_MODEL = {"model": UNKNOWN, "model_sha256": UNKNOWN}
 #: The HDF5 attribute that holds provenance as JSON: a file's at its root, our columns' on their table.
@@ -34,6 +34,7 @@ FITS_KEYWORDS = {
     "options": "OPTIONS",
     "created": "CREATED",
     "simulated": "SIMULATE",
+    "simulation": "SETTINGS",
     "cnn_prob_fit": "PROBFIT",
 }
 #: A list of more numbers than this is data, not an option, and is only described.
@@ -45,13 +46,14 @@ def provenance(
 ) -> dict[str, Any]:
     """A flat record of strings and numbers, which FITS, ECSV, HDF5 and JSON all keep.
 
-    The ``options`` that are not None become one JSON text, by `plain`. ``fields`` are added as they are.
+    The ``options`` that are not None become one JSON text, by `plain`. Those ``fields`` that
+    are not None are added as they are.
     """
     given = {name: plain(value) for name, value in options.items() if value is not None}
     return {
         "format_version": FORMAT_VERSIONS[stored_as],
         "package_version": VERSION,
-        **fields,
+        **{name: value for name, value in fields.items() if value is not None},
         "options": json.dumps(given, allow_nan=False),
         "created": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
         "simulated": bool(simulated),

@@ -82,17 +82,17 @@ def test_a_rows_columns_always_belong_to_its_score(run, det, plain_scores, tmp_p
     moved, scores = tmp_path / "moved.npz", tmp_path / "moved.fits"
     cut = hetdex_cnn.get_cutouts(det)
     np.savez(moved, images=np.roll(cut.images, 3, axis=2), detectid=cut.detectid, sn=cut.sn, simulated=True)
-    pinned = ("--add", "prob", "--shares", 0.4)  # their scores are no mixture of the classes
-    run("score", moved, *pinned, "-o", scores)
+    add_prob = ("--add", "prob")
+    run("score", moved, "-o", scores)
     run("annotate", det)
     assert "keep a stored score that differs" in run("annotate", det, "--scores", scores).err
     same_scores(detections(det), plain_scores)
-    run("annotate", det, *pinned)
+    run("annotate", det, *add_prob)
     before = detections(det)
     run("annotate", det, "--cutouts", moved, "--overwrite", "--where", "sn > 6")
     rows = detections(det)
     assert np.abs(rows["cnn_prob"] - before["cnn_prob"]).max() > 0.05
-    run("annotate", det, *pinned)
+    run("annotate", det, *add_prob)
     np.testing.assert_allclose(detections(det)["cnn_prob"], rows["cnn_prob"], atol=1e-4)
 
 

@@ -3,232 +3,217 @@
 import json
 import shutil
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
 import toy_sky
-from astropy.table import Table, vstack
+from astropy.table import Table
 from helpers import detections, record, write_checkpoints
-from scipy.special import expit, log_expit, logit
+from scipy.special import expit, logit
 from sklearn.linear_model import LogisticRegression
 
 import hetdex_cnn
-from hetdex_cnn.stats.calibration import Calibration, calibration_of
-from hetdex_cnn.stats.estimate import NoMixtureError
+from hetdex_cnn.calibration.curve import Curve
+from hetdex_cnn.calibration.purity import Expectations
+from hetdex_cnn.calibration.sample import Calibration
+from hetdex_cnn.calibration.stored import calibration_of
 
 STORED = Path(__file__).parent / "stored"
 
 
 def calibrated(sample):
-    return Calibration.from_labels(sample["p_cnn"].data, sample["label"].data, dict(sample), made_of="toys")
+    return Calibration.of(
+        sample["p_cnn"].data, sample["label"].data, dict(sample), kind="truth", source="toys"
+    )
 
 
-def estimate(calibration, catalog, **options):
-    return calibration.estimate(catalog["p_cnn"].data, dict(catalog), **options)
+def applied(calibration, catalog):
+    return calibration.probabilities(catalog["p_cnn"].data, dict(catalog))
 
 
 def rms(values):
-    return np.sqrt(np.mean(np.square(values)))
+    return np.sqrt(np.nanmean(np.square(values)))
 
 
 @pytest.fixture(scope="module")
 def calibration():
-    return calibrated(toy_sky.draw(12_000, 0.5, seed=1))
+    return calibrated(toy_sky.draw(12_000, seed=1))
 
 
 @pytest.fixture(scope="module")
-def sparse():
-    return toy_sky.draw(30_000, 0.25, seed=2)
+def catalog():
+    return toy_sky.draw(20_000, seed=2)
 
 
-def test_probabilities_are_those_of_bayes_rule_at_another_real_share(calibration, sparse):
-    fitted, unfitted = estimate(calibration, sparse), estimate(calibration, sparse, shares="calibration")
-    assert rms(fitted.probability - sparse["truth"]) < 0.04
-    assert rms(unfitted.probability - sparse["truth"]) > 0.1
-    assert fitted.real_share == pytest.approx(0.25, abs=0.025) and 0.002 < fitted.real_share_error < 0.012
-    told = estimate(calibration, sparse, shares=0.25)
-    assert rms(told.probability - sparse["truth"]) < 0.04 and told.record["pinned"]
+def test_probabilities_are_those_of_bayes_rule(calibration, catalog):
+    probability = applied(calibration, catalog).values
+    assert rms(probability - catalog["truth"]) < 0.05 < 0.15 < rms(catalog["p_cnn"] - catalog["truth"])
+    assert np.isnan(probability).mean() < 0.001
+
+
+def test_the_fit_of_sure_labels_is_scikit_learns():
+    rng = np.random.default_rng(0)
+    variables = {name: rng.normal(size=2000).astype("f4") for name in ("a", "b")}
+    label = (rng.random(2000) < expit(variables["a"] - variables["b"] ** 2)).astype("f4")
+    weight = rng.uniform(0.5, 2, 2000).astype("f4")
+    curve = Curve.fit(variables, label, weight)
+    matrix = curve.terms.matrix(variables) * curve.terms.prior
+    oracle = LogisticRegression(fit_intercept=False, tol=1e-9, max_iter=5000).fit(matrix, label, weight)
+    np.testing.assert_allclose(curve(variables), oracle.predict_proba(matrix)[:, 1], atol=2e-3)
+
+
+def test_likelihood_ratios_give_the_curve_that_their_hidden_labels_would():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=40_000).astype("f4")
+    truth = expit(1.5 * x - 0.5)
+    seen = rng.normal(1.5 * (rng.random(len(x)) < truth))
+    evidence = expit(1.5 * seen - 1.5**2 / 2).astype("f4")
+    assert rms(Curve.fit({"x": x}, evidence, np.ones_like(x))({"x": x}) - truth) < 0.025
+    assert rms(np.polyval(np.polyfit(x, evidence, 5), x) - truth) > 0.1  # evidence is no share of votes
+
+
+def test_a_rows_probability_does_not_depend_on_the_other_rows(calibration, catalog):
+    rows = catalog[:3000].copy()
+    rows["linewidth"][::3], rows["wave"][::5], rows["p_cnn"][1] = -999, np.nan, np.nan
+    whole = applied(calibration, rows).values
+    for part in ([0], [5], np.arange(0, 3000, 3), np.flatnonzero(rows["p_cnn"] > 0.5), np.arange(3000)[::-1]):
+        np.testing.assert_allclose(applied(calibration, rows[part]).values, whole[part], atol=1e-6)
+    assert np.isnan(whole[1])
+
+
+def test_a_column_that_the_rows_lack_is_fitted_without(catalog):
+    sample, fewer = toy_sky.draw(3000, seed=3), ["p_cnn", "label", "sn", "wave"]
+    made = applied(calibrated(sample), catalog[fewer])
+    np.testing.assert_allclose(made.values, applied(calibrated(sample[fewer]), catalog).values, atol=1e-5)
+    assert "lack linewidth, continuum_sn" in made.notes[1]
 
 
 @pytest.mark.parametrize(
-    ("column", "low", "high"),
-    [
-        ("sn", 5.5, 6),
-        ("sn", 0, 5.1),
-        ("wave", 0, 4000),
-        ("wave", 4800, 6000),
-        ("linewidth", 3.5, 99),
-        ("continuum", -0.03, 9),
-    ],
+    ("column", "edge", "margin"), [("wave", 4400, 50), ("sn", 6, 0.1), ("p_cnn", 0.6, 0.02)]
 )
-def test_a_selection_on_a_measurement_brings_no_bias(calibration, sparse, column, low, high):
-    chosen = sparse[(sparse[column] > low) & (sparse[column] < high)]
-    fitted = estimate(calibration, chosen)
-    assert fitted.real_share == pytest.approx(chosen["label"].mean(), abs=0.05)
-    assert ("continuum_sn" in fitted.record["given"]) == (column == "continuum")
-
-
-def in_varied_seeing(catalog, seed):
-    """Good seeing puts more light in the top fibre, and raises every score."""
-    rng = np.random.default_rng(seed)
-    sharpness = rng.normal(size=len(catalog))
-    catalog["seeing"] = 1.8 * np.exp(-0.24 * sharpness)
-    catalog["apcor"] = rng.uniform(0.4, 0.95, len(catalog))
-    catalog["weight"] = catalog["apcor"] * 0.29 * np.exp(rng.normal(0.27 * sharpness, 0.05))
-    catalog["p_cnn"] = expit(logit(catalog["p_cnn"]) + 0.6 * sharpness)
-    return catalog["sn", "weight", "apcor", "seeing", "p_cnn", "label"]
-
-
-def test_a_selection_by_seeing_brings_no_bias_and_rows_that_do_not_show_it_are_told():
-    calibration = calibrated(in_varied_seeing(toy_sky.draw(12_000, seed=4), 5))
-    catalog = in_varied_seeing(toy_sky.draw(12_000, 0.4, seed=6), 7)
-    for chosen in (catalog[catalog["seeing"] < 1.6], catalog[catalog["seeing"] > 2]):
-        fitted = estimate(calibration, chosen)
-        assert fitted.real_share == pytest.approx(chosen["label"].mean(), abs=0.06)
-    catalog.remove_column("apcor")
-    blind = estimate(calibration, catalog)
-    assert blind.real_share == pytest.approx(0.4, abs=0.06) and "weight and apcor" in blind.notes[-1]
-    with pytest.raises(hetdex_cnn.InputError, match="used weight over apcor"):
-        estimate(calibration, catalog, shares=fitted.record)
-
-
-@pytest.mark.parametrize("name", ["synthetic", "synthetic-fibers"])
-def test_the_bundled_calibrations_know_the_seeing(name):
-    assert "fiber_share" in calibration_of(hetdex_cnn.load_model(name)).measured
-
-
-def test_the_stated_error_is_the_scatter_between_calibrations_and_catalogs():
-    deviations = []
-    for seed in range(24):
-        catalog = toy_sky.draw(3000, 0.3 + 0.4 * (seed % 2), seed=100 + seed)["sn", "p_cnn", "label"]
-        fitted = estimate(calibrated(toy_sky.draw(1000, seed=200 + seed)), catalog)
-        deviations.append((fitted.real_share - catalog["label"].mean()) / fitted.real_share_error)
-    assert 0.5 < rms(deviations) < 1.6
-
-
-def test_a_small_catalogs_error_includes_that_of_its_fitted_shares(calibration, sparse):
-    fitted, told = (estimate(calibration, sparse[:300], shares=shares) for shares in (None, 0.25))
-    scatter = [one.redraw(np.arange(300)).mean(axis=1).std() for one in (fitted, told)]
-    assert scatter[0] > 2 * scatter[1]
-
-
-def test_the_result_does_not_depend_on_the_order_or_on_a_few_missing_measurements(
-    calibration, sparse, monkeypatch
-):
-    monkeypatch.setattr("hetdex_cnn.stats.estimation._MOST_FITTED", 8000)
-    catalog = sparse.copy()
-    catalog["linewidth"][::50], catalog["sn"][0], catalog["p_cnn"][1] = -999, 4.5, np.nan
-    forward, backward = estimate(calibration, catalog), estimate(calibration, catalog[::-1])
-    np.testing.assert_allclose(forward.probability, backward.probability[::-1], atol=2e-3)
-    assert (
-        np.isnan(forward.probability).nonzero()[0].tolist() == [0, 1]
-        and "1 scored rows lie outside" in forward.notes[0]
-    )
-    assert rms((forward.probability - sparse["truth"])[2:]) < 0.05
-
-
-def test_a_few_rows_keep_the_calibrations_shares_and_are_told(calibration, sparse):
-    own = estimate(calibration, sparse[:150], shares="calibration").probability
-    for rows in (1, 150):
-        few = estimate(calibration, sparse[:rows])
-        assert few.probability == pytest.approx(own[:rows], abs=1e-6) and "cannot tell" in few.notes[0]
-
-
-def test_wavelengths_that_the_sample_lacks_get_no_probability(sparse):
+def test_rows_beyond_the_samples_range_get_none(catalog, column, edge, margin):
     sample = toy_sky.draw(3000, seed=3)
-    fitted = estimate(calibrated(sample[sample["wave"] < 4400]), sparse[:3000])
-    assert np.isnan(fitted.probability[sparse["wave"][:3000] > 4600]).all()
-    assert np.isfinite(fitted.probability[sparse["wave"][:3000] < 4400]).all()
+    made = applied(calibrated(sample[sample[column] < edge]), catalog)
+    assert np.isnan(made.values[catalog[column] > edge + margin]).all()
+    assert np.isfinite(made.values[catalog[column] < edge]).mean() > 0.97 and "beyond" in made.notes[-1]
+
+
+def in_shots(n, seed, scatter):
+    """Shots of 100 rows, whose log odds of being real differ by ``scatter``, which no column shows."""
+    rng, shot = np.random.default_rng(seed), np.arange(n) // 100
+    odds = rng.normal(0, 1.5, n)
+    label = rng.random(n) < expit(odds + rng.normal(0, scatter, n // 100)[shot])
+    return Table({"p_cnn": expit(odds).astype("f4"), "label": label.astype(int), "shotid": 1 + shot})
 
 
 @pytest.mark.parametrize(
-    "spoil",
-    [
-        lambda rows: rows[rows["p_cnn"] >= 0.5],
-        lambda rows: rows[rows["p_cnn"] >= 0.04],
-        lambda rows: rows[rows["p_cnn"] < 0.8],
-        lambda rows: rows[(rows["p_cnn"] >= 0.5) | (rows["detectid"] % 10 == 0)],
-        lambda rows: rows[np.abs(rows["p_cnn"] - 0.5) > 0.2],
-        lambda rows: rows[rows["p_cnn"] >= 0.5][:100],
-    ],
-    ids=["at 0.5", "slightly", "from above", "with exceptions", "without the doubtful", "a hundred rows"],
+    ("labels", "rows", "scatter"), [(2000, 5000, 0), (2000, 5000, 0.7), (10_000, 200, 0.7)]
 )
-def test_scores_that_were_cut_are_refused_unless_the_shares_are_pinned(calibration, sparse, spoil):
-    cut = spoil(sparse[:8000])
-    with pytest.raises(NoMixtureError, match="not a mixture"):
-        estimate(calibration, cut)
-    assert rms(estimate(calibration, cut, shares=0.25).probability - cut["truth"]) < 0.06
+def test_the_stated_error_is_the_scatter_between_samples_and_catalogs(labels, rows, scatter):
+    misses = []
+    for seed in range(30):
+        sample, catalog = in_shots(labels, seed, scatter), in_shots(rows, 100 + seed, scatter)
+        share, error = Expectations(
+            applied(calibrated(sample), catalog), catalog["p_cnn"] > 0.5, catalog["shotid"]
+        ).real_share()
+        misses.append((share - catalog["label"].mean()) / error)
+    assert 0.6 < rms(misses) < 1.5
 
 
-def test_a_fit_that_does_not_settle_is_refused(calibration, sparse):
-    assert estimate(calibration, sparse[:300]).record["shares"] == "fitted"
-    with pytest.raises(NoMixtureError, match="not a mixture"):
-        estimate(calibration, sparse[np.arange(30_000) % 300])
-    with mock.patch("hetdex_cnn.stats.shares.MOST_STEPS", 1), pytest.raises(NoMixtureError, match="settle"):
-        estimate(calibration, sparse)
+def test_a_probability_is_the_same_in_a_table_a_part_a_file_and_a_card(run, det, original, survey):
+    whole = hetdex_cnn.score(original, add="prob")
+    assert "simulated rows of truth.fits" in json.loads(whole.meta["cnn_prob_fit"])["made_of"]
+    one, high = whole[np.argmin(np.abs(whole["cnn_prob"] - 0.4))], whole[whole["cnn_score"] > 0.5]
+    for part in (Table(one), high):  # bare ids, whose columns come from the detection file
+        again = hetdex_cnn.score(part["detectid"], root=survey, add="prob")
+        np.testing.assert_allclose(again["cnn_prob"], part["cnn_prob"], atol=1e-5)
+    outcome = run("check", one["detectid"], "--root", survey)
+    assert f"probability {one['cnn_prob']:.3f}" in outcome.out and "truth.fits" in outcome.err
 
-
-def test_another_mix_of_artifacts_widens_the_error(calibration):
-    usual, other = (toy_sky.draw(20_000, 0.3, seed=4, artifact_share=share) for share in (0.25, 0.45))
-    fitted = estimate(calibration, other)
-    assert "widened" in fitted.notes[0]
-    assert fitted.real_share_error > 1.3 * estimate(calibration, usual).real_share_error
-
-
-def test_three_classes_come_from_templates_in_roughly_the_right_proportions(sparse):
-    templates = toy_sky.draw(8000, 0.32, seed=5, artifact_share=0.3)
-    calibration = Calibration.from_templates(
-        templates["p_cnn"].data, templates["member"].data, dict(templates), classes="abc", made_of="templates"
-    )
-    fitted = estimate(calibration, sparse[:15_000])
-    assert fitted.real_share == pytest.approx(0.25, abs=0.025)
-    assert rms(fitted.probability - sparse["truth"][:15_000]) < 0.05
-    with pytest.raises(hetdex_cnn.ModelError, match="needs 200 rows"):
-        estimate(calibration, sparse[:5])
-
-
-def test_one_row_gets_the_calibrations_shares_or_those_of_its_catalog(run, stored, truth, tmp_path):
-    cutouts, ids = stored / "cutouts.h5", tmp_path / "ids.txt"
-    sparse_ids = truth["detectid"][(truth["label"] == 0) | (np.arange(len(truth)) % 4 == 0)]
-    np.savetxt(ids, sparse_ids, "%d")
-    said = run("score", cutouts, "--dets", ids, "--add", "prob", "-o", tmp_path / "all.fits").err
-    assert "Fitted to these" in said and "±" in said and "simulated rows" in said
-    whole = Table.read(tmp_path / "all.fits")
-    one = whole[np.argmin(np.abs(whole["cnn_prob"] - 0.4))]
-
-    ids.write_text(f"{one['detectid']}\n")
-    assert (
-        "cannot tell"
-        in run("score", cutouts, "--dets", ids, "--add", "prob", "-o", tmp_path / "one.fits").err
-    )
-    alone = Table.read(tmp_path / "one.fits")["cnn_prob"][0]
-    own = hetdex_cnn.score(cutouts, detectid=[one["detectid"]], add="prob", shares="calibration")["cnn_prob"][
-        0
-    ]
-    pinned = hetdex_cnn.score(cutouts, detectid=[one["detectid"]], add="prob", shares=tmp_path / "all.fits")
-    assert alone == own > one["cnn_prob"] + 0.1
-    assert pinned["cnn_prob"][0] == pytest.approx(one["cnn_prob"], abs=1e-4)
-
-    with pytest.raises(hetdex_cnn.InputError, match="another calibration"):
-        hetdex_cnn.score(cutouts, "synthetic-fibers", add="prob", shares=tmp_path / "all.fits")
-    with pytest.raises(hetdex_cnn.InputError, match="holds no fit"):
-        hetdex_cnn.score(cutouts, add="prob", shares=stored / "truth.fits")
-    with pytest.raises(hetdex_cnn.InputError, match="not a mixture"):
-        hetdex_cnn.score(cutouts, detectid=whole["detectid"][whole["cnn_score"] > 0.5], add="prob")
-
-
-def test_a_file_has_one_estimate_however_many_runs_filled_it(det, original):
     first, second = np.unique(detections(det)["shotid"])
     hetdex_cnn.annotate(det, shotid=first, add="prob")
     hetdex_cnn.annotate(det, shotid=second)
-    at_once = hetdex_cnn.score(original, add="prob")
-    np.testing.assert_allclose(detections(det)["cnn_prob"], at_once["cnn_prob"], atol=1e-3)
-    assert (
-        json.loads(record(det)["cnn_prob"]["cnn_prob_fit"])["rows"] == np.isfinite(at_once["cnn_prob"]).sum()
+    np.testing.assert_allclose(detections(det)["cnn_prob"], whole["cnn_prob"], atol=1e-5)
+    assert record(det)["cnn_prob"]["cnn_prob_fit"] == whole.meta["cnn_prob_fit"]
+
+
+def test_an_old_probability_is_never_joined_with_a_new_one(det, original, caplog):
+    new = hetdex_cnn.score(original, add="prob")
+    old = new.copy()
+    old["cnn_prob"], old.meta["cnn_prob_fit"] = 0.25, json.dumps({"made_of": "old", "shares": "fitted"})
+    for parts in ([new[:100], old[100:]], [old[:100], old[100:]]):
+        hetdex_cnn.annotate(det, scores=parts)
+        assert "cnn_prob" not in detections(det).dtype.names and "left out" in caplog.text
+    hetdex_cnn.annotate(det, scores=old[:100])
+    hetdex_cnn.annotate(det, scores=new[100:])
+    assert set(np.nan_to_num(detections(det)["cnn_prob"])) == {0, 0.25}
+    hetdex_cnn.annotate(det, scores=[new[100:300], new[300:]], overwrite=True)
+    assert np.isnan(detections(det)["cnn_prob"][:100]).all()
+    hetdex_cnn.annotate(det, scores=new[:100])
+    np.testing.assert_array_equal(detections(det)["cnn_prob"], new["cnn_prob"])
+
+
+def test_a_simulated_calibration_serves_only_its_own_settings(run, batch, tmp_path):
+    noisy = hetdex_cnn.simulate(tmp_path / "noisy", cutouts=400, noise_excess=1.12).root
+    hetdex_cnn.write_cutouts(noisy / "cutouts.h5", tmp_path / "again.h5")
+    for source in (noisy / "cutouts.h5", tmp_path / "again.h5", hetdex_cnn.get_cutouts(noisy / "cutouts.h5")):
+        with pytest.raises(hetdex_cnn.ModelError, match="simulated with noise_excess 1.12"):
+            hetdex_cnn.score(source, add="prob")
+    with pytest.raises(hetdex_cnn.ModelError, match="not marked as simulated"):
+        hetdex_cnn.score(batch.images[:5], "synthetic", add="prob")
+    scores = hetdex_cnn.score(noisy / "cutouts.h5")
+    with pytest.raises(hetdex_cnn.ModelError, match="noise_excess 1.12"):
+        hetdex_cnn.make_release(noisy / "source_catalog.fits", tmp_path / "out", scores=scores, purity=0.9)
+    assert np.isnan(hetdex_cnn.check(noisy / "cutouts.h5", detectid=scores["detectid"][:1])[0].cnn_prob)
+
+    own = hetdex_cnn.calibrate(noisy / "cutouts.h5", noisy / "truth.fits", tmp_path / "own")
+    assert np.nanmean(hetdex_cnn.score(tmp_path / "again.h5", own, add="prob")["cnn_prob"]) == pytest.approx(
+        Table.read(noisy / "truth.fits")["label"].mean(), abs=0.01
     )
-    again = hetdex_cnn.score(original, shotid=first, add="prob", shares=det)
-    np.testing.assert_allclose(again["cnn_prob"], detections(det)["cnn_prob"][: len(again)], atol=1e-4)
+    with pytest.raises(hetdex_cnn.ModelError, match="noise_excess 1.04"):
+        hetdex_cnn.score(batch[:5], own, add="prob")
+
+
+def test_only_the_truth_and_a_declared_follow_up_give_a_purity(stored, truth, tmp_path):
+    scores = hetdex_cnn.score(stored / "cutouts.h5")
+
+    def kind(labels, **options):
+        how = {"scores": scores, "overwrite": True, **options}
+        return hetdex_cnn.calibrate(stored / "source_catalog.fits", labels, tmp_path, **how).card[
+            "calibration"
+        ]["kind"]
+
+    confirmed, plain = truth.copy(), Table({name: truth[name].data for name in ("detectid", "label")})
+    confirmed["label"][::2] = 0
+    assert [kind(truth), kind(confirmed), kind(plain)] == ["truth", "labels", "labels"]
+    assert kind(plain, complete=True) == "follow-up"
+    plain["label"][:9] = -1
+    with pytest.raises(hetdex_cnn.InputError, match="9 rows .* no complete follow-up"):
+        kind(plain, complete=True)
+
+
+@pytest.mark.parametrize("inherited", [False, True])
+def test_rows_that_were_chosen_by_eye_and_trained_on_leave_no_bias(catalog, tmp_path, inherited):
+    """The clear cases are mostly the real lines, so the others alone would understate every probability."""
+    folder = shutil.copytree(STORED / "v1/paper", tmp_path / "model")
+    card = json.loads((folder / "model.json").read_text())
+    (folder / "model.json").write_text(json.dumps(card | {"simulated": False}))
+    rng, sample = np.random.default_rng(0), catalog[:12_000]
+    is_clear = rng.random(len(sample)) < np.where(sample["label"] == 1, 0.8, 0.2)
+    is_clear[6000:] &= not inherited
+    ids = sample["detectid"][is_clear]
+    fold = np.full(len(ids), -1) if inherited else rng.choice([0, 1, 2, 1, 2], len(ids))
+    np.savez(folder / "split.npz", detectid=ids, fold=fold, signature=np.zeros(len(ids)))
+
+    model = hetdex_cnn.calibrate(sample, sample, tmp_path / "calibrated", folder, scores=sample)
+    calibration = calibration_of(model)
+    assert not np.isin(sample["p_cnn"][is_clear][fold != 0], calibration.score).mean() > 0.01
+    assert np.nanmean(applied(calibration, catalog).values) == pytest.approx(0.5, abs=0.025)
+    dropped = calibrated(sample[~np.isin(sample["detectid"], ids[fold != 0])])
+    assert np.nanmean(applied(dropped, catalog).values) < 0.475
+    if inherited:
+        with pytest.raises(hetdex_cnn.InputError, match="no fair sample"):
+            hetdex_cnn.calibrate(sample[:6000], sample[:6000], tmp_path / "none", folder, scores=sample)
 
 
 def test_finished_scores_are_calibrated_without_pixels_or_weights(run, det, plain_scores, survey, tmp_path):
@@ -252,7 +237,7 @@ def test_finished_scores_are_calibrated_without_pixels_or_weights(run, det, plai
 def test_any_model_is_calibrated_on_soft_votes_but_not_on_labels_chosen_by_eye(run, stored, batch, tmp_path):
     theirs, cutouts = write_checkpoints(tmp_path / "theirs"), stored / "cutouts.h5"
     votes, labels = tmp_path / "votes.fits", tmp_path / "labels.csv"
-    with pytest.raises(hetdex_cnn.ModelError, match="follow-up sample, injected sources, or all voted"):
+    with pytest.raises(hetdex_cnn.ModelError, match="random sample of the catalog"):
         hetdex_cnn.score(batch, theirs, add="prob")
     run("votes", stored / "classifications.csv", "-o", votes)
     run("label", stored / "source_catalog.fits", "--votes", votes, "-o", labels)
@@ -266,61 +251,44 @@ def test_any_model_is_calibrated_on_soft_votes_but_not_on_labels_chosen_by_eye(r
     assert "is kept by a volunteer" in said
 
 
-def test_a_calibration_of_version_2_gives_what_it_gave(tmp_path):
+def test_a_calibration_of_version_2_serves_the_new_fit(tmp_path):
     folder = shutil.copytree(STORED / "v2/calibration", tmp_path / "calibration")
     catalog = Table.read(folder / "catalog.fits")
-    calibration = calibration_of(hetdex_cnn.load_model(folder))
-    np.testing.assert_allclose(estimate(calibration, catalog).probability, catalog["cnn_prob"], atol=5e-3)
-    pinned = estimate(calibration, catalog[:3], shares=json.loads(catalog.meta["PROBFIT"]))
-    np.testing.assert_allclose(pinned.probability, catalog["cnn_prob"][:3], atol=2e-3)
-
     with np.load(folder / "calibration.npz") as arrays:
-        np.savez(folder / "calibration.npz", **{**arrays, "score": arrays["score"][::-1]})
-    with pytest.raises(hetdex_cnn.ModelError, match="not the calibration"):
-        calibration_of(hetdex_cnn.load_model(folder))
-    (folder / "calibration.npz").write_bytes(b"PK")
-    with pytest.raises(hetdex_cnn.ModelError, match="damaged"):
-        calibration_of(hetdex_cnn.load_model(folder))
+        old = dict(arrays)
+    sample = Table({name: old[name] for name in ("sn", "wave", "linewidth")})
+    sample.update({"p_cnn": old["score"], "label": old["membership"][0], "continuum": old["continuum_sn"]})
+    sample["continuum_err"], catalog.meta["simulated"] = 1, True
+    made = hetdex_cnn.make_release(catalog, tmp_path / "release", model=folder)
+    released = Table.read(tmp_path / "release/catalog.fits", mask_invalid=False)
+    np.testing.assert_allclose(released["cnn_prob"], applied(calibrated(sample), released).values, atol=1e-4)
+    assert made["purity"] and any("bootstrap is by rows" in note for note in made["notes"])
+
+    card = json.loads((folder / "model.json").read_text())
+    for change, cause in (({"sha256": "0"}, "not the calibration"), ({"kind": "templates"}, "on injections")):
+        (folder / "model.json").write_text(json.dumps(card | {"calibration": card["calibration"] | change}))
+        assert hetdex_cnn.info(folder)["kind"] == "model"
+        with pytest.raises(hetdex_cnn.ModelError, match=cause):
+            calibration_of(hetdex_cnn.load_model(folder))
 
 
-@pytest.fixture(scope="module")
-def version_1():
-    """Histograms as that format holds them, of a toy sample; and the calibration that they open as."""
+@pytest.mark.parametrize("soft", [False, True])
+def test_version_1s_histograms_become_rows_of_score_and_regime(catalog, soft):
     sample, centres, histograms = toy_sky.draw(10_000, seed=7), np.linspace(-12, 12, 241), {}
-    edges = np.r_[0, expit((centres[1:] + centres[:-1]) / 2), 1]
+    edges, label = np.r_[0, expit((centres[1:] + centres[:-1]) / 2), 1], sample["truth" if soft else "label"]
     for regime, rows in (("low", sample["sn"] <= 5.5), ("high", sample["sn"] > 5.5)):
-        real, false = (sample["p_cnn"][rows & (sample["label"] == label)] for label in (1, 0))
-        histograms[regime] = {"real": np.histogram(real, edges)[0], "false": np.histogram(false, edges)[0]}
-    card = {"calibration": {"soft_labels": False, **histograms}}
-    return histograms, calibration_of(hetdex_cnn.Model("old", [], card))
+        real, false = (np.histogram(sample["p_cnn"], edges, weights=w * rows)[0] for w in (label, 1 - label))
+        histograms[regime] = {"real": real, "false": false}
+    card = {"calibration": {"soft_labels": soft, **histograms}}
+    calibration = calibration_of(hetdex_cnn.Model("old", [], card))
+    assert len(calibration.score) == 10_000 and calibration.kind == ("votes" if soft else "labels")
+    probability = applied(calibration, catalog).values
+    cells = 2 * np.digitize(logit(catalog["p_cnn"]), [-1, 0, 1]) + (catalog["sn"] > 5.5)
+    for cell in range(8):
+        assert np.nanmean((probability - catalog["truth"])[cells == cell]) == pytest.approx(0, abs=0.06)
 
 
-def test_a_calibration_of_version_1_serves_a_whole_catalog_and_a_few_rows(version_1, sparse):
-    histograms, calibration = version_1
-    assert estimate(calibration, sparse).real_share == pytest.approx(0.25, abs=0.03)
-
-    def features(logits):
-        return np.column_stack([log_expit(logits), -log_expit(-logits)])
-
-    few, grid = sparse[sparse["sn"] > 5.5][:20], features(np.linspace(-12, 12, 241))
-    counts = np.r_[histograms["high"]["real"], histograms["high"]["false"]]
-    fit = LogisticRegression(C=10, tol=1e-8).fit(np.vstack([grid, grid]), np.repeat([1, 0], 241), counts)
-    expected = fit.predict_proba(features(logit(few["p_cnn"])))[:, 1]
-    np.testing.assert_allclose(estimate(calibration, few).probability, expected, atol=2e-3)
-    stored = hetdex_cnn.score(STORED / "v1/cutouts.h5", STORED / "v1/paper", add="prob")
-    assert np.isfinite(stored["cnn_prob"]).all()
-
-
-def test_a_calibration_of_version_1_refuses_what_it_would_get_wrong(version_1, sparse):
-    calibration = version_1[1]
-    for column, rows in {
-        "sn": sparse[(sparse["sn"] > 5.5) & (sparse["sn"] < 6)],
-        "wave": sparse[sparse["wave"] < 4300],
-        "linewidth": vstack([sparse[sparse["linewidth"] > 3], sparse[:3]]),
-    }.items():
-        with pytest.raises(hetdex_cnn.ModelError, match=f"version 1.*selected on {column}"):
-            estimate(calibration, rows)
-    with pytest.raises(NoMixtureError):
-        estimate(calibration, sparse[sparse["p_cnn"] > 0.1])
-    with pytest.raises(hetdex_cnn.ModelError, match="version 1.*flag_best"):
-        estimate(calibration, sparse, cuts=["flag_best"])
+def test_a_stored_folder_of_version_1_gives_probabilities():
+    assert np.isfinite(
+        hetdex_cnn.score(STORED / "v1/cutouts.h5", STORED / "v1/paper", add="prob")["cnn_prob"]
+    ).any()

@@ -3,10 +3,8 @@
 import contextlib
 import json
 import os
-import re
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import foreign_files
@@ -15,13 +13,12 @@ import pytest
 import tables
 from astropy import units
 from astropy.coordinates import SkyCoord
-from astropy.table import Table, join
+from astropy.table import Table
 from numpy.testing import assert_allclose, assert_array_equal
 from twins import twin_light
 
 import hetdex_cnn
 from hetdex_cnn import InputError, Status
-from hetdex_cnn.injection import lines, mix, population, templates
 from hetdex_cnn.injection import run as injection_run
 from hetdex_cnn.injection.positions import measure_positions
 from hetdex_cnn.instrument.limits import flux_limit
@@ -32,7 +29,7 @@ DETECTIONS, SHOT_FILE = "hdr5/detect/detect_hdr5.h5", "hdr5/reduction/data/20240
 
 @pytest.fixture(scope="module")
 def sky(tmp_path_factory):
-    """One crowded IFU, with more noise than its errors allow, so that it has many peaks of each sign."""
+    """One crowded IFU, with more noise than its errors allow."""
     folder = tmp_path_factory.mktemp("sky")
     hetdex_cnn.simulate(folder, sparse=True, shots=1, ifus=1, density=40, noise_excess=1.25, seed=21)
     yield folder
@@ -48,7 +45,7 @@ def catalog(sky):
 @pytest.fixture(scope="module")
 def injected(sky):
     before = (sky / SHOT_FILE).stat()
-    hetdex_cnn.inject(sky / DETECTIONS, sky / "injected.h5", n=1200, negatives=1000, artifacts=150, jobs=1)
+    hetdex_cnn.inject(sky / DETECTIONS, sky / "injected.h5", n=1200, jobs=1)
     assert (sky / SHOT_FILE).stat().st_mtime_ns == before.st_mtime_ns
     return sky / "injected.h5"
 
@@ -403,34 +400,10 @@ def test_a_trial_adds_its_line_and_nothing_else(sky, injected, trials):
     assert np.nanmedian((stored["spec1D_err"] / untouched.spectrum_err).max(axis=1)) > 1.03
 
 
-def test_negative_peaks_are_the_flipped_sky(sky, injected, trials):
-    peaks = trials[trials["kind"] == b"negative"]
-    assert 10 < len(peaks) < 1000
-    assert (peaks["sn"] >= 4.8).all()
-    assert 0.95 < np.median(peaks["mirrored_sn"] / peaks["sn"]) < 0.995
-    there = measure_positions(peaks["ra"], peaks["dec"], peaks["wave"], root=sky, refine=False)
-    assert np.nanmedian(there.columns["sn"]) < -4
-    flipped = hetdex_cnn.get_cutouts(injected, peaks["detectid"]).images
-    assert (
-        np.mean(np.abs(flipped + there.cutouts.images).max(axis=(1, 2)) < 1.5) > 0.25
-    )  # but for the continuum
-
-
-def test_no_negative_peak_is_the_echo_of_a_catalogued_line(trials, catalog):
-    peaks = trials[trials["kind"] == b"negative"]
-    peak, line, _, _ = places(catalog).search_around_sky(places(peaks), 2.99 * units.arcsec)
-    assert np.abs(peaks["wave"][peak] - catalog["wave"][line]).min() > 50
-
-
 def test_every_command_reads_the_detected_trials(injected, trials):
     scores = hetdex_cnn.score(injected, "synthetic-fibers")
     assert_array_equal(scores["detectid"], trials["detectid"][trials["detected"] == 1])
-    detected = trials[trials["detected"] == 1]
-    assert set(detected["kind"]) == {b"line", b"negative", b"artifact"}
-    medians = {
-        kind: np.median(scores["cnn_score"][detected["kind"] == kind]) for kind in set(detected["kind"])
-    }
-    assert medians[b"line"] > max(medians[b"negative"], medians[b"artifact"]) + 0.15
+    assert np.median(scores["cnn_score"]) > 0.6
 
 
 def test_a_killed_run_resumes_and_a_seed_repeats_on_any_workers(sky, tmp_path, monkeypatch):
@@ -470,9 +443,9 @@ def test_inject_refuses_what_it_cannot_use(sky, injected, tmp_path):
     for source, options, cause in [
         (injected, {}, "whole shots"),
         (sky / DETECTIONS, {"where": "sn > 1000"}, "No row is selected"),
-        (sky / DETECTIONS, {"n": 0}, "nothing to do"),
+        (sky / DETECTIONS, {"n": 0}, "from 1 to"),
         (sky / DETECTIONS, {"n": 10**9}, "2,000,000"),
-        (sky / DETECTIONS, {"negatives": True}, "whole number"),
+        (sky / DETECTIONS, {"n": True}, "whole number"),
     ]:
         with pytest.raises(InputError, match=cause):
             hetdex_cnn.inject(source, tmp_path / "trials.h5", **options)
@@ -545,114 +518,31 @@ def test_a_fitted_curve_and_its_errors_match_a_known_one():
         assert 0.4 < np.sqrt(np.mean(miss**2) / np.mean(error**2)) < 2
 
 
-@pytest.fixture
-def few_will_do(monkeypatch):
-    monkeypatch.setattr(templates, "FEWEST", {"line": 300, "negative": 10, "artifact": 10})
-    monkeypatch.setattr(templates, "_FEWEST_ROWS", 100)
+def test_stored_trials_of_other_kinds_are_no_lines(injected, tmp_path):
+    """A file of version 0.2 may hold negative peaks and artifacts."""
+    old = shutil.copyfile(injected, tmp_path / "old.h5")
+    with tables.open_file(old, "a") as h5:
+        rows = h5.root.Injections.read()
+        rows["kind"][rows["sn"] < 6] = b"negative"
+        h5.root.Injections.modify_rows(0, rows=rows)
+    kept = [hetdex_cnn.completeness(path, tmp_path / path.stem, threshold=0.5) for path in (injected, old)]
+    assert kept[1](0.8, 1, 4500) > kept[0](0.8, 1, 4500) + 0.03
 
 
-def test_bare_checkpoints_are_calibrated_with_no_label(sky, injected, few_will_do, run, tmp_path):
-    (tmp_path / "bare").mkdir()
-    for fold in hetdex_cnn.load_model("synthetic").folder.glob("fold?.pth"):
-        shutil.copy(fold, tmp_path / "bare")
-    model = tmp_path / "calibrated"
-    outcome = run(
-        "calibrate", sky / DETECTIONS, "--injected", injected, "--model", tmp_path / "bare", "-o", model
-    )
-    assert "1,000 are advised" in outcome.err
-    calibration = json.loads((model / "model.json").read_text())["calibration"]
-    assert list(calibration["classes"]) == ["line", "negative", "artifact"]
-    assert {"more faint lines", "only light from the sky"} <= set(calibration["variants"])
-    # One IFU cannot give its real share; the tutorial's test and the benchmark hold that to the truth.
-    scores = hetdex_cnn.score(sky / DETECTIONS, model, add="prob")
-    high, low = scores["cnn_score"] > 0.5, scores["cnn_score"] < 0.2
-    assert np.nanmean(scores["cnn_prob"][high]) > np.nanmean(scores["cnn_prob"][low]) + 0.05
-
-    weight = hetdex_cnn.completeness(injected, tmp_path / "weights", model)
-    assert "cnn_prob" in weight.cut
-    assert 0.05 < weight(1, 1, 4500) < 0.99
-
-
-def test_a_calibration_refuses_too_few_trials_and_those_of_other_shots(copy, injected, catalog, tmp_path):
-    def calibrate():
-        hetdex_cnn.calibrate(copy / DETECTIONS, None, tmp_path / "model", injected=injected)
-
-    with pytest.raises(InputError, match="too few detected trials"):
-        calibrate()
-    with (
-        changed(copy / DETECTIONS, "/Detections", "wave", lambda wave: wave[::-1]),
-        pytest.raises(InputError, match="other shots of the same names"),
-    ):
-        calibrate()
-    with (
-        changed(copy / DETECTIONS, "/Detections", "shotid", lambda shot: shot + np.arange(len(shot)) % 2),
-        pytest.raises(InputError, match=r"50% of the catalog's rows.*20240101002"),
-    ):
-        calibrate()
-    assert not (tmp_path / "model").exists()
+def test_completeness_takes_a_releases_own_probabilities_and_no_others(sky, injected, tmp_path):
+    model = hetdex_cnn.calibrate(sky / DETECTIONS, sky / "truth.fits", tmp_path / "model")
+    scores, release = hetdex_cnn.score(sky / DETECTIONS, model), tmp_path / "release"
+    hetdex_cnn.make_release(sky / DETECTIONS, release, scores=scores, model=model, cut_on="cnn_prob")
+    kept = hetdex_cnn.completeness(injected, tmp_path / "kept", model, release=release)
+    assert "cnn_prob" in kept.cut and 0.05 < kept(1, 1, 4500) < 0.99
+    summary = json.loads((release / "release.json").read_text())
+    del summary["cnn_prob_fit"]  # as version 0.2 wrote it
+    (release / "release.json").write_text(json.dumps(summary))
+    with pytest.raises(InputError, match="before 0.3"):
+        hetdex_cnn.completeness(injected, tmp_path / "old", model, release=release)
 
 
 def test_train_takes_no_injections_for_labels(sky, injected, trials, tmp_path):
     labels = {"detectid": trials["detectid"], "label": trials["kind"] == b"line"}
     with pytest.raises(InputError, match="no training labels"):
         hetdex_cnn.train(injected, labels, tmp_path / "model")
-
-
-def test_the_faint_end_is_recovered_from_the_counts():
-    rng = np.random.default_rng(0)
-    grid = np.geomspace(0.3, 5.3, 2000)
-
-    def detected(density, n):
-        brightness = rng.choice(grid, n, p=density / density.sum())
-        sn = 4.9 * brightness + rng.normal(size=n)
-        return brightness[sn > 4.8], sn[sn > 4.8]
-
-    brightness, sn = detected(lines.trial_density(grid), 40_000)
-    for knee in (0.3, 0.8):
-        sky_brightness, sky_sn = detected(grid**-0.65 * np.exp(-grid / knee), 400_000)
-        fitted = population.fit_knee(brightness, sn, np.ones(len(sn)), sky_sn, np.ones(len(sky_sn)))
-        assert fitted == pytest.approx(knee, rel=0.3)
-        copies = population.copies(population.sky_weights(brightness, sn, knee))
-        ours = np.repeat(brightness, copies)[np.repeat(sn, copies) < 5.3]
-        assert ours.mean() == pytest.approx(sky_brightness[sky_sn < 5.3].mean(), abs=0.02)
-        assert ours.mean() < brightness[sn < 5.3].mean() - 0.03
-
-
-def test_artifacts_that_score_as_lines_are_counted_by_their_wavelengths():
-    rng = np.random.default_rng(0)
-
-    def draw(lines, noise, residuals):
-        group = np.repeat([0, 1, 2], [lines, noise, residuals])
-        return group, {
-            "sn": 4.8 + rng.exponential(np.where(group == 1, 0.3, 1)),
-            "wave": np.where(group == 2, 4358, rng.uniform(3500, 5500, len(group))),
-            "linewidth": rng.uniform(2, 5, len(group)),
-            "cnn_score": rng.beta(np.where(group == 1, 1, 2), np.where(group == 1, 5, 2)),
-        }
-
-    group, trials = draw(4000, 2000, 1000)
-    for counts in ([3000, 6000, 1000], [6000, 1000, 3000]):
-        weights = mix.fit_mix(trials, group, np.ones(len(group)), draw(*counts)[1])
-        assert_allclose(np.bincount(group, weights), counts, atol=400)
-
-
-@pytest.mark.slow
-def test_the_tutorial_brings_the_luminosity_function_back(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[1] / "docs/injection.md").read_text()
-    commands, script = re.findall(r"```\w+\n(.*?)```", page[page.index("## Tutorial") :], re.DOTALL)[:2]
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
-    subprocess.run(["bash", "-ec", commands], check=True)
-    shutil.rmtree("sky/hdr5")
-    names = {}
-    exec(script, names)
-    planted, corrected, uncorrected = (
-        np.array(names["densities"][name]) for name in ("planted", "corrected", "uncorrected")
-    )
-    assert_allclose(corrected, planted, rtol=0.3)
-    assert uncorrected[0] < 0.7 * corrected[0]
-    rows = join(names["rows"], Table.read("sky/truth.fits")["detectid", "label"], metadata_conflicts="silent")
-    low, high = json.loads(Path("release/release.json").read_text())["purity"]["expected"][0][
-        "purity_interval"
-    ]
-    assert low - 0.03 < rows["label"].mean() < high + 0.03

@@ -1,7 +1,6 @@
 """The ways to name rows, what `cutouts` stores with them, and what a run says."""
 
 import dataclasses
-import json
 import logging
 import re
 import resource
@@ -13,7 +12,7 @@ import numpy as np
 import pytest
 import tables
 from astropy.table import Table
-from helpers import detections, record, same_scores, score_table
+from helpers import detections, same_scores, score_table
 
 import hetdex_cnn
 from hetdex_cnn.cli import console
@@ -216,36 +215,11 @@ def test_dee_reads_the_lines_of_our_cutouts_as_those_of_their_file(original, cut
     np.testing.assert_allclose(2 * ours.spectra, theirs.spectra, rtol=1e-6)
 
 
-def test_parts_that_were_pinned_alike_are_one_estimate(det, shots, tmp_path):
-    """The model is in a folder, which annotate cannot find by itself to make the column anew."""
-    model = shutil.copytree(hetdex_cnn.load_model("synthetic").folder, tmp_path / "calibrated")
-    ids, other = detections(det)["detectid"], shutil.copy(det, tmp_path)
-    first, second, unlike = (
-        hetdex_cnn.score(det, model, some, add="prob", shares=share)
-        for some, share in ((ids[:9], 0.3), (ids[9:20], 0.3), (ids[9:20], 0.6))
-    )
-    expected = np.r_[first["cnn_prob"], second["cnn_prob"]]
-    hetdex_cnn.annotate(det, scores=[first, second])
-    for part in (first, second):
-        hetdex_cnn.annotate(other, scores=part)
-    for path in (det, other):
-        np.testing.assert_array_equal(detections(path)["cnn_prob"][:20], expected)
-        fit = json.loads(record(path)["cnn_prob"]["cnn_prob_fit"])
-        assert fit["rows"] == 20 and fit["real_share"] == pytest.approx(expected.mean(), abs=2e-4)
-
-    hetdex_cnn.annotate(det, model, ids[:30])
-    whole = hetdex_cnn.score(det, model, ids[:30], add="prob", shares=0.3)
-    np.testing.assert_allclose(detections(det)["cnn_prob"][:30], whole["cnn_prob"], atol=1e-4)
-    hetdex_cnn.annotate(det, remove=True)
-    hetdex_cnn.annotate(det, scores=[first, unlike])
-    assert "cnn_prob" not in record(det)
-
-
 def test_the_library_names_the_keyword_and_the_command_the_flag(run, cutouts, tmp_path):
-    with pytest.raises(hetdex_cnn.InputError, match='`shares=` has a use only with `add="prob"`'):
-        hetdex_cnn.score(cutouts, shares=0.5)
-    said = run("score", cutouts, "--shares", 0.5, "-o", tmp_path / "out.fits", status=1).err
-    assert said == "error: --shares has a use only with --add prob.\n"
+    with pytest.raises(hetdex_cnn.InputError, match="so `cutouts=` has no use"):
+        hetdex_cnn.score(cutouts, cutouts=cutouts)
+    said = run("score", cutouts, "--cutouts", cutouts, "-o", tmp_path / "out.fits", status=1).err
+    assert said.endswith("so --cutouts has no use with it.\n")
 
 
 def test_every_keyword_in_a_message_becomes_a_flag_that_exists(capsys):

@@ -29,6 +29,7 @@ def test_a_rough_score_enters_no_file_calibration_or_release(run, det, survey, p
         assert "rough score" in run(*words, status=1).err
     assert digest(det) == before
 
+    assert np.isnan(hetdex_cnn.score(narrow, add="prob")["cnn_prob"]).all()
     mixed = hetdex_cnn.score(narrow)
     mixed[10:] = plain_scores[10:]
     hetdex_cnn.annotate(det, scores=mixed)

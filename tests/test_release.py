@@ -269,12 +269,14 @@ def flagged(rows):
 @pytest.fixture(scope="module")
 def toy_model(tmp_path_factory):
     sample = flagged(toy_sky.draw(12_000, 0.5, seed=1, artifact_share=0.5))
-    return hetdex_cnn.calibrate(sample, sample, tmp_path_factory.mktemp("toy") / "model", scores=sample)
+    return hetdex_cnn.calibrate(
+        sample, sample, tmp_path_factory.mktemp("toy") / "model", scores=sample, complete=True
+    )
 
 
 @pytest.fixture(scope="module")
 def toy():
-    return flagged(toy_sky.draw(30_000, 0.3, seed=2, artifact_share=0.5))
+    return flagged(toy_sky.draw(30_000, 0.5, seed=2, artifact_share=0.5))
 
 
 def toy_release(catalog, model, folder, **options):
@@ -292,17 +294,15 @@ def test_a_purity_goal_holds_for_the_releases_own_selection(no_report, toy, toy_
     assert expected["purity"] == pytest.approx(0.9, abs=0.002) == rows["cnn_prob"][passed].mean()
     assert abs(real[passed].mean() - 0.9) < high - low < (0.04 if where is None else 0.08)
     assert expected["completeness"] == pytest.approx(passed[real].mean(), abs=0.04)
-    assert np.array_equal(passed, rows["p_cnn"] >= np.float32(made["threshold"]))
-    assert json.loads(rows.meta["PROBFIT"])["cuts"] == ["flag_best"] and not any(
-        "widened" in n for n in made["notes"]
-    )
+    assert np.array_equal(passed, rows["cnn_prob"] >= np.float32(made["threshold"]))
+    assert json.loads(rows.meta["PROBFIT"])["cuts"] == ["flag_best"]
 
 
 def test_every_release_gives_purity_contamination_and_weights(no_report, toy, toy_model, tmp_path):
     made, rows, passed = toy_release(toy, toy_model, tmp_path)
     real, weight = rows["label"] == 1, rows["cnn_prob"].astype(float)
     assert made["purity"]["expected"][0]["purity"] == pytest.approx(real[passed].mean(), abs=0.025)
-    assert "12,000 rows with the given labels" in (tmp_path / "README.txt").read_text()
+    assert "12,000 rows of the table, with a complete follow-up" in (tmp_path / "README.txt").read_text()
 
     bins = {round(row["z"][0], 3): row for row in made["purity"]["by_redshift"]}
     spike, beside = bins[2.2], bins[2.3]
@@ -329,7 +329,7 @@ def test_every_release_gives_purity_contamination_and_weights(no_report, toy, to
 
 
 def test_a_goal_in_each_slice_and_a_cut_on_the_probability(no_report, toy, toy_model, tmp_path):
-    made, rows, passed = toy_release(toy, toy_model, tmp_path, purity=0.9, each_slice=True)
+    made, rows, passed = toy_release(toy, toy_model, tmp_path, purity=0.9, each_slice=True, cut_on="p_cnn")
     for row, low in zip(made["purity"]["expected"][3:], (1.9, 2.3, 2.7, 3.1), strict=True):
         here = passed & (rows["z_hetdex"] >= low) & (rows["z_hetdex"] < low + 0.4)
         assert (
@@ -338,13 +338,13 @@ def test_a_goal_in_each_slice_and_a_cut_on_the_probability(no_report, toy, toy_m
             == pytest.approx(rows["label"][here].mean(), abs=0.045)
         )
         assert rows["p_cnn"][here].min() == np.float32(made["slice_thresholds"][row["subset"]])
-    better, rows, passed = toy_release(toy, toy_model, tmp_path, purity=0.9, cut_on="cnn_prob")
+    better, rows, passed = toy_release(toy, toy_model, tmp_path, purity=0.9)
     assert rows["label"][passed].mean() == pytest.approx(0.9, abs=0.03) and better["passed"] > made["passed"]
 
 
 def test_a_goal_is_not_called_met_if_its_interval_leaves_it_open(no_report, toy, toy_model, tmp_path):
     assert toy_release(toy, toy_model, tmp_path, purity=0.8)[0]["purity"]["goal_is_met"] is True
-    made = toy_release(toy[:400], toy_model, tmp_path, purity=0.8)[0]
+    made = toy_release(toy[:100], toy_model, tmp_path, purity=0.8)[0]
     low, high = made["purity"]["expected"][0]["purity_interval"]
     assert made["purity"]["goal_is_met"] is False
     assert f"anywhere from {low:.2f} to {high:.2f}" in (tmp_path / "README.txt").read_text()
@@ -359,17 +359,15 @@ def test_no_rate_rests_on_a_handful_of_rows(no_report, toy, toy_model, tmp_path)
     )
 
 
-def test_a_promise_that_cannot_be_kept_is_refused(no_report, toy, toy_model, catalog, scores, tmp_path):
-    for options in ({"purity": 0.9}, {}):
-        with pytest.raises(hetdex_cnn.InputError, match="not a mixture"):
-            toy_release(toy[:5000], toy_model, tmp_path, where="p_cnn > 0.5", **options)
+def test_a_goal_out_of_reach_is_refused(no_report, toy, toy_model, tmp_path):
     with pytest.raises(hetdex_cnn.InputError, match="The most is 0.9"):
         toy_release(toy[:5000], toy_model, tmp_path, purity=0.9999, where="sn < 5")
-    made = hetdex_cnn.make_release(
-        catalog, tmp_path, scores=scores[scores["cnn_score"] > 0.5], overwrite=True
-    )
-    assert made["purity"] is None and "cnn_prob" not in read(tmp_path).colnames
-    assert any("not a mixture" in note for note in made["notes"])
+
+
+def test_a_catalog_that_was_cut_on_the_score_keeps_its_probabilities(no_report, toy, toy_model, tmp_path):
+    whole = toy_release(toy[:5000], toy_model, tmp_path)[1]
+    cut = toy_release(toy[:5000], toy_model, tmp_path, where="p_cnn > 0.5")[1]
+    np.testing.assert_allclose(cut["cnn_prob"], whole["cnn_prob"][whole["p_cnn"] > 0.5], atol=1e-6)
 
 
 @pytest.mark.parametrize("options", [{"purity": 0.9}, {}])
@@ -378,24 +376,38 @@ def test_a_simulators_calibration_is_refused_for_scores_of_unknown_origin(toy, t
         toy_release(toy[:500], "synthetic", tmp_path, **options)
 
 
-def test_labels_with_a_family_let_the_mix_of_artifacts_be_fitted(no_report, tmp_path):
-    sample, catalog = toy_sky.draw(6000, seed=5), toy_sky.draw(10_000, 0.4, seed=6, artifact_share=0.9)
-    sample["family"] = np.array(["lae", "Noise", "cosmic"])[sample["member"]]
-    model = hetdex_cnn.calibrate(sample, sample, tmp_path / "model", scores=sample)
-    made, rows, passed = toy_release(catalog, model, tmp_path / "out", purity=0.9)
-    assert list(model.card["calibration"]["classes"]) == ["real", "noise", "artifact"]
-    assert rows["label"][passed].mean() == pytest.approx(0.9, abs=0.03)
-    assert made["purity"]["real_share"] == pytest.approx(0.4, abs=0.03)
+def test_purity_and_weights_follow_the_depth(no_report, tmp_path):
+    def with_depth(rows):
+        """Real lines are rarer in shallow shots. The noise also runs with wavelength, which is not depth."""
+        rng = np.random.default_rng(len(rows))
+        shallowness = rng.random(len(rows))[rows["shotid"] - rows["shotid"][0]]
+        rows["flux_noise_1sigma"] = (1 + shallowness) * (4500 / rows["wave"]) ** 4
+        return rows[(rows["label"] == 0) | (rng.random(len(rows)) > 0.8 * shallowness)]
+
+    sample, catalog = with_depth(toy_sky.draw(15_000, seed=5)), with_depth(toy_sky.draw(30_000, seed=6))
+    model = hetdex_cnn.calibrate(sample, sample, tmp_path / "model", scores=sample, complete=True)
+    made, rows, passed = toy_release(catalog, model, tmp_path / "out")
+    real, depth = rows["label"] == 1, rows["flux_noise_1sigma"] * (rows["wave"] / 4500) ** 4
+    quarter = np.digitize(depth, np.quantile(depth, [0.25, 0.5, 0.75]))
+    stated = [row["purity"] for row in made["purity"]["by_depth"]]
+    assert stated == pytest.approx([real[passed & (quarter == k)].mean() for k in range(4)], abs=0.05)
+    assert stated[0] > stated[3] + 0.15
+
+    shots, weight = Table.read(tmp_path / "out/shots.fits"), np.nan_to_num(rows["cnn_prob"])
+    here = rows["shotid"] == shots["shotid"][7]
+    assert shots["mean_weight"][7] == pytest.approx(weight[here].mean(), abs=1e-5)
+    assert shots["purity"][7] == pytest.approx(weight[here & passed].mean(), abs=1e-5)
+    assert np.corrcoef(shots["relative_noise"], shots["mean_weight_of_real"])[0, 1] < -0.5
+    dilution, error = made["weights"]["dilution"], made["weights"]["dilution_error"]
+    assert abs(dilution - weight[real].sum() / weight.sum()) < 4 * error < 0.04
 
 
-def test_a_cut_that_the_calibration_cannot_follow_widens_the_interval(no_report, toy, toy_model, tmp_path):
-    rows = toy[:20_000].copy()
-    rows["apcor"] = rows["detectid"] % 10
-    plain, further = (
-        toy_release(rows, toy_model, tmp_path, where=w)[0] for w in ("detectid % 10 > 0", "apcor > 0")
-    )
-    widths = [np.ptp(made["purity"]["expected"][0]["purity_interval"]) for made in (plain, further)]
-    assert widths[1] > 1.1 * widths[0] and any("apcor > 0" in note for note in further["notes"])
+def test_a_cut_that_the_calibration_cannot_follow_is_named(no_report, toy, toy_model, tmp_path):
+    rows = toy[:2000].copy()
+    rows["gmag"] = rows["detectid"] % 10
+    for where, is_named in (("detectid % 10 > 0", False), ("gmag > 0", True)):
+        notes = toy_release(rows, toy_model, tmp_path, where=where)[0]["notes"]
+        assert any(where in note for note in notes) == is_named
 
 
 def test_agreement_with_volunteers_is_not_called_purity(run, tmp_path):

@@ -83,9 +83,9 @@ def test_a_single_shot_reduction_is_centred_and_marked_narrow(tmp_path, batch, m
         h5.create_table(
             "/", "Detections", obj=Table({"detectid": rows["detectid"][::-1], "sn": some.sn[::-1]}).as_array()
         )
-    found = hetdex_cnn.score(path, model, add="prob", shares="calibration")
+    found = hetdex_cnn.score(path, model)
     full = hetdex_cnn.score_cutouts(some, model)
-    assert np.all(found["cnn_status"] & 64) and np.isfinite(found["cnn_prob"]).all()
+    assert np.all(found["cnn_status"] & 64)
     centred = dataclasses.replace(some, images=some.images[..., part], fibers=some.fibers[..., part])
     np.testing.assert_allclose(found["cnn_score"], hetdex_cnn.score_cutouts(centred, model), atol=0.01)
     assert np.corrcoef(found["cnn_score"], full)[0, 1] > 0.75  # 0.89 ± 0.01 for the paper's network

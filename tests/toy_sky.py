@@ -52,6 +52,7 @@ def draw(n, real_share=0.5, seed=0, artifact_share=0.25):
         {
             "detectid": FIRST_ID + np.arange(n),
             **{name: values.astype("f4") for name, values in columns.items()},
+            "shotid": 20240101001 + np.arange(n) // 100,
             "label": (member == REAL).astype(int),
             "member": member,
             "truth": density[REAL] / np.sum(density, axis=0),

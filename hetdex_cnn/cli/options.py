@@ -62,11 +62,6 @@ device = click.option("--device", metavar="NAME", help="A torch device, such as 
 add = click.option(
     "--add", multiple=True, metavar="NAME", help="Also write prob, uncertainty or a plugin's column."
 )
-shares = click.option(
-    "--shares",
-    metavar="FILE|NUMBER|calibration",
-    help="Pin the real share behind --add prob: an earlier output's, a number, or the calibration's own.",
-)
 jobs = click.option(
     "-j", "--jobs", type=click.IntRange(1), metavar="N", help="Cores to use.  [default: all allowed]"
 )

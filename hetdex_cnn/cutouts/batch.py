@@ -58,6 +58,8 @@ class Cutouts:
     weights : (n, 4) float32 or None
         Those fibres' shares of the sum.
     simulated : bool
+    simulation : str or None
+        The simulator's settings, as JSON, if they are known.
     """
 
     detectid: Array
@@ -68,6 +70,7 @@ class Cutouts:
     fibers: Array | None = None
     weights: Array | None = None
     simulated: bool = False
+    simulation: str | None = None
 
     @classmethod
     def empty(cls, detectid: Array, request: Request, status: int = 0) -> Cutouts:

@@ -20,7 +20,7 @@ from hetdex_cnn.cutouts.source import Source
 from hetdex_cnn.cutouts.targets import Targets
 from hetdex_cnn.cutouts.tasks import Pixels, Report, Task
 from hetdex_cnn.errors import InputError
-from hetdex_cnn.simulation_mark import require_same_sky
+from hetdex_cnn.simulation_mark import common_settings, require_same_sky
 from hetdex_cnn.status import Status, flag, usable
 from hetdex_cnn.survey.detections import require_some
 from hetdex_cnn.survey.paths import release_files
@@ -41,6 +41,8 @@ class StoredCutouts(Source, Pixels):
     #: The height and width of each image.
     shape: tuple[int, ...]
     simulated = False
+    #: The settings of that simulation, if they are known.
+    simulation: str | None = None
     #: What `read` can give besides the images: any of "wave", "fibers" and "weights".
     holds: frozenset[str] = frozenset()
 
@@ -238,6 +240,7 @@ class Joined(StoredCutouts):
     def _require_one_sky(self, parts: list[StoredCutouts]) -> None:
         """Take the simulator's mark from parts that all have it, or all lack it."""
         self.simulated = any(part.simulated for part in parts)
+        self.simulation = common_settings(part.simulation for part in parts)
         for part in parts:
             require_same_sky(f"Some cutouts in {self.name}", self.simulated, part.name, part.simulated)
 

@@ -180,7 +180,9 @@ def _hold_the_same_image(*paths: str) -> bool:
 def open_array_cutouts(source: Any) -> StoredCutouts | None:
     """A `Cutouts`, an array of images, a NumPy file, or a tree of one-cutout files."""
     if isinstance(source, Cutouts):
-        return ArrayCutouts("the batch", source.arrays(), source.simulated)
+        batch = ArrayCutouts("the batch", source.arrays(), source.simulated)
+        batch.simulation = source.simulation
+        return batch
     if not isinstance(source, str | os.PathLike):
         is_stack = len(getattr(source, "shape", ())) >= 3
         return ArrayCutouts("the array", {"images": source}) if is_stack else None

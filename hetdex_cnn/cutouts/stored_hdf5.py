@@ -59,6 +59,7 @@ class Hdf5Cutouts(StoredCutouts):
         self._table = table = file.table(f"/{self._where}", ["detectid", layout["images"]])
         self._columns = {ours: theirs for ours, theirs in layout.items() if theirs in table.names}
         self.shape, self.simulated = table.dtype[layout["images"]].shape, file.simulated
+        self.simulation = file.simulation
         if len(self.shape) != 2:
             raise InputError(f"{self.name}: {layout['images']} has shape {self.shape}, not that of an image.")
         self._info = None

@@ -225,4 +225,4 @@ def gather(
                 getattr(batch, name)[positions] = values
     if batch.weights is not None and usable(batch.status).any() and not batch.weights.any():
         batch.weights = None  # the stored cutouts have none
-    return dataclasses.replace(batch, sn=targets.sn, simulated=targets.simulated)
+    return dataclasses.replace(batch, sn=targets.sn, **targets.origin)

@@ -15,7 +15,7 @@ from hetdex_cnn.cutouts.batch import WIDTH, Request
 from hetdex_cnn.cutouts.places import Place, Places, is_known, unknown_column
 from hetdex_cnn.cutouts.shot_pixels import ShotPixels
 from hetdex_cnn.errors import InputError
-from hetdex_cnn.simulation_mark import require_same_sky
+from hetdex_cnn.simulation_mark import common_settings, require_same_sky, settings_of
 from hetdex_cnn.status import WHY_NOT_ROUGH
 from hetdex_cnn.survey.constants import is_continuum_id
 from hetdex_cnn.survey.detections import DetectionFile, require_some
@@ -198,6 +198,18 @@ class Targets:
         if not self.places.has_files():
             return self.places.listing.simulated
         return all(file.simulated for file in [file for file, _ in self.by_file] or self.places.open_files)
+
+    @property
+    def origin(self) -> dict[str, Any]:
+        """``simulated`` and, if they are known, that ``simulation``'s settings, as provenance has them."""
+        places, settings = self.places, None
+        if places.stored is not None:
+            settings = places.stored.simulation
+        elif self.simulated and places.has_files():
+            settings = common_settings(file.simulation for file, _ in self.by_file)
+        if self.simulated and places.catalog is not None:
+            settings = settings or settings_of(places.catalog.meta)
+        return {"simulated": self.simulated, "simulation": settings}
 
     def check(self, request: Request) -> None:
         """Refuse, before the slow work, a request that none of the targets could meet."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import errno
 import functools
+import json
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
@@ -32,7 +33,8 @@ from hetdex_cnn.hdf5.files import (
 )
 from hetdex_cnn.hdf5.offsets import ChunkSearch, RowOffsets
 from hetdex_cnn.hdf5.overlap import BlockReader, Reader, advise
-from hetdex_cnn.provenance import SIMULATED_MARK
+from hetdex_cnn.provenance import RECORD, SIMULATED_MARK
+from hetdex_cnn.simulation_mark import settings_of
 from hetdex_cnn.util.arrays import blocks, groups
 from hetdex_cnn.util.files import require_file
 
@@ -241,6 +243,11 @@ class RangeFile(ExitStack):
             stored = np.zeros(mark.shape, f"V{mark.get_type().get_size()}")
             mark.read(stored, mtype=mark.get_type())
         return any(stored.tobytes())
+
+    @property
+    def simulation(self) -> str | None:
+        """The settings with which it was simulated, if it says."""
+        return settings_of(json.loads(self.attribute("/", RECORD) or "{}")) if self.simulated else None
 
     @functools.cached_property
     def _library(self) -> Any:

@@ -1,1 +1,1 @@
-"""Measuring a survey's own pixels: at any position, with lines planted in them, and with the sign flipped."""
+"""Measuring a survey's own pixels: at any position, and with lines planted in them."""

@@ -111,8 +111,8 @@ class Footprint:
         new_error[changed] *= new / old
         return Patches(self.raw.offset, new_flux, new_error, self.raw.wave)
 
-    def adding(self, stamps: Array, rows: Array, rejected: Array | None = None) -> Alteration:
-        """What puts ``stamps`` into the windows of the sites ``rows``, and zeroes their ``rejected`` columns.
+    def adding(self, stamps: Array, rows: Array) -> Alteration:
+        """What puts ``stamps`` into the windows of the sites ``rows``.
 
         A pixel that the reduction has set to zero stays zero.
         """
@@ -124,10 +124,7 @@ class Footprint:
             down = row[lit] - np.rint(self.trace[stamp]).astype(np.intp) + (STAMP_ROWS - height) // 2
             right = column[lit] - np.rint(self.column[stamp]).astype(np.intp) + (STAMP_COLUMNS - width) // 2
             added = _windows(stamps[stamp], down, right, height, width)
-            keep = pixels[lit] != 0
-            if rejected is not None:
-                keep &= ~_windows(rejected[stamp][:, None], 0 * down, right, 1, width)
-            pixels[lit] = (pixels[lit] + added) * keep
+            pixels[lit] = (pixels[lit] + added) * (pixels[lit] != 0)
 
         return alter
 

@@ -41,10 +41,6 @@ class KnownSources:
             parts.append((detectid, ra, dec, *fitted))
         return cls(*(np.concatenate(column) for column in zip(*parts, strict=True)))
 
-    def brighter_than(self, sn: float) -> KnownSources:
-        """The continuum sources, and the lines of a higher S/N."""
-        return KnownSources(*(values[~(self.sn <= sn)] for values in vars(self).values()))
-
     def any_near(self, ra: Array, dec: Array, wave: Array, radius: float, wave_range: float) -> Array:
         """Which places have a continuum source within ``radius``, or a line also within ``wave_range``."""
         _, arcsec, angstrom = self._around(ra, dec, wave, radius)

@@ -32,15 +32,9 @@ from hetdex_cnn.util.arrays import end_to_end
 WAVES, WIDTHS = (3500.0, 5500.0), (2.3, 9.0)
 #: The lines' flux over the local limit, and the share of them that is fainter. Between these marks it is
 #: log-uniform. The brightest reach S/N 25. Noise lifts few of the faintest over the limit, but the sky has
-#: so many that they matter to a calibration.
+#: so many that they matter to its counts.
 _BRIGHTNESS = np.array([0.3, 0.5, 0.8, 1.3, 2.2, 5.3])
 _FAINTER = np.array([0.0, 0.15, 0.43, 0.70, 0.88, 1.0])
-
-
-def trial_density(brightness: Array) -> Array:
-    """The share of the trial lines in each unit of ln(``brightness``)."""
-    stretch = np.searchsorted(_BRIGHTNESS[1:-1], brightness)
-    return (np.diff(_FAINTER) / np.diff(np.log(_BRIGHTNESS)))[stretch]
 
 
 def plant_lines(shot: Shot, n: int, seed: list[int]) -> Trials:
@@ -65,7 +59,7 @@ def plant_at(
 ) -> Trials:
     """Plant a line of sigma ``width`` Å at each site, with ``brightness`` times the local flux limit."""
     raw = view.raw_patches(sites)
-    rows = new_rows(shot, view, "line", len(sites))
+    rows = new_rows(shot, view, len(sites))
     rows["true_ra"], rows["true_dec"] = sites.ra, sites.dec
     rows["true_wave"], rows["true_linewidth"] = sites.wave, width
     rows["noise"] = extract(view.psf, filled(raw)).noise(sites.wave)

@@ -68,7 +68,9 @@ class Measured:
 
     @property
     def cutouts(self) -> Cutouts:
-        images = {name: self.columns.get(f"cutout_{name}") for name in ("wave", "fibers", "weights")}
+        images: dict[str, Any] = {
+            name: self.columns.get(f"cutout_{name}") for name in ("wave", "fibers", "weights")
+        }
         detectid, sums, status, sn = (
             self.columns[name] for name in ("detectid", "cutout_images", STATUS, "sn")
         )

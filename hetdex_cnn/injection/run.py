@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -14,25 +14,19 @@ import numpy as np
 from hetdex_cnn.aliases import Array
 from hetdex_cnn.cutouts.targets import Targets
 from hetdex_cnn.errors import InputError
-from hetdex_cnn.injection import negatives
 from hetdex_cnn.injection.closure import Closure, Scale, closure_test
 from hetdex_cnn.injection.known import KnownSources
 from hetdex_cnn.injection.lines import plant_lines
-from hetdex_cnn.injection.stored import SAMPLE_ROW
 from hetdex_cnn.injection.tasks import ShotRunner, ShotTask
 from hetdex_cnn.injection.trials import Shot, Trials
 from hetdex_cnn.survey.detections import DetectionFile
 from hetdex_cnn.survey.paths import find_shot, shot_folders
-from hetdex_cnn.util.arrays import blocks, end_to_end, groups
+from hetdex_cnn.util.arrays import blocks
 
 #: Fixed, so that a seed gives the same trials whatever the number of workers.
 _TRIALS_PER_TASK = 1500
 #: Opening a shot costs as much as several trials, so in a large run a shot gets this many or none.
 _LUMP = 25
-#: Negative peaks are searched for in rounds of tasks: at first of this many, and at most of that many.
-_FIRST_ROUND, _LARGEST_ROUND = 24, 1024
-_SAMPLE_PER_SHOT = 20
-_SEED_OF = {"line": 1, "artifact": 2, "negative": 3}
 
 
 @dataclass(frozen=True)
@@ -78,94 +72,18 @@ def tested_shots(targets: Targets, runner: ShotRunner) -> tuple[list[InputShot],
     return shots, closures
 
 
-class Injector:
-    """Plants trials in shots, in proportion to the input's rows there.
-
-    ``counts`` gathers, for each kind of trial, how many were ``tried``, ``detected``, and ``reused`` from
-    an earlier run. ``report`` is called with the trials done so far.
-    """
-
-    def __init__(
-        self, shots: list[InputShot], runner: ShotRunner, seed: int, report: Callable[[int], None]
-    ) -> None:
-        self._shots = shots
-        self._runner = runner
-        self._seed = seed
-        self._report = report
-        self.counts: dict[str, Counter[str]] = {kind: Counter() for kind in _SEED_OF}
-
-    def lines(self, n: int) -> Iterator[Trials]:
-        """Plant and measure ``n`` lines."""
-        return self._planted("line", plant_lines, n)
-
-    def artifacts(self, n: int) -> Iterator[Trials]:
-        """Plant and measure ``n`` artifacts."""
-        from hetdex_cnn.injection.artifacts import plant_artifacts
-
-        return self._planted("artifact", plant_artifacts, n)
-
-    def _planted(
-        self, kind: str, plant: Callable[[Shot, int, list[int]], Trials], n: int
-    ) -> Iterator[Trials]:
-        shots = self._usable()
-        counts = _share_out(n, [shot.rows for shot in shots], self._rng(kind))
-        tasks = [
-            shot.task(plant, part.stop - part.start, [self._seed, _SEED_OF[kind], shot.shotid, part.start])
-            for shot, count in zip(shots, counts.tolist(), strict=True)
-            for part in blocks(count, _TRIALS_PER_TASK)
-        ]
-        for trials, was_saved in self._runner.run(tasks):
-            if trials is not None:
-                self._count(kind, trials["trials"], was_saved)
-                yield trials
-
-    def negatives(self, n: int) -> Iterator[Trials]:
-        """``n`` negative peaks, or all that the shots hold. Every shot gets a turn before any gets more."""
-        rng, shots = self._rng("negative"), self._usable()
-        shuffled = [shots[i] for i in rng.permutation(len(shots))]
-        waiting = deque((shot, 0) for shot in shuffled)
-        size = _FIRST_ROUND
-        searched = found = 0
-        while waiting and found < n:
-            parts = [waiting.popleft() for _ in range(min(size, len(waiting)))]
-            results, were_saved = self._search(parts, waiting)
-            if results:
-                peaks = negatives.fair_sample(end_to_end(results), n - found, rng)
-                self._count("negative", peaks["trials"], were_saved)
-                found += len(peaks["trials"])
-                yield peaks
-            searched += len(parts)
-            still_needed = 1.1 * searched * (n - found) / (found + 1)
-            size = int(np.clip(still_needed, _FIRST_ROUND / 3, _LARGEST_ROUND))
-
-    def _search(
-        self, parts: list[tuple[InputShot, int]], waiting: deque[tuple[InputShot, int]]
-    ) -> tuple[list[Trials], bool]:
-        """The peaks in parts of shots, and whether an earlier run found them all.
-
-        A shot's first part tells how many IFUs it has. Its other parts then join those ``waiting``.
-        """
-        tasks = [shot.task(negatives.find_negatives, part) for shot, part in parts]
-        results, later, were_saved = [], [], True
-        for (shot, part), (peaks, was_saved) in zip(parts, self._runner.run(tasks), strict=True):
-            if peaks is not None:
-                n_parts = min(int(peaks.pop("ifus")), negatives.PARTS)
-                later += [(shot, other) for other in range(1, n_parts) if part == 0]
-                results.append(peaks)
-                were_saved &= was_saved
-        waiting.extend(sorted(later, key=lambda entry: entry[1]))
-        return results, were_saved
-
-    def _usable(self) -> list[InputShot]:
-        return [shot for shot in self._shots if shot.path not in self._runner.unusable]
-
-    def _rng(self, kind: str) -> np.random.Generator:
-        return np.random.default_rng([self._seed, _SEED_OF[kind]])
-
-    def _count(self, kind: str, rows: Array, was_saved: bool) -> None:
-        detected = int(rows["detected"].sum())
-        self.counts[kind].update(tried=len(rows), detected=detected, reused=len(rows) if was_saved else 0)
-        self._report(sum(count["tried"] for count in self.counts.values()))
+def plant_in_shots(
+    shots: list[InputShot], n: int, seed: int, runner: ShotRunner
+) -> Iterator[tuple[Trials, bool]]:
+    """Plant ``n`` lines in proportion to the shots' rows. Says of each task whether it was saved."""
+    shots = [shot for shot in shots if shot.path not in runner.unusable]
+    counts = _share_out(n, [shot.rows for shot in shots], np.random.default_rng([seed, 1]))
+    tasks = [
+        shot.task(plant_lines, part.stop - part.start, [seed, 1, shot.shotid, part.start])
+        for shot, count in zip(shots, counts.tolist(), strict=True)
+        for part in blocks(count, _TRIALS_PER_TASK)
+    ]
+    return ((trials, was_saved) for trials, was_saved in runner.run(tasks) if trials is not None)
 
 
 def _continuum_files(file: DetectionFile) -> list[str]:
@@ -185,15 +103,3 @@ def _share_out(n: int, weights: list[int], rng: np.random.Generator) -> Array:
     marks = (rng.random() + np.arange(len(sizes))) / max(len(sizes), 1) * sum(weights)
     owners = np.searchsorted(np.cumsum(weights), marks, side="right")
     return np.bincount(owners, sizes, len(weights)).astype(int)
-
-
-def catalog_sample(targets: Targets) -> Array:
-    """Rows of `SAMPLE_ROW`: a few of the targets in each shot."""
-    targets = targets[np.concatenate([positions for _, positions in targets.by_file])]
-    chosen = targets[
-        np.concatenate([rows[:: -(-len(rows) // _SAMPLE_PER_SHOT)] for rows in groups(targets.shotid)])
-    ]
-    sample = np.zeros(len(chosen), SAMPLE_ROW)
-    sample["shotid"], sample["detectid"] = chosen.shotid, chosen.detectid
-    sample["wave"] = chosen.columns("wave")["wave"]
-    return sample

@@ -97,13 +97,10 @@ class ShotSky:
             sites.offset, np.where(usable, flux, 0), np.where(usable, error, 0), SPECTRUM_WAVE[bins]
         )
 
-    def whole_spectra(
-        self, sites: Sites, position: Array, changed: Patches | None = None, sign: int = 1
-    ) -> Spectra:
+    def whole_spectra(self, sites: Sites, position: Array, changed: Patches | None = None) -> Spectra:
         """Spectra of all 1,036 bins, at ``position`` (n, 2) from each site.
 
-        The fibres' fluxes are multiplied by ``sign``. Then ``changed``, which are raw patches of the same
-        sites, take the place of what is stored.
+        ``changed``, which are raw patches of the same sites, take the place of what is stored.
         """
         offset = sites.offset - position[:, None].astype(np.float32)
         order = np.argsort(sky.distance(offset), axis=1)[
@@ -115,7 +112,6 @@ class ShotSky:
             flux, error = (
                 self.file.whole(name, sites.fiber[each, order[part]]) for name in ("calfib", "calfibe")
             )
-            flux *= sign
             if changed is not None:
                 for values, patch in ((flux, changed.flux), (error, changed.error)):
                     np.put_along_axis(values, sites[part].bins[:, None], patch[each, order[part]], axis=2)

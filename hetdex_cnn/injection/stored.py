@@ -21,11 +21,9 @@ from hetdex_cnn.injection.trials import REQUEST, TRIAL, Trials
 from hetdex_cnn.provenance import RECORD, require_known_format
 from hetdex_cnn.util.files import is_path, require_file
 
-INJECTIONS, CLOSURE, SAMPLE = "Injections", "Closure", "CatalogSample"
+INJECTIONS, CLOSURE = "Injections", "Closure"
 #: Trials are numbered from here. No release's ids begin with 9.
 FIRST_ID = 9_000_000_001
-#: A few of the input's rows in each of its shots, by which a catalog can be known to be of the same shots.
-SAMPLE_ROW = np.dtype([("shotid", "<i8"), ("detectid", "<i8"), ("wave", "<f4")])
 _CLOSURE_ROW = np.dtype(
     [
         ("release", "S32"),
@@ -41,11 +39,10 @@ _MEASURED = ("shotid", "sn", "ra", "dec", "wave", "linewidth", "flux", "continuu
 class InjectionWriter:
     """Fills a new PyTables file with at most ``most`` trials, and numbers them as they come."""
 
-    def __init__(self, h5: Any, most: int, closures: Sequence[Closure], sample: Array) -> None:
+    def __init__(self, h5: Any, most: int, closures: Sequence[Closure]) -> None:
         self._cutouts = CutoutWriter(h5, most, REQUEST)
         self._table = h5.create_table("/", INJECTIONS, TRIAL, expectedrows=max(most, 1))
         self._detected = 0
-        h5.create_table("/", SAMPLE, obj=sample)
         rows = [
             (
                 closure["release"],
@@ -87,8 +84,7 @@ class Injections:
     """The tables of a file of injections. Its cutouts are read like any others."""
 
     path: Path
-    trials: Mapping[str, Array]  #: the columns of ``/Injections``
-    sample: Mapping[str, Array]  #: those of `SAMPLE_ROW`
+    trials: Mapping[str, Array]  #: ``/Injections``. A stored file may have other kinds than lines.
     record: Mapping[str, Any]  #: the provenance
 
     @classmethod
@@ -103,11 +99,8 @@ class Injections:
         with RangeFile(path) as file:
             record = json.loads(file.attribute("/", RECORD) or "{}")
             require_known_format(record, path, "cutouts")
-            trials, sample = (
-                _read_whole(file, name, row.names)
-                for name, row in ((INJECTIONS, TRIAL), (SAMPLE, SAMPLE_ROW))
-            )
-        return cls(path, trials, sample, record)
+            table = file.table(f"/{INJECTIONS}", TRIAL.names or ())
+            return cls(path, table.read(np.arange(table.nrows), *TRIAL.names or ()), record)
 
     @property
     def simulated(self) -> bool:
@@ -117,11 +110,6 @@ class Injections:
     def closures(self) -> list[Closure]:
         """The results of the closure tests that ran before the injection."""
         return json.loads(self.record.get("closure", "[]"))
-
-
-def _read_whole(file: RangeFile, table: str, names: Any) -> dict[str, Array]:
-    rows = file.table(f"/{table}", names)
-    return rows.read(np.arange(rows.nrows), *names)
 
 
 def is_injections(source: Any) -> bool:
@@ -140,5 +128,5 @@ def refuse_as_training(source: Any) -> None:
         raise InputError(
             f"{getattr(source, 'filename', source)} holds injections, which are no training labels: a "
             "network would learn how planted lines differ from the sky's, and not how lines differ from "
-            "noise. Use them to calibrate a model, with `injected=`."
+            "noise. Use them for `completeness`."
         )

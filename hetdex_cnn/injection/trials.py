@@ -1,4 +1,4 @@
-"""What is recorded of a trial, whatever was planted: its fit, whether it is detected, and its pixels."""
+"""What is recorded of a trial: its fit, whether it is detected, and its pixels."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ from hetdex_cnn.util.arrays import blocks, groups
 
 #: A row of ``/Injections``. Fluxes and ``noise`` are in 1e-17 erg/s/cm², and ``seeing`` in arcsec.
 TRIAL = np.dtype(
-    [("detectid", "<i8"), ("kind", "S8"), ("family", "S16"), ("shotid", "<i8")]
+    [("detectid", "<i8"), ("kind", "S8"), ("shotid", "<i8")]
     + [(name, "<f8") for name in ("true_ra", "true_dec")]
     + [(name, "<f4") for name in ("true_flux", "true_wave", "true_linewidth")]
     + [("detected", "<i4"), ("ra", "<f8"), ("dec", "<f8")]
     + [(name, "<f4") for name in ("sn", "flux", "wave", "linewidth", "continuum", "continuum_err", "chi2")]
-    + [(name, "<f4") for name in ("mirrored_sn", "noise", "seeing", "throughput")]
+    + [(name, "<f4") for name in ("noise", "seeing", "throughput")]
 )
 #: The cutouts that are stored: all that any model reads.
 REQUEST = Request(HEIGHT, WIDTH, wave=True, fiber_width=WIDTH)
@@ -52,13 +52,13 @@ class Shot:
     scale: Scale
 
 
-def new_rows(shot: Shot, view: ShotSky, kind: str, n: int) -> Array:
+def new_rows(shot: Shot, view: ShotSky, n: int) -> Array:
     """``n`` rows of `TRIAL` in this shot, with NaN for all that is still unknown."""
     rows = np.zeros(n, TRIAL)
     for name in TRIAL.names or ():
         if TRIAL[name].kind == "f":
             rows[name] = np.nan
-    rows["kind"], rows["shotid"] = kind, shot.shotid
+    rows["kind"], rows["shotid"] = "line", shot.shotid
     rows["seeing"], rows["throughput"] = view.file.observing.seeing, view.file.observing.throughput
     return rows
 
@@ -86,7 +86,6 @@ def with_pixels(
     measured: Measurement,
     changed: Patches,
     alteration: Callable[[Array], Alteration],
-    sign: int = 1,
 ) -> Trials:
     """``rows`` with the cutouts and whole spectra of the detected ones.
 
@@ -97,7 +96,7 @@ def with_pixels(
     cutouts = view.cutouts(sites[detected], measured[detected], REQUEST, alteration(detected))
     rows["detected"][detected] = usable(cutouts.status)
     cutouts, detected = cutouts[usable(cutouts.status)], detected[usable(cutouts.status)]
-    spectra = view.whole_spectra(sites[detected], measured.position[detected], changed[detected], sign)
+    spectra = view.whole_spectra(sites[detected], measured.position[detected], changed[detected])
     return {
         "trials": rows,
         **cutouts.arrays(),

@@ -218,7 +218,7 @@ def search(psf: PipelinePSF, fibers: Array, flux: Array, error: Array, wave: Arr
     """The blind search of an IFU: every peak over `PEAK_SN`, refined and merged.
 
     ``fibers`` (K, 2) are positions in arcsec, and ``flux`` and ``error`` (K, bins at ``wave``) have their
-    masks filled. The peaks' positions are in the fibres' frame. For negative peaks, pass ``-flux``.
+    masks filled. The peaks' positions are in the fibres' frame.
     """
     index, offset = nearby(fibers, fibers, APERTURE + float(distance(COARSE).max()))
     banks = _banks(wave)

@@ -32,13 +32,17 @@ log = logging.getLogger(__name__)
 #: The column that is 1 where `label` chose a row because it was clear. Unlike a keyword, it survives CSV.
 BY_EYE = "chosen_by_eye"
 
-Kind = Literal["truth", "votes", "team", "rules"]
+Kind = Literal["truth", "follow-up", "labels", "votes", "team", "rules"]
 _MEANINGS: dict[Kind, str] = {
-    "truth": "the given labels",
+    "truth": "the simulator's truth",
+    "follow-up": "a complete follow-up",
+    "labels": "the given labels",
     "votes": "volunteers' votes",
     "team": "the team's verdicts",
     "rules": "labels from votes and counterparts",
 }
+#: The simulator's families of real lines.
+_LINES = (b"lae", b"oii")
 #: Why rows are no fair sample of the catalog, by how they were picked.
 _UNFAIR = {
     "doubtful": "picked as doubtful",
@@ -75,6 +79,19 @@ class Labels:
         """How many rows may not calibrate, and why; None if all may."""
         counts = {why: np.count_nonzero(self.picked_by == pick) for pick, why in _UNFAIR.items()}
         return "; ".join(f"{n:,} were {why}" for why, n in counts.items() if n) or None
+
+    def declared_complete(self) -> Labels:
+        """The same, as the user declares them: every row of a random sample was found to be real or false."""
+        if self.kind not in ("labels", "truth"):
+            raise InputError(
+                f"`complete=True` is for a follow-up, and {self.table.origin} holds {self.meaning}."
+            )
+        if undecided := len(np.unique(self.table.ids())) - len(self.detectid):
+            raise InputError(
+                f"{undecided:,} rows of {self.table.origin} have no label, so it is no complete follow-up. "
+                f"Without `complete=True`, it gives agreement with its labels."
+            )
+        return dataclasses.replace(self, kind="follow-up")
 
     def for_calibration(self) -> Labels:
         """Only the rows that may calibrate. If there are none, the labels are refused."""
@@ -123,9 +140,14 @@ def read_labels(
 
 
 def _kind(table: UserTable) -> Kind:
-    """What a column ``label`` holds, by the marks that the command `label` leaves."""
+    """What a column ``label`` holds, by the marks that `simulate` and `label` leave."""
     if not table.find(BY_EYE):
-        return "truth"
+        # A user may have changed the simulator's labels, to try a follow-up. Its families then tell.
+        is_true = table.meta.get("simulated") and (
+            not table.find("family")
+            or not np.any(np.isin(table.text("family", lower=True), _LINES) & (table.measured("label") == 0))
+        )
+        return "truth" if is_true else "labels"
     reasons = table.strings("reason") if table.find(PICKED_BY) and table.find("reason") else None
     return "team" if reasons is not None and (np.char.find(reasons, "team") >= 0).all() else "rules"
 

@@ -116,7 +116,7 @@ class Model:
         return self.derived.sha256 if self.networks else self.card.get("model_sha256", UNKNOWN)
 
     @property
-    def facts(self) -> dict[str, str]:
+    def facts(self) -> dict[str, Any]:
         """The model's part of an output's provenance."""
         return {"model": self.name, "model_sha256": self.sha256}
 

@@ -44,6 +44,7 @@ CONTENTS = (
     f"{_EACH_SEED}/fold[0-9].pth",
 )
 COLLABORATION_FILES = [f"best_model_14.0.1_d0.2_fold{k}.pth" for k in (1, 2, 3)]
+NOT_IN_SPLIT = -2
 #: Ours are 60 kB.
 LARGEST_CHECKPOINT = 64 << 20
 
@@ -164,13 +165,19 @@ def write_split(folder: Path, cutouts: Cutouts, fold: Array, start: Model | None
     np.savez_compressed(folder / SPLIT, **split)  # type: ignore[arg-type]
 
 
-def trained_on(model: Model, cutouts: Cutouts) -> Array | None:
-    """Which of the cutouts were used to train or to stop the model; None if that is not known."""
+def folds_of(model: Model, cutouts: Cutouts) -> Array | None:
+    """Each cutout's ``fold``, as `write_split` has it, or `NOT_IN_SPLIT`; None if the split is not known."""
     split = _read_split(model)
     if split is None:
         return None
     at = match(split["detectid"], cutouts.detectid)
-    used = (split["fold"] != 0) & (at >= 0)
+    is_here = at >= 0
     if model.card.get("simulated") or cutouts.simulated:
-        used &= np.isclose(split["signature"], take(_signature(cutouts), at), rtol=1e-5)
-    return np.isin(cutouts.detectid, split["detectid"][used])
+        is_here &= np.isclose(split["signature"], take(_signature(cutouts), at), rtol=1e-5)
+    return take(split["fold"][is_here], match(cutouts.detectid, split["detectid"][is_here]), NOT_IN_SPLIT)
+
+
+def trained_on(model: Model, cutouts: Cutouts) -> Array | None:
+    """Which of the cutouts were used to train or to stop the model; None if that is not known."""
+    fold = folds_of(model, cutouts)
+    return None if fold is None else (fold != 0) & (fold != NOT_IN_SPLIT)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hetdex_cnn.aliases import Array
+from hetdex_cnn.calibration.sample import KINDS, Probabilities
 from hetdex_cnn.column_names import DEE_MEAN, PROBABILITY, PROBABILITY_FIT, SCORE, STATUS
 from hetdex_cnn.errors import InputError, ModelError
 from hetdex_cnn.model.locate import model_behind
@@ -18,8 +18,7 @@ from hetdex_cnn.release import expectation, products
 from hetdex_cnn.release.passing import P_CNN, Criteria, changes, choose_passing
 from hetdex_cnn.release.selection import Candidates, select_candidates
 from hetdex_cnn.scores.into_catalog import CatalogScores, join_scores
-from hetdex_cnn.scores.probability import ForeignScoresError
-from hetdex_cnn.stats.estimate import NoMixtureError, Pin
+from hetdex_cnn.scores.probability import ForeignScoresError, calibration_for, fit_behind
 from hetdex_cnn.stats.outliers import standing_out
 from hetdex_cnn.status import Status
 from hetdex_cnn.summary import Note
@@ -43,6 +42,8 @@ class Release:
     table: Table
     #: The columns of each two-column table, by its file's name.
     joinable: dict[str, dict[str, Array]]
+    #: The columns of ``shots.fits``, if there is one.
+    shots: dict[str, Array] | None
     #: ``release.json``.
     summary: dict[str, Any]
 
@@ -55,7 +56,6 @@ def assemble(
     where: str | None,
     keep: Sequence[str],
     model: ModelLike | None,
-    pin: Pin | None,
     n_ifu: int | None,
     options: Mapping[str, Any],
 ) -> Release:
@@ -69,20 +69,25 @@ def assemble(
         raise InputError(f"None of the {len(columns[P_CNN]):,} selected rows has a score.")
     notes = joined.notes + _selection_notes(catalog, candidates, columns)
 
-    probabilities, refusal = _probabilities_or_refusal(columns, candidates, joined, criteria, model, pin)
+    probabilities, calibrated = _probabilities(columns, candidates, joined.made_by, criteria, model)
     if probabilities:
-        columns[PROBABILITY] = probabilities.estimate.probability
-        fit: str | None = json.dumps(probabilities.estimate.record)
-        notes += probabilities.notes + probabilities.caveats(criteria)
+        columns[PROBABILITY], fit = probabilities.values, probabilities.record
+        notes += probabilities.notes + expectation.caveats(probabilities, criteria, candidates)
     else:
-        fit = joined.made_by.get(PROBABILITY_FIT) if PROBABILITY in columns else None
-        notes += _without_purity(refusal, PROBABILITY in columns, fit)
-
-    passing = choose_passing(columns, criteria, probabilities.measures if probabilities else "purity")
+        fit = joined.made_by.get(PROBABILITY_FIT, "") if PROBABILITY in columns else ""
+        notes += _without_purity(calibrated, joined.made_by if PROBABILITY in columns else None)
+    kind = KINDS[probabilities.calibration.kind if probabilities else "truth"]
+    passing = choose_passing(columns, criteria, kind.measures)
     columns[products.PASSES] = passing.mask.astype(np.int16)
     changed = _add_changes(columns, joined, candidates, criteria)
     joinable, gaps = products.joinable_tables(catalog, joined.columns[SCORE])
-    record = provenance(options, simulated=joined.made_by["simulated"], **model_facts(joined.made_by))
+    record = provenance(
+        options,
+        simulated=joined.made_by["simulated"],
+        simulation=joined.made_by["simulation"],
+        **model_facts(joined.made_by),
+    )
+    record |= {PROBABILITY_FIT: fit} if fit else {}
     summary = {
         **record,
         "kind": "LAE candidates" if "source_type" in catalog.columns else "line candidates",
@@ -100,19 +105,14 @@ def assemble(
         "notes": notes + passing.notes + gaps,
         "tables": {name: len(table["detectid"]) for name, table in joinable.items()},
     }
+    table, shots = products.catalog_table(columns, carried, record), None
     if probabilities:
-        expected = expectation.expect(probabilities, columns, passing, criteria)
-        has_goal = criteria.purity is not None
-        doubts = expectation.doubts_of_goal(expected, probabilities.key, passing) if has_goal else []
-        summary[probabilities.key] = expected | {"goal_is_met": not doubts if has_goal else None}
+        expected = expectation.Expected(probabilities, columns, passing)
+        summary[expected.key], doubts = expected.summary(calibrated, criteria.purity)
         summary["notes"] += doubts
-        summary["weights"] = expectation.compare_choices(columns[PROBABILITY], columns[P_CNN], passing.mask)
-    table = products.catalog_table(columns, carried, record | ({PROBABILITY_FIT: fit} if fit else {}))
-    if probabilities:
-        table[
-            PROBABILITY
-        ].description = f"Probability that the line is {probabilities.real_means}; its weight"
-    return Release(table, joinable, summary)
+        summary["weights"], shots = expected.weights(), expected.by_shot()
+        table[PROBABILITY].description = f"Probability that the line is {kind.real_means}; its weight"
+    return Release(table, joinable, shots, summary)
 
 
 def _selection_notes(catalog: Catalog, candidates: Candidates, columns: Mapping[str, Array]) -> list[Note]:
@@ -131,33 +131,38 @@ def _selection_notes(catalog: Catalog, candidates: Candidates, columns: Mapping[
     return [Note.warning(note) for note in notes]
 
 
-def _probabilities_or_refusal(
+def _probabilities(
     columns: Mapping[str, Array],
     candidates: Candidates,
-    joined: CatalogScores,
+    made_by: Mapping[str, Any],
     criteria: Criteria,
-    model: ModelLike | None,
-    pin: Pin | None,
-) -> tuple[expectation.Probabilities | None, str]:
-    """The probabilities; or None, and why. A release can do without them, unless the user counts on them."""
-    if model is not None:
-        model_behind(joined.made_by, model, joined.made_by["simulated"])  # a wrong name is never only a note
+    name: ModelLike | None,
+) -> tuple[Probabilities | None, str]:
+    """The probabilities and their model's name; or None, and why.
+
+    A release can do without them, unless the user counts on them, or has named the wrong model.
+    """
+    model = None if name is None else model_behind(made_by, name, made_by["simulated"])
     try:
-        return expectation.estimate_probabilities(columns, candidates, joined.made_by, model, pin), ""
+        model = model or model_behind(made_by, None, made_by["simulated"])
+        made = calibration_for(model, made_by).probabilities(
+            columns[P_CNN], columns, list(candidates.shaping)
+        )
+        if np.isnan(made.values).all():
+            raise ModelError(f"Every row lies beyond the range of the calibration of {model.name}.")
     except (InputError, ModelError) as error:
-        is_misuse = model is not None and isinstance(error, NoMixtureError | ForeignScoresError)
-        if criteria.needs_probabilities or pin is not None or is_misuse:
+        if criteria.needs_probabilities or (name is not None and isinstance(error, ForeignScoresError)):
             raise
         return None, str(error)
+    return made, model.name
 
 
-def _without_purity(cause: str, has_probability: bool, fit: str | None) -> list[Note]:
+def _without_purity(cause: str, made_by: Mapping[str, Any] | None) -> list[Note]:
+    """``made_by`` is the provenance of the input's own ``cnn_prob``, if it has one."""
     notes = [Note(f"no purity is given. {cause.rstrip('.')}")]
-    if has_probability:
-        origin = json.loads(fit)["made_of"] if fit else "unknown rows"
-        notes.append(
-            Note.warning(f"cnn_prob is the input's own, from a calibration of {origin}, and is not refitted")
-        )
+    if made_by is not None:
+        sample = fit_behind(made_by).get("made_of", "unknown rows")
+        notes.append(Note.warning(f"cnn_prob is the input's own, from a calibration of {sample}"))
     return notes
 
 

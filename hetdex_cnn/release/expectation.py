@@ -1,176 +1,196 @@
-"""A release's probabilities, and what they say of its purity, completeness and weights."""
+"""What a release's probabilities say of its purity, completeness and weights."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from hetdex_cnn.aliases import Array
-from hetdex_cnn.errors import InputError, ModelError
-from hetdex_cnn.model.locate import model_behind
+from hetdex_cnn.calibration.purity import (
+    REDSHIFT_EDGES,
+    SLICES,
+    Expectations,
+    best_cut,
+    effective_density,
+    redshift_bin,
+)
+from hetdex_cnn.calibration.sample import KINDS, Probabilities
+from hetdex_cnn.errors import InputError
 from hetdex_cnn.release.passing import P_CNN, Criteria, Passing
 from hetdex_cnn.release.selection import Candidates
-from hetdex_cnn.scores.probability import calibration_for, describe
-from hetdex_cnn.stats.calibration import KINDS
-from hetdex_cnn.stats.estimate import Estimate, NoMixtureError, Pin
 from hetdex_cnn.stats.metrics import FEWEST_FOR_A_RATE
-from hetdex_cnn.stats.purity import SLICES, Expectations
-from hetdex_cnn.stats.weights import best_cut, effective_density
 from hetdex_cnn.summary import Note
-
-if TYPE_CHECKING:
-    from hetdex_cnn.model.ensemble import ModelLike
+from hetdex_cnn.survey.constants import LYMAN_ALPHA, regimes
+from hetdex_cnn.util.arrays import groups
 
 #: A goal counts as met only if the 95% interval reaches no farther than this below it.
 GOAL_MARGIN = 0.05
+_DEPTHS = ("deepest quarter", "second quarter", "third quarter", "shallowest quarter")
 
 
-@dataclass
-class Probabilities:
-    """The estimate for a release's rows, and the probabilities from each other set of templates."""
-
-    model_name: str
-    estimate: Estimate
-    alternatives: dict[str, Array]
-    notes: list[Note]
-
-    @property
-    def measures(self) -> str:
-        """What the mean probability of the passing rows is: "purity", or "agreement with" someone."""
-        return KINDS[self.estimate.record["kind"]][1]
-
-    @property
-    def key(self) -> str:
-        """That, as a key of ``release.json``."""
-        return self.measures.split()[0]
-
-    @property
-    def real_means(self) -> str:
-        """What the probability is of: that a line is "real", or "kept by a volunteer", say."""
-        return KINDS[self.estimate.record["kind"]][0]
-
-    def caveats(self, criteria: Criteria) -> list[Note]:
-        """What these probabilities cannot promise of the criteria. What they cannot do at all is refused."""
-        if criteria.each_slice and not self.by_wavelength:
-            raise InputError(
-                "`each_slice=True` needs wavelengths, in the catalog and in a calibration of version 2."
-            )
-        notes = []
-        if criteria.purity is not None and self.key != "purity":
-            notes.append(
-                Note.warning(f"with this calibration the goal is one of {self.measures}, not of real lines")
-            )
-        if self.key == "purity" and len(self.estimate.record["classes"]) == 2:
-            notes.append(
-                Note(
-                    "the calibration has one false class, so the intervals assume its mix of noise peaks "
-                    "and artifacts. Labels with a column family let that mix be fitted"
-                )
-            )
-        if criteria.further_limits:
-            names = " and ".join(criteria.further_limits)
-            notes.append(
-                Note(f"the {self.measures} leaves out what {names} may add, so it errs on the low side")
-            )
-        return notes
-
-    @property
-    def by_wavelength(self) -> bool:
-        """Whether the probabilities follow the wavelength, and so hold in bins of redshift."""
-        return "wave" in self.estimate.record["measurements"]
+def follows(probabilities: Probabilities, variable: str) -> bool:
+    """Whether the probabilities allow for a variable, and so hold in bins of it."""
+    return any(variable in fit.curve.terms.axes for fit in probabilities.fits)
 
 
-def estimate_probabilities(
-    columns: Mapping[str, Array],
-    candidates: Candidates,
-    made_by: Mapping[str, Any],
-    name: ModelLike | None,
-    pin: Pin | None,
-) -> Probabilities:
-    """Probabilities for the release's own selection, or an error that says why there can be none.
-
-    ``made_by`` is the scores' provenance, and ``name`` the model that the user named, if any.
-    """
-    model = model_behind(made_by, name, made_by["simulated"])
-    calibration = calibration_for(model, made_by)
-    if "sn" not in columns or np.isnan(columns["sn"]).all():
-        raise InputError("Probabilities need each row's sn, and the catalog has none.")
-    score, cuts = columns[P_CNN], candidates.cuts_to_follow(calibration.cuts)
-    estimate = calibration.estimate(score, columns, pin, cuts)
-    if (outside := np.count_nonzero(np.isnan(estimate.probability) & ~np.isnan(score))) > 0.01 * len(score):
-        raise ModelError(
-            f"The calibration of {model.name} does not reach the S/N or wavelength of {outside:,} rows."
+def caveats(probabilities: Probabilities, criteria: Criteria, candidates: Candidates) -> list[Note]:
+    """What these probabilities cannot promise of the criteria. What they cannot do at all is refused."""
+    sample, notes = probabilities.calibration, []
+    measures = KINDS[sample.kind].measures
+    if criteria.each_slice and not follows(probabilities, "wave"):
+        raise InputError("`each_slice=True` needs wavelengths, in the catalog and in the calibration.")
+    if criteria.purity is not None and measures != "purity":
+        notes.append(Note.warning(f"with this calibration the goal is one of {measures}, not of real lines"))
+    if sample.shot is None:
+        text = (
+            "the calibration's sample has no shots, so its bootstrap is by rows, and the intervals are too "
+            "narrow"
         )
-    notes, alternatives = describe(estimate, calibration.simulated, made_by["simulated"]), {}
-    for variant, other in calibration.alternatives().items() if pin is None else ():
-        try:
-            alternatives[variant] = other.estimate(score, columns, None, cuts).probability
-        except NoMixtureError:
-            notes.append(Note(f"the scores rule out the templates {variant!r}, which the range leaves out"))
-    return Probabilities(model.name, estimate, alternatives, notes)
-
-
-def expect(
-    probabilities: Probabilities, columns: Mapping[str, Array], passing: Passing, criteria: Criteria
-) -> dict[str, Any]:
-    """The part of ``release.json`` that holds purity and completeness, for all rows and for subsets."""
-    estimate, key = probabilities.estimate, probabilities.key
-    z = columns.get("z_hetdex", np.full(len(passing.mask), np.nan))
-    cells = Expectations(estimate, columns["sn"], z, passing.mask, list(probabilities.alternatives.values()))
-    by_regime = {name: cells.of(regime=name, word=key) for name in ("low", "high")}
-    by_regime = {name: row for name, row in by_regime.items() if row["candidates"]}
-    subsets = {"all": cells.of(word=key), **{f"{name} S/N": row for name, row in by_regime.items()}}
-    for name, bins in SLICES.items():
-        subsets[name] = cells.of(bins, word=key, withheld=not probabilities.by_wavelength)
-    expected = [{"subset": name, **row} for name, row in subsets.items()]
-    return {
-        "measures": probabilities.measures,
-        "calibration": probabilities.model_name,
-        "made_of": estimate.record["made_of"],
-        "templates": list(probabilities.alternatives),
-        "goal": criteria.purity,
-        "threshold": passing.threshold,
-        "real_share": estimate.real_share,
-        "real_share_error": estimate.real_share_error,
-        "real_fraction": {name: row["mean_weight"] for name, row in by_regime.items()},
-        "expected": expected,
-        "by_redshift": cells.by_redshift(key) if probabilities.by_wavelength else [],
-    }
-
-
-def doubts_of_goal(expectation: Mapping[str, Any], key: str, passing: Passing) -> list[Note]:
-    """A warning for the catalog, or for each slice with a threshold, whose interval leaves the goal open.
-
-    ``expectation`` is the result of `expect` for a release with a goal, and ``key`` is the purity's.
-    """
-    goal, doubts = expectation["goal"], []
-    for row in expectation["expected"]:
-        interval = row[f"{key}_interval"]
-        if row["subset"] in (passing.slice_thresholds or ["all"]) and interval[0] < goal - GOAL_MARGIN:
-            place = f" at {row['subset']}" if passing.slice_thresholds else ""
-            doubts.append(
-                Note.warning(
-                    f"the goal of {goal:g} is not known to be met{place}: the {expectation['measures']} may "
-                    f"be anywhere from {interval[0]:.2f} to {interval[1]:.2f}. Quote that range, not the goal"
-                )
+        notes.append(Note(text + " by whatever a shot's rows share"))
+    if unknown := [name for name, taken in candidates.shaping.items() if taken and name not in sample.cuts]:
+        notes.append(
+            Note.warning(
+                f"the calibration's sample has not been through these cuts, so the {measures} leaves out "
+                f"what they add or take: {', '.join(unknown)}. Calibrate on a catalog with the same "
+                f"columns, and with the same `where=`"
             )
-    return doubts
+        )
+    if criteria.further_limits:
+        names = " and ".join(criteria.further_limits)
+        notes.append(Note(f"the {measures} leaves out what {names} may add, so it errs on the low side"))
+    return notes
 
 
-def compare_choices(probability: Array, score: Array, passes: Array) -> dict[str, Any] | None:
-    """The expected effective density of each way to use the release, and the best cut on the score."""
-    known = np.isfinite(probability)
-    chance = probability[known]
-    if len(chance) < FEWEST_FOR_A_RATE:
-        return None
-    threshold, density = best_cut(score[known], chance)
-    densities = {
-        "no cut": effective_density(np.ones(len(chance)), chance),
-        "flag_pass": effective_density(passes[known], chance),
-        "best cut on p_cnn": density,
-        "cnn_prob as the weight": effective_density(chance, chance),
-    }
-    return {"effective_density": densities, "best_threshold": threshold}
+class Expected:
+    """The parts of a release that rest on probabilities."""
+
+    def __init__(self, probabilities: Probabilities, columns: Mapping[str, Array], passing: Passing) -> None:
+        self._probabilities, self._columns, self._passing = probabilities, columns, passing
+        self.measures = KINDS[probabilities.calibration.kind].measures
+        #: "purity" or "agreement", as a key of ``release.json``.
+        self.key = self.measures.split()[0]
+        self._rates = Expectations(probabilities, passing.mask, columns.get("shotid"))
+
+    def _in_bins(self, number: Array | None, count: int) -> list[dict[str, Any]]:
+        """The rates of the rows with each ``number`` below ``count``; empty ones, if there are no numbers."""
+        members = {} if number is None else {int(number[rows[0]]): rows for rows in groups(number)}
+        return [self._rates.of(members.get(k, np.zeros(0, int)), self.key) for k in range(count)]
+
+    def summary(self, model_name: str, goal: float | None) -> tuple[dict[str, Any], list[Note]]:
+        """Purity and completeness, for all rows and for subsets; and the doubts that a goal is met."""
+        n = len(self._passing.mask)
+        masks = regimes(self._columns.get("sn", np.full(n, np.nan)))
+        by_regime = {name: self._rates.of(np.flatnonzero(masks[name]), self.key) for name in ("low", "high")}
+        by_regime = {name: row for name, row in by_regime.items() if row["candidates"]}
+        bins = redshift_bin(self._columns["z_hetdex"]) if follows(self._probabilities, "wave") else None
+        subsets = {
+            "all": self._rates.of(np.arange(n), self.key),
+            **{f"{name} S/N": row for name, row in by_regime.items()},
+            **dict(
+                zip(SLICES, self._in_bins(None if bins is None else bins // 16, len(SLICES)), strict=True)
+            ),
+        }
+        doubts = [] if goal is None else self._doubts(subsets, goal)
+        real_share, error = self._rates.real_share()
+        return {
+            "measures": self.measures,
+            "calibration": model_name,
+            "made_of": self._probabilities.calibration.made_of,
+            "goal": goal,
+            "goal_is_met": None if goal is None else not doubts,
+            "threshold": self._passing.threshold,
+            "real_share": real_share,
+            "real_share_error": error,
+            "real_fraction": {name: row["mean_weight"] for name, row in by_regime.items()},
+            "expected": [{"subset": name, **row} for name, row in subsets.items()],
+            "by_redshift": [] if bins is None else self._by_redshift(bins),
+            "by_depth": self._by_depth() if follows(self._probabilities, "noise") else [],
+        }, doubts
+
+    def _by_redshift(self, bins: Array) -> list[dict[str, Any]]:
+        table, edges = self._in_bins(bins, len(REDSHIFT_EDGES) - 1), REDSHIFT_EDGES.round(3).tolist()
+        for row, (low, high) in zip(table, itertools.pairwise(edges), strict=True):
+            row |= {"z": [low, high], "wave": round(LYMAN_ALPHA * (1 + (low + high) / 2), 1)}
+            row["contamination"] = None if row[self.key] is None else 1 - row[self.key]
+            row["contamination_interval"] = [1 - end for end in reversed(row[f"{self.key}_interval"])]
+            if follows(self._probabilities, "noise"):
+                row["typical_noise"] = float(
+                    np.exp(self._probabilities.calibration.typical_noise(row["wave"]))
+                )
+        return table
+
+    def _by_depth(self) -> list[dict[str, Any]]:
+        """In quarters of the local noise, over the typical noise at the same wavelength."""
+        noise = np.exp(self._probabilities.variables["noise"])
+        edges = np.nanquantile(noise, np.linspace(0, 1, len(_DEPTHS) + 1)).tolist()
+        quarter = np.where(np.isnan(noise), -1, np.digitize(noise, edges[1:-1])).astype(np.int8)
+        rows = zip(_DEPTHS, itertools.pairwise(edges), self._in_bins(quarter, len(_DEPTHS)), strict=True)
+        return [{"subset": name, "relative_noise": list(span), **row} for name, span, row in rows]
+
+    def by_shot(self) -> dict[str, Array] | None:
+        """The columns of ``shots.fits``; None unless the probabilities can tell one shot from another."""
+        if "shotid" not in self._columns or not follows(self._probabilities, "noise"):
+            return None
+        shots, number = np.unique(self._columns["shotid"], return_inverse=True)
+        chance, noise = (
+            np.nan_to_num(self._probabilities.values),
+            np.exp(self._probabilities.variables["noise"]),
+        )
+        passes, passes_known = self._passing.mask, self._passing.mask & (chance > 0)
+
+        def total(values: Array) -> Array:
+            return np.bincount(number, values)
+
+        with np.errstate(all="ignore"):
+            rates = {
+                "relative_noise": total(np.nan_to_num(noise)) / total(np.isfinite(noise)),
+                self.key: total(chance * passes) / total(passes_known),
+                "completeness": total(chance * passes) / total(chance),
+                "mean_weight": total(chance) / np.bincount(number),
+                "mean_weight_of_real": total(chance**2) / total(chance),
+            }
+        counts = {
+            "shotid": shots,
+            "candidates": np.bincount(number),
+            "selected": total(passes).astype(np.int64),
+        }
+        return counts | {name: values.astype(np.float32) for name, values in rates.items()}
+
+    def _doubts(self, subsets: Mapping[str, Any], goal: float) -> list[Note]:
+        """A warning for the catalog, or each slice with a threshold, whose interval leaves the goal open."""
+        doubts = []
+        for name in self._passing.slice_thresholds or ["all"]:
+            low, high = subsets[name][f"{self.key}_interval"]
+            if low < goal - GOAL_MARGIN:
+                doubts.append(
+                    Note.warning(
+                        f"the goal of {goal:g} is not known to be "
+                        f"met{'' if name == 'all' else f' at {name}'}: the {self.measures} may be anywhere "
+                        f"from {low:.2f} to {high:.2f}. Quote that range, not the goal"
+                    )
+                )
+        return doubts
+
+    def weights(self) -> dict[str, Any] | None:
+        """The effective density of each way to use the release, and how far weights dilute the clustering."""
+        known = np.isfinite(self._probabilities.values)
+        chance = self._probabilities.values[known]
+        if len(chance) < FEWEST_FOR_A_RATE:
+            return None
+        threshold, density = best_cut(self._columns[P_CNN][known], chance)
+        densities = {
+            "no cut": effective_density(np.ones(len(chance)), chance),
+            "flag_pass": effective_density(self._passing.mask[known], chance),
+            "best cut on p_cnn": density,
+            "cnn_prob as the weight": effective_density(chance, chance),
+        }
+        dilution, error = self._rates.real_share(weighted=True)
+        return {
+            "effective_density": densities,
+            "best_threshold": threshold,
+            "dilution": dilution,
+            "dilution_error": error,
+        }

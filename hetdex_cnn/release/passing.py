@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from hetdex_cnn.aliases import Array
+from hetdex_cnn.calibration.purity import SLICES, lowest_threshold, redshift_bin
 from hetdex_cnn.column_names import DEE_MEAN, PROBABILITY
 from hetdex_cnn.errors import InputError
 from hetdex_cnn.stats.metrics import FEWEST_FOR_A_RATE
-from hetdex_cnn.stats.purity import SLICES, lowest_threshold, redshift_bin
 from hetdex_cnn.summary import Note
 
 #: The release's name for the score.

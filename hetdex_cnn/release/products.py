@@ -20,7 +20,7 @@ from hetdex_cnn.survey.catalog import FIELDS, Catalog, Field
 from hetdex_cnn.tableio.write import write_table
 
 PASSES, CHANGE, PREVIOUS = "flag_pass", "pass_change", "p_cnn_previous"
-CATALOG, CHECKSUMS = "catalog.fits", "SHA256SUMS"
+CATALOG, SHOTS, CHECKSUMS = "catalog.fits", "shots.fits", "SHA256SUMS"
 JOINABLE = LAE_TABLE, OII_TABLE, UNTYPED_TABLE = "cnn_lae.txt", "cnn_oii.txt", "cnn_scores.txt"
 #: In the two-column tables 0 means unscored, so no score is written below this.
 LOWEST_SCORE = np.float32(1e-7)

@@ -20,13 +20,11 @@ CUT_COLUMNS = (
     *("source_type", "det_type", "selected_det", "flag_seldet"),
     *("sn", "chi2", "z_hetdex", "flag_best", "agn_flag"),
 )
-#: A condition on these alone selects by shot, place or measurement, which a calibration allows for.
+#: A condition on these alone selects by shot, place, score or measurement, which a probability allows for.
 _NEUTRAL = {
-    *("detectid", "shotid", "field", "date", "flag_shot_cosmology", "ra", "dec"),
-    *("sn", "wave", "z_hetdex", "linewidth", "sigma"),
+    *("detectid", "shotid", "field", "date", "flag_shot_cosmology", "ra", "dec", "p_cnn", "cnn_score"),
+    *("sn", "wave", "z_hetdex", "linewidth", "sigma", "chi2", "flux_noise_1sigma"),
 }
-#: A cut that takes less than this share of the rows hardly changes their classes.
-_SLIGHT = 0.01
 _F4 = np.float32
 
 
@@ -69,7 +67,7 @@ def paper_cuts(catalog: Catalog) -> list[Cut]:
         Cut("source_type is lae", given(["source_type"], catalog.is_type("lae"))),
         Cut("selected_det", given([chosen], catalog.get(chosen) == 1)),
         Cut(f"sn >= {SN_LIMIT}", given(["sn"], catalog.get("sn") >= _F4(SN_LIMIT)), False),
-        Cut("chi2 < 2.5", given(["chi2"], catalog.get("chi2") < _F4(2.5))),
+        Cut("chi2 < 2.5", given(["chi2"], catalog.get("chi2") < _F4(2.5)), False),
         Cut("1.9 < z < 3.5", given(["z_hetdex"], (z > _F4(1.9)) & (z < _F4(3.5))), own_redshift),
         Cut("flag_best", given(["flag_best"], catalog.get("flag_best") == 1)),
         Cut("not an AGN", given(["agn_flag", "source_type"], ~catalog.is_agn)),
@@ -103,15 +101,8 @@ class Candidates:
     keep: Array
     #: For each cut: its name, whether it was ``applied``, and the ``rows`` left after it.
     counts: list[dict[str, Any]]
-    #: The cuts that were made and shape the classes, each with the share of the rows that it took.
-    shaping: dict[str, float]
-
-    def cuts_to_follow(self, recorded: Iterable[str]) -> list[str]:
-        """The cuts that matter to a calibration which has ``recorded`` some.
-
-        A recorded cut counts even if it took no row here, since the catalog may have been through it already.
-        """
-        return [name for name, taken in self.shaping.items() if name in recorded or taken > _SLIGHT]
+    #: The cuts that were made and shape the classes, each with the number of rows that it took.
+    shaping: dict[str, int]
 
 
 def select_candidates(catalog: Catalog, where: str | None = None) -> Candidates:
@@ -129,7 +120,7 @@ def select_candidates(catalog: Catalog, where: str | None = None) -> Candidates:
             if left == 0:
                 raise InputError(f"No row is left after the cut {cut.name!r}.")
             if cut.shapes_classes:
-                shaping[cut.name] = 1 - left / before
+                shaping[cut.name] = before - left
         counts.append({"cut": cut.name, "applied": cut.passes is not None, "rows": left})
     keep = catalog.first_of_each_id(keep)
     counts.append({"cut": "each detectid once", "applied": True, "rows": int(keep.sum())})

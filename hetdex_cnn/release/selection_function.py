@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from hetdex_cnn.aliases import Array, PathLike
+from hetdex_cnn.calibration.purity import SLICES, redshift_bin
+from hetdex_cnn.calibration.sample import COLUMNS
+from hetdex_cnn.calibration.stored import calibration_of
 from hetdex_cnn.column_names import PROBABILITY, SCORE
+from hetdex_cnn.cutouts.inputs import select
+from hetdex_cnn.cutouts.selection import Selection
 from hetdex_cnn.cutouts.stored_hdf5 import CUTOUT_INFO
 from hetdex_cnn.errors import InputError, ModelError
 from hetdex_cnn.hdf5.ranges import RangeFile
@@ -18,14 +23,10 @@ from hetdex_cnn.injection.stored import Injections
 from hetdex_cnn.instrument.limits import flux_limit
 from hetdex_cnn.model.ensemble import Model
 from hetdex_cnn.provenance import UNKNOWN
-from hetdex_cnn.scores.injected import score_trials
-from hetdex_cnn.scores.probability import Shares, calibration_for, read_pin
-from hetdex_cnn.scores.run import RunOptions
+from hetdex_cnn.scores.probability import calibration_for, fit_behind
+from hetdex_cnn.scores.run import RunOptions, score_targets
 from hetdex_cnn.stats.completeness import Completeness, Curve
-from hetdex_cnn.stats.estimate import OWN_SHARES, Pin
-from hetdex_cnn.stats.measurements import COLUMNS
-from hetdex_cnn.stats.purity import SLICES, redshift_bin
-from hetdex_cnn.summary import Note
+from hetdex_cnn.summary import Note, Summary
 from hetdex_cnn.survey.constants import SN_LIMIT, redshift
 from hetdex_cnn.util.arrays import match
 from hetdex_cnn.util.files import require_file, user_path
@@ -42,8 +43,8 @@ class Rule:
     threshold: float | None = None
     #: A threshold for each of the release's slices of redshift, in place of the one.
     slice_thresholds: Mapping[str, float] = field(default_factory=dict)
-    #: The shares behind ``cnn_prob``.
-    pin: Pin = OWN_SHARES
+    #: The release's cuts that the calibration's sample went through.
+    cuts: Sequence[str] = ()
 
     @classmethod
     def of(
@@ -52,12 +53,11 @@ class Rule:
         threshold: float | None,
         release: PathLike | None,
         weights: bool,
-        shares: Shares | None,
     ) -> Rule:
         """The rule that `completeness`'s arguments ask for."""
         if threshold is not None:
-            if release is not None or weights or shares is not None:
-                raise InputError("`threshold=` has no use with `release=`, `weights=True` or `shares=`.")
+            if release is not None or weights:
+                raise InputError("`threshold=` has no use with `release=` or `weights=True`.")
             if not 0 <= threshold <= 1:
                 raise InputError(f"`threshold=` must be 0 to 1, not {threshold}.")
             return cls(SCORE, threshold)
@@ -69,11 +69,18 @@ class Rule:
                 f"The model {model.name} has no calibration, so it gives no weights. Give `threshold=`, or "
                 "calibrate it."
             )
-        pin = read_pin(release if shares is None else shares) or OWN_SHARES
+        if summary is None:
+            return cls(PROBABILITY)
+        fit = fit_behind(summary)
+        if "version" not in fit or fit["calibration"] != calibration_of(model).sha256[:16]:
+            raise InputError(
+                f"The cnn_prob of {release} is not that of {model.name}, but of another calibration or of "
+                "hetdex_cnn before 0.3. Name its model with `model=`, or make the release again."
+            )
         return (
-            cls(PROBABILITY, pin=pin)
-            if summary is None or weights
-            else cls(PROBABILITY, *_thresholds(summary), pin)
+            cls(PROBABILITY, cuts=fit["cuts"])
+            if weights
+            else cls(PROBABILITY, *_thresholds(summary), fit["cuts"])
         )
 
     @property
@@ -163,12 +170,13 @@ def measure_selection(
             f"{injections.path} has too few detected lines: {count:,}, where {FEWEST_LINES} are needed and "
             f"{ADVISED_LINES:,} advised. Inject again, with `n=10000`."
         )
-    values = score_trials(injections, trials["detectid"][detected], model, options)
-    if rule.column == PROBABILITY:
-        calibration = calibration_for(model, {**model.facts, "simulated": injections.simulated})
-        columns = {name: trials[name][detected] for name in COLUMNS if name in trials}
-        columns |= _fiber_columns(injections, trials["detectid"][detected])
-        values = calibration.estimate(values, columns, rule.pin).probability
+    with select(injections.path, Selection(trials["detectid"][detected])) as targets:
+        values, notes = score_targets(targets, model, [], options, Summary())[SCORE], []
+        if rule.column == PROBABILITY:
+            columns = targets.columns(*COLUMNS) | _fiber_columns(injections, targets.detectid)
+            calibration = calibration_for(model, model.facts | targets.origin)
+            probabilities = calibration.probabilities(values, columns, rule.cuts)
+            values, notes = probabilities.values, probabilities.notes
     kept = rule.apply(values, trials["wave"][detected])
 
     lines = {
@@ -184,16 +192,11 @@ def measure_selection(
     function = Completeness(
         kept_curve, Curve.fit(lines, detected), str(rule), sn_cut, float(np.median(lines["seeing"]))
     )
-    notes = []
     if count < ADVISED_LINES:
         notes.append(
             Note.warning(
                 f"only {count:,} trial lines were detected, so the errors are wide; {ADVISED_LINES:,} are "
                 "advised"
             )
-        )
-    if rule.column == PROBABILITY and rule.pin == OWN_SHARES:
-        notes.append(
-            Note("cnn_prob is that of the calibration's own catalog. `shares=FILE` takes that of another")
         )
     return MeasuredSelection(function, lines, detected, kept, rule.is_cut, notes)

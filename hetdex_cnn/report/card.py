@@ -42,8 +42,13 @@ class Card:
     cnn_score : float
         The score that ``model`` gives it now.
     model : str or None
-    stored_score, cnn_prob : float
-        The input's own ``cnn_score`` and ``cnn_prob``.
+    stored_score : float
+        The input's own ``cnn_score``.
+    cnn_prob : float
+        The probability that ``model`` gives it now, if its calibration serves this line; else the input's
+        own.
+    calibration : str or None
+        What that new probability means, and the sample that it rests on.
     published_score : float
         The input's ``p_cnn`` or ``CNN_Score_2D_Spectra``.
     cnn_status : int
@@ -86,6 +91,7 @@ class Card:
     spectrum_err: Array | None = field(default=None, repr=False)
     maps: Array | None = field(default=None, repr=False)
     simulated: bool = False
+    calibration: str | None = None
 
     @property
     def name(self) -> str:
@@ -132,7 +138,7 @@ class Card:
             ("score", self.cnn_score, "{:.3f}"),
             ("stored score", self.stored_score, "{:.3f}"),
             ("published score", self.published_score, "{:.3f}"),
-            ("stored probability", self.cnn_prob, "{:.3f}"),
+            ("probability" if self.calibration else "stored probability", self.cnn_prob, "{:.3f}"),
         )
 
     def status_in_words(self) -> str:

@@ -22,7 +22,9 @@ from hetdex_cnn.model.inputs import CROP
 from hetdex_cnn.model.locate import load_model
 from hetdex_cnn.provenance import SIMULATED_MARK
 from hetdex_cnn.report.card import Card
+from hetdex_cnn.scores.probability import Probability
 from hetdex_cnn.scores.published import published_scores
+from hetdex_cnn.scores.run import estimate_column
 from hetdex_cnn.scores.tables import unit_interval
 from hetdex_cnn.status import MEANINGS, UNSCORED, Status, usable
 from hetdex_cnn.survey.constants import is_continuum_id
@@ -124,9 +126,24 @@ def read_cards(targets: Targets, model: Model | None, *, maps: bool, jobs: int |
     if spectra.uncorrected:
         log.warning("the spectra of %s lack the correction in wdcor.txt", first_few(spectra.uncorrected))
     cards = make_cards(cutouts, columns, spectra.whole(), model, maps=maps, jobs=jobs)
+    if model is not None and model.card.get("calibration"):
+        cards = _with_probabilities(cards, targets, model)
     for row in np.flatnonzero(is_unknown(targets)):
         cards[row] = Card(cards[row].detectid, cnn_status=Status.MISSING.value, status=not_found(targets))
     return cards
+
+
+def _with_probabilities(cards: list[Card], targets: Targets, model: Model) -> list[Card]:
+    scores = {name: np.array([getattr(card, name) for card in cards]) for name in (SCORE, STATUS)}
+    try:
+        made = estimate_column(Probability(), model, targets, scores, model.facts | targets.origin)
+    except ModelError as error:
+        log.info("no probability is given. %s", error)
+        return cards
+    return [
+        card if np.isnan(value) else dataclasses.replace(card, cnn_prob=value, calibration=made.notes[0])
+        for card, value in zip(cards, made.values.tolist(), strict=True)
+    ]
 
 
 def _scored(

@@ -25,7 +25,6 @@ from hetdex_cnn.report.drawing import (
     panels,
     steps,
 )
-from hetdex_cnn.stats.estimate import thinned
 from hetdex_cnn.stats.metrics import (
     FEWEST_FOR_A_RATE,
     Metrics,
@@ -35,6 +34,7 @@ from hetdex_cnn.stats.metrics import (
     wilson_interval,
 )
 from hetdex_cnn.survey.constants import regimes
+from hetdex_cnn.util.arrays import thinned
 
 _TWO = ("high", "low")
 _FEWEST_FOR_A_MEAN = 5

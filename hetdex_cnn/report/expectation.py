@@ -9,13 +9,13 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from hetdex_cnn.aliases import Array
+from hetdex_cnn.calibration.purity import REDSHIFT_EDGES, running_purity
 from hetdex_cnn.column_names import PROBABILITY
 from hetdex_cnn.report.drawing import BLUE, GREY, ORANGE, finish, panels
 from hetdex_cnn.report.page import TOO_FEW, Section, with_interval
 from hetdex_cnn.report.populations import mark_thresholds, over_the_sky, thresholds_of
-from hetdex_cnn.stats.estimate import thinned
 from hetdex_cnn.stats.metrics import FEWEST_FOR_A_RATE
-from hetdex_cnn.stats.purity import REDSHIFT_EDGES, running_purity
+from hetdex_cnn.util.arrays import thinned
 
 FIGURES = ("purity", "trade_off", "contamination", "weights")
 Row = Mapping[str, Any]
@@ -23,7 +23,7 @@ Row = Mapping[str, Any]
 
 def by_subset(expected: Sequence[Row], key: str, goal: float | None) -> Figure:
     """Expected purity and completeness of each part of a release, with their intervals."""
-    figure, axes = panels(1, 2, height=3.0, sharey=True)
+    figure, axes = panels(1, 2, height=0.9 + 0.3 * len(expected), sharey=True)
     for ax, name in zip(axes, (key, "completeness"), strict=True):
         for y, row in enumerate(expected):
             if row[name] is not None:
@@ -103,11 +103,9 @@ def _explanation(expectation: Row, each_slice: bool) -> str:
     sentences = [
         f"The calibration ({expectation['calibration']}) is of {expectation['made_of']}.",
         f"By it, the mean probability of the candidates is {expectation['real_share']:.3f} "
-        f"± {expectation['real_share_error']:.3f}.",
-        "The 95% intervals cover the calibration's sample, this catalog's shares and the rows' own chance.",
+        f"± {expectation['real_share_error']:.3f} (one standard error).",
+        "The 95% intervals cover the calibration's sample, and the chance of this catalog's shots and rows.",
     ]
-    if expectation["templates"]:
-        sentences.append(f"They also span these sets of templates: {', '.join(expectation['templates'])}.")
     sentences.append("Completeness is the share that passes of the real lines among the candidates.")
     if expectation["goal"] is not None:
         place = "in each slice of redshift" if each_slice else "over the whole catalog"
@@ -127,6 +125,7 @@ def sections(columns: Mapping[str, Array], summary: Row) -> Iterator[Section]:
         return
     bins = expectation["by_redshift"]
     subsets = [row for row in expectation["expected"] if bins or not row["subset"].startswith("z")]
+    subsets += expectation["by_depth"]
     rows = [[row["subset"], row["selected"], _rate(row, key), _rate(row, "completeness")] for row in subsets]
     yield Section(
         expectation["measures"].capitalize(),
@@ -146,7 +145,10 @@ def sections(columns: Mapping[str, Array], summary: Row) -> Iterator[Section]:
     text = (
         "The effective density is that of a perfect catalog with the same shot noise, as a share of that "
         f"of all the real lines. The best cut on p_cnn is at {summary['weights']['best_threshold']:.3f}. "
-        "Weights change the mean density with wavelength, so the randoms must follow them."
+        "Weights change the mean density with wavelength and with depth, so the randoms must follow both: "
+        "shots.fits has each shot's mean weight. False rows dilute the weighted field by "
+        f"{summary['weights']['dilution']:.3f} ± {summary['weights']['dilution_error']:.3f} (one standard "
+        f"error), and a power spectrum by the square of that."
     )
     densities = [
         ["use of the catalog", "expected effective density"],

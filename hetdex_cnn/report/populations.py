@@ -9,6 +9,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from hetdex_cnn.aliases import Array
+from hetdex_cnn.calibration.purity import REDSHIFT_EDGES
 from hetdex_cnn.report.drawing import (
     BLUE,
     GREEN,
@@ -23,7 +24,6 @@ from hetdex_cnn.report.drawing import (
     panels,
     steps,
 )
-from hetdex_cnn.stats.purity import REDSHIFT_EDGES
 from hetdex_cnn.survey.catalog import fwhm_kms, log_luminosity
 from hetdex_cnn.survey.constants import LYMAN_ALPHA, SN_LIMIT, redshift, regimes
 from hetdex_cnn.synthetic.virus import SKY_DIPS, sky

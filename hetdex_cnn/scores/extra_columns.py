@@ -56,7 +56,7 @@ class ColumnEstimate(NamedTuple):
 
 
 class CatalogColumn(Column):
-    """A column that depends on the scores of the whole catalog."""
+    """A column that depends on the scores and the catalog's columns."""
 
     #: The catalog columns that `estimate` is given.
     measurements: tuple[str, ...] = ("sn",)
@@ -117,14 +117,11 @@ class ExtraColumns:
             column.check(model, sn, selected, jobs)
 
 
-def load_columns(add: str | Iterable[str], shares: Any = None) -> ExtraColumns:
-    """The registered columns of those names. ``shares`` is for ``"prob"``."""
-    names = list(dict.fromkeys([add] if isinstance(add, str) else add))
-    if shares is not None and "prob" not in names:
-        raise InputError('`shares=` has a use only with `add="prob"`.')
+def load_columns(add: str | Iterable[str]) -> ExtraColumns:
+    """The registered columns of those names."""
     extras = ExtraColumns()
-    for name in names:
-        column = _make(name, *([shares] if name == "prob" and shares is not None else []))
+    for name in dict.fromkeys([add] if isinstance(add, str) else add):
+        column = _make(name)
         if isinstance(column, CutoutColumn):
             extras.from_pixels.append(column)
         else:
@@ -132,12 +129,12 @@ def load_columns(add: str | Iterable[str], shares: Any = None) -> ExtraColumns:
     return extras
 
 
-def _make(name: str, *arguments: Any) -> CutoutColumn | CatalogColumn:
+def _make(name: str) -> CutoutColumn | CatalogColumn:
     registered = plugins.registered(plugins.COLUMNS)
     if name not in registered:
         raise InputError(f'`add="{name}"` is not known. There are: {", ".join(registered)}.')
     try:
-        column = plugins.load(plugins.COLUMNS, name)(*arguments)
+        column = plugins.load(plugins.COLUMNS, name)()
         if not isinstance(column, CutoutColumn | CatalogColumn):
             raise TypeError("it is neither a CutoutColumn nor a CatalogColumn")
         if not re.fullmatch(r"cnn_[a-z0-9_]{1,40}", column.name) or column.name in (SCORE, STATUS):

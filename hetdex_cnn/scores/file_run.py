@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -22,8 +23,15 @@ from hetdex_cnn.provenance import NO_MODEL, UNKNOWN, provenance
 from hetdex_cnn.scores.annotation import Annotation
 from hetdex_cnn.scores.extra_columns import CatalogColumn, ExtraColumns, load_columns
 from hetdex_cnn.scores.into_file import take_finished
-from hetdex_cnn.scores.run import RunOptions, choose_model, estimate_column, note_drift, score_targets
-from hetdex_cnn.scores.tables import pinned_fit, read_scores
+from hetdex_cnn.scores.run import (
+    RunOptions,
+    check_columns,
+    choose_model,
+    estimate_column,
+    note_drift,
+    score_targets,
+)
+from hetdex_cnn.scores.tables import read_scores
 from hetdex_cnn.status import is_rough
 from hetdex_cnn.summary import Note, Summary
 from hetdex_cnn.survey.detections import DetectionFile, require_some
@@ -53,6 +61,10 @@ class FileRun:
             if absent := np.count_nonzero(~is_there):
                 self.summary.notes.append(Note(f"{absent:,} of the listed ids are not in this file"))
         return self.file.select(listed, self.selection.shotids(), self.selection.where)
+
+    @property
+    def _origin(self) -> dict[str, Any]:
+        return {"simulated": self.file.simulated, "simulation": self.file.simulation}
 
     def _targets_with_pixels(self) -> Targets:
         """The selected rows. Their pixels are where the user says; else in the file itself, if it holds
@@ -88,10 +100,9 @@ class FileRun:
         due = targets if is_due.all() else targets[is_due]
         self.extras.check(model, due.sn, self.selection.chooses_rows, options.jobs)
         self.summary.reused = len(targets) - len(due)
+        made_by = provenance(vars(self.selection), **self._origin, stored_as="annotation", **model.facts)
+        check_columns(self.extras.from_catalog, model, made_by)
         columns = score_targets(due, model, self.extras.from_pixels, options, self.summary)
-        made_by = provenance(
-            vars(self.selection), simulated=self.file.simulated, stored_as="annotation", **model.facts
-        )
         annotation.put_scores(rows[is_due], columns, made_by)
         self._finish(model)
 
@@ -135,23 +146,19 @@ class FileRun:
     def _estimate(self, column: CatalogColumn, model: Model) -> None:
         scores_record = self.annotation.record[SCORE]
         made_by = {**scores_record, **NO_MODEL} if scores_record.get(_VOUCHED) else scores_record
-        estimate = estimate_column(column, model, self._every_row, self.annotation.column(SCORE), made_by)
+        scores = {name: self.annotation.column(name) for name in (SCORE, STATUS)}
+        estimate = estimate_column(column, model, self._every_row, scores, {**made_by, **self._origin})
         record = {**scores_record, "model": model.name, **estimate.record}
         self.annotation.put(column.name, slice(None), estimate.values, record)
         self.summary.notes += estimate.notes
 
     def _renew_probability(self, model: Model | None) -> None:
-        """``cnn_prob`` is one estimate for the whole file. When scores change it is made anew, or emptied."""
+        """Give new scores a ``cnn_prob`` too. It is made for every row, so that it is of one calibration."""
         record = self.annotation.record[PROBABILITY]
         try:
             if model is None or model.name != record["model"]:
                 model = model_behind(record, None, self.file.simulated)
-            pinned = pinned_fit(record)
-            # A version 1 calibration records no shift, and can be pinned only to its own shares.
-            shares = None if pinned is None else record if "shift" in pinned else "calibration"
-            (column,) = load_columns("prob", shares).from_catalog
-            self._estimate(column, model)
+            self._estimate(load_columns("prob").from_catalog[0], model)
         except HetdexCnnError as error:
-            self.annotation.clear(PROBABILITY)
-            text = f'{PROBABILITY} is emptied, as the scores have changed; `add="prob"` renews it. {error}'
+            text = f'the new scores have no {PROBABILITY}; `add="prob"` makes it. {error}'
             self.summary.notes.append(Note.warning(text))

@@ -12,7 +12,7 @@ from hetdex_cnn.column_names import DEE_MEAN, SCORE, STATUS, UPSTREAM_SCORE
 from hetdex_cnn.errors import InputError
 from hetdex_cnn.provenance import NO_MODEL
 from hetdex_cnn.scores.tables import Scores, model_columns, read_fraction, read_scores
-from hetdex_cnn.simulation_mark import require_same_sky
+from hetdex_cnn.simulation_mark import require_same_sky, settings_of
 from hetdex_cnn.status import is_rough
 from hetdex_cnn.summary import Note
 from hetdex_cnn.survey.catalog import Catalog
@@ -61,7 +61,8 @@ def join_scores(catalog: Catalog, sources: Any) -> CatalogScores:
         joined.columns |= scores.for_ids(catalog.columns["detectid"])
         if SCORE in scores.columns:
             joined.made_by = scores.provenance
-    joined.made_by = {**joined.made_by, "simulated": simulated}
+    settings = settings_of(table.meta) or settings_of(joined.made_by)
+    joined.made_by = {**joined.made_by, "simulated": simulated, "simulation": settings}
     return joined
 
 

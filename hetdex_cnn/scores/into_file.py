@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import json
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,11 +13,14 @@ from hetdex_cnn.column_names import DEE_MEAN, PROBABILITY, PROBABILITY_FIT, SCOR
 from hetdex_cnn.errors import InputError
 from hetdex_cnn.provenance import UNKNOWN, model_facts, provenance
 from hetdex_cnn.scores.annotation import Annotation
-from hetdex_cnn.scores.tables import SAME, Scores, drop_partial_probability, pinned_fit
+from hetdex_cnn.scores.probability import fit_behind
+from hetdex_cnn.scores.tables import SAME, Scores
 from hetdex_cnn.simulation_mark import require_same_sky
 from hetdex_cnn.summary import Note, Summary
 from hetdex_cnn.survey.detections import DetectionFile, require_some
 from hetdex_cnn.util.arrays import blocks, first_few, match, run_starts
+
+log = logging.getLogger(__name__)
 
 _BLOCK = 1 << 19
 
@@ -88,27 +91,21 @@ def _take_scores(annotation: Annotation, join: _Join, table: Scores, made_by: di
 
 
 def _take_probability(annotation: Annotation, join: _Join, table: Scores, made_by: dict[str, Any]) -> None:
-    """``cnn_prob`` is one estimate for a whole file, so a table's is taken for all its scores or for none.
-
-    Stored values count as the table's if both were pinned to the same shares.
-    """
+    """A table's ``cnn_prob`` joins the stored one only if both name the same calibration."""
+    fit, stored = fit_behind(made_by), annotation.column(PROBABILITY)
+    if not ("version" in fit and fit == fit_behind(annotation.record.get(PROBABILITY, {}))):
+        offered = table.columns[PROBABILITY]
+        is_same = all(np.array_equal(stored[rows], offered[at], equal_nan=True) for rows, at in join)
+        if is_same:
+            return
+        if not (annotation.overwrite or np.isnan(stored).all()):
+            log.warning("the tables' cnn_prob is left out, as the stored one is of another calibration")
+            return
+        annotation.clear(PROBABILITY)
     score = annotation.column(SCORE)
-    probability = np.full(len(score), np.nan, np.float32)
-    pinned = pinned_fit(made_by)
-    if pinned is not None and pinned == pinned_fit(annotation.record.get(PROBABILITY, {})):
-        probability[:] = annotation.column(PROBABILITY)
-    is_covered = np.isnan(score) | ~np.isnan(probability)
     for rows, at in join:
-        is_same = np.abs(score[rows] - table.columns[SCORE][at]) <= SAME
-        is_covered[rows[is_same]] = True
-        probability[rows[is_same]] = table.columns[PROBABILITY][at[is_same]]
-    if not is_covered.all():
-        drop_partial_probability(table.columns)
-        return
-    if pinned is not None and len(values := probability[~np.isnan(probability)]):
-        of_the_file = {"rows": len(values), "real_share": round(float(values.mean(dtype=float)), 4)}
-        made_by = {**made_by, PROBABILITY_FIT: json.dumps(json.loads(made_by[PROBABILITY_FIT]) | of_the_file)}
-    annotation.put(PROBABILITY, slice(None), probability, made_by)
+        same = np.abs(score[rows] - table.columns[SCORE][at]) <= SAME
+        annotation.put(PROBABILITY, rows[same], table.columns[PROBABILITY][at[same]], made_by)
 
 
 def _take_dee(annotation: Annotation, join: _Join, table: Scores, made_by: dict[str, Any]) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from hetdex_cnn.aliases import Array, Progress, no_progress
-from hetdex_cnn.column_names import SCORE, STATUS
+from hetdex_cnn.column_names import PROBABILITY, SCORE, STATUS
 from hetdex_cnn.cutouts.batch import Cutouts, Request
 from hetdex_cnn.cutouts.stream import Columns, Step, Stream
 from hetdex_cnn.cutouts.targets import Targets
@@ -19,7 +19,7 @@ from hetdex_cnn.model.ensemble import Model, ModelLike
 from hetdex_cnn.model.familiarity import DRIFT_SHARE
 from hetdex_cnn.model.locate import load_model
 from hetdex_cnn.scores.extra_columns import CatalogColumn, Column, ColumnEstimate, CutoutColumn
-from hetdex_cnn.status import Status, usable
+from hetdex_cnn.status import Status, is_rough, usable
 from hetdex_cnn.summary import Note, Summary
 from hetdex_cnn.util.resume import FinishedWork, fingerprint
 
@@ -98,10 +98,11 @@ def score_targets(
 
 
 def estimate_column(
-    column: CatalogColumn, model: Model, targets: Targets, score: Array, made_by: Mapping[str, Any]
+    column: CatalogColumn, model: Model, targets: Targets, scores: Columns, made_by: Mapping[str, Any]
 ) -> ColumnEstimate:
-    """A column that depends on all the scores, row for row. ``made_by`` is the scores' provenance."""
-    is_scored = np.isfinite(score)
+    """A column that depends on the scores, row for row. ``made_by`` is the scores' provenance."""
+    score = scores[SCORE]
+    is_scored = np.isfinite(score) & ~is_rough(scores[STATUS])
     measured = (targets if is_scored.all() else targets[is_scored]).columns(*column.measurements)
     estimate = column.estimate(model, score[is_scored], measured, made_by)
     return estimate._replace(values=_spread(column, estimate.values, is_scored))
@@ -117,3 +118,10 @@ def note_drift(summary: Summary) -> None:
                 "are unlike them, where under 1% is usual. Check the scores on labels, or calibrate."
             )
         )
+
+
+def check_columns(columns: Sequence[CatalogColumn], model: Model, made_by: Mapping[str, Any]) -> None:
+    """Refuse, before the slow work, a calibration that does not serve these rows."""
+    for column in columns:
+        if column.name == PROBABILITY:
+            column.estimate(model, np.zeros(0, np.float32), {}, made_by)

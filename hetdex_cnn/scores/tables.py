@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +23,7 @@ from hetdex_cnn.column_names import (
 )
 from hetdex_cnn.errors import InputError
 from hetdex_cnn.provenance import NO_MODEL, UNKNOWN
+from hetdex_cnn.simulation_mark import common_settings, settings_of
 from hetdex_cnn.status import HIGHEST_SCORE, WHY_NOT_ROUGH, Status, flag, is_rough, usable
 from hetdex_cnn.survey.catalog import open_catalog
 from hetdex_cnn.tableio.table import UserTable
@@ -34,8 +35,6 @@ log = logging.getLogger(__name__)
 
 #: Two runs of one model on the same pixels agree within this.
 SAME = 1e-5
-#: The entries of a ``cnn_prob``'s fit that describe its rows, and do not fix its values.
-_OF_THE_ROWS = ("rows", "real_share", "real_share_error", "shift_error")
 
 
 @dataclass
@@ -163,51 +162,24 @@ def _added_columns(table: UserTable) -> list[str]:
     return [name for name in dict.fromkeys(named + ours) if name not in (SCORE, STATUS)]
 
 
-def drop_partial_probability(columns: dict[str, Any]) -> None:
-    """Remove ``cnn_prob``, which holds only for the catalog that it was fitted to, and say so."""
-    log.warning('cnn_prob was estimated part by part, so it is left out: add it with `add="prob"`')
-    del columns[PROBABILITY]
-
-
-def pinned_fit(record: Mapping[str, Any]) -> dict[str, Any] | None:
-    """What fixes the ``cnn_prob`` of that provenance, whatever its rows; None unless it was pinned."""
-    fit = json.loads(record.get(PROBABILITY_FIT) or "{}")
-    return (
-        {key: value for key, value in fit.items() if key not in _OF_THE_ROWS} if fit.get("pinned") else None
-    )
-
-
-def _shared_fit(parts: _Parts) -> str | None:
-    """The one fit behind all the parts' ``cnn_prob``, as a provenance holds it; None if there are several."""
-    records = [
-        record
-        for record, columns in zip(parts.records, parts.columns, strict=True)
-        if not np.isnan(columns[SCORE]).all()
-    ] or parts.records[:1]
-    first = records[0].get(PROBABILITY_FIT)
-    if all(record.get(PROBABILITY_FIT) == first for record in records):
-        return first
-    pinned = pinned_fit(records[0])
-    if pinned is None or any(pinned_fit(record) != pinned for record in records):
-        return None
-    fits = [json.loads(record[PROBABILITY_FIT]) for record in records]
-    rows = [fit["rows"] for fit in fits]
-    # The parts share the error of the pin, so it does not shrink as they are joined.
-    means = {
-        key: round(float(np.average([fit[key] for fit in fits], weights=rows)), 4)
-        for key in ("real_share", "real_share_error")
-    }
-    return json.dumps({**fits[0], "rows": sum(rows), **means})
-
-
 def _merge(parts: _Parts, *, modelled: bool) -> Scores:
     """One table from the parts, which must all come from one model if they are ``modelled``."""
     record = _one_origin(parts.records) if modelled else parts.records[0]
     names = dict.fromkeys(name for columns in parts.columns for name in columns)
-    if len(parts.ids) > 1 and PROBABILITY in names:
-        record[PROBABILITY_FIT] = _shared_fit(parts)
-        if record[PROBABILITY_FIT] is None:
-            drop_partial_probability(names)
+    fits = {
+        part.get(PROBABILITY_FIT)
+        for part, columns in zip(parts.records, parts.columns, strict=True)
+        if PROBABILITY in columns
+    }
+    if fits:
+        record[PROBABILITY_FIT] = fits.pop()
+        # Before version 3, a probability depended on the other rows of its part.
+        is_by_row = "version" in json.loads(record[PROBABILITY_FIT] or "{}")
+        if fits or (len(parts.ids) > 1 and not is_by_row):
+            log.warning(
+                'cnn_prob is left out, as the parts do not name one calibration. `add="prob"` makes it'
+            )
+            del names[PROBABILITY]
     sizes = [len(ids) for ids in parts.ids]
     ids = _joined(parts.ids)
     columns = {
@@ -225,9 +197,10 @@ def _merge(parts: _Parts, *, modelled: bool) -> Scores:
     if np.any(ids[1:] == ids[:-1]):
         ids, columns = _without_repeats(ids, columns, next(iter(names)))
     recorded = [*NO_MODEL, "options", *([PROBABILITY_FIT] if PROBABILITY in columns else [])]
-    record = {key: record[key] for key in recorded if key in record}
+    record = {key: record[key] for key in recorded if record.get(key) is not None}
     if any(part.get("simulated") for part in parts.records):
         record["simulated"] = True
+        record["simulation"] = common_settings(map(settings_of, parts.records))
     return Scores(ids, columns, record, len(sizes))
 
 

@@ -12,7 +12,6 @@ import numpy as np
 from hetdex_cnn.aliases import Array
 from hetdex_cnn.errors import InputError
 from hetdex_cnn.instrument.limits import flux_limit
-from hetdex_cnn.stats.logistic import Prior, fit_logistic
 from hetdex_cnn.util.arrays import blocks
 
 #: ``brightness`` is the true flux over the local flux limit. The fainter a detected line is, the
@@ -66,6 +65,28 @@ def _design(values: Mapping[str, Array], ranges: Mapping[str, Any]) -> Array:
     return np.hstack(columns)
 
 
+def _fit_logistic(design: Array, share: Array, worth: float) -> tuple[Array, Array]:
+    """Coefficients and their covariance, by Newton's method. A row is ``worth`` so many tosses of a coin.
+
+    After each step, each term's prior moves towards the width of the highest evidence (MacKay 1992). The
+    expected width counts there as one more coefficient, so that few data leave it alone.
+    """
+    term = np.repeat(np.arange(len(_TERMS)), _SIZES)
+    width = np.array([expected for _, expected in _TERMS], float)[term]
+    coefficients, precision = np.zeros(len(term)), width**-2
+    for _ in range(200):
+        mean = 1 / (1 + np.exp(-np.clip(design @ coefficients, -30, 30)))
+        covariance = np.linalg.inv(worth * (design.T * (mean * (1 - mean))) @ design + np.diag(precision))
+        step = covariance @ (worth * (share - mean) @ design - precision * coefficients)
+        change = np.abs(design @ step).max()
+        coefficients += step / max(1, change / 4)  # far from the answer, a whole step overshoots
+        if change < 0.003:
+            return coefficients, covariance
+        determined = np.bincount(term, 1 - precision * np.diag(covariance))[term]
+        precision = (1 + np.maximum(determined, 0)) / (width**2 + np.bincount(term, coefficients**2)[term])
+    raise InputError("The fit of the selection function does not settle. Inject more lines.")
+
+
 @dataclass(frozen=True, eq=False)
 class Curve:
     """A share from 0 to 1, whose log odds are smooth in `VARIABLES`."""
@@ -79,16 +100,14 @@ class Curve:
     def fit(cls, values: Mapping[str, Array], share: Array) -> Curve:
         """Fit each trial's ``share``: 0 or 1 for a cut, or a weight between them."""
         ranges = {name: (float(values[name].min()), float(values[name].max())) for name in VARIABLES}
-        design = _design(values, ranges).astype(np.float32)
-        prior = Prior(np.repeat(np.arange(len(_TERMS)), _SIZES), np.repeat([w for _, w in _TERMS], _SIZES))
-        target = share.astype(np.float32)[None]
-        fit = fit_logistic(design, target, prior)
+        design = _design(values, ranges)
+        coefficients, covariance = _fit_logistic(design, share, 1)
         if np.any((share > 0) & (share < 1)):
             # Weights scatter less than tosses of a coin do, so each is worth several.
-            mean = 1 / (1 + np.exp(-design @ fit.coefficients[0]))
+            mean = 1 / (1 + np.exp(-design @ coefficients))
             worth = np.sum(mean * (1 - mean)) / max(np.sum((share - mean) ** 2), 1e-3)
-            fit = fit_logistic(design, target, prior, weight=float(np.clip(worth, 1, 100)))
-        return cls(fit.coefficients[0], fit.covariance, ranges)
+            coefficients, covariance = _fit_logistic(design, share, float(np.clip(worth, 1, 100)))
+        return cls(coefficients, covariance, ranges)
 
     def at(self, values: Mapping[str, Array], error: bool = False) -> Array:
         """The share at 1D ``values`` or, with ``error``, its standard error."""

@@ -88,7 +88,8 @@ class DetectionFile(RangeFile):
     def score_provenance(self) -> dict[str, Any]:
         """The provenance of its scores, as a score table would give it."""
         record = self.record
-        return {**record.get("cnn_prob", {}), **record.get("cnn_score", {}), "simulated": self.simulated}
+        origin = {"simulated": self.simulated, "simulation": self.simulation}
+        return {**record.get("cnn_prob", {}), **record.get("cnn_score", {}), **origin}
 
     def require_columns(self, names: Iterable[str]) -> None:
         require_columns(self.columns, names, f"{self.path}: {self.where}")

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from hetdex_cnn.aliases import Array, Progress
+from hetdex_cnn.cutouts.batch import WIDTH
 from hetdex_cnn.model import folder as model_folder
 from hetdex_cnn.model.ensemble import Model
 from hetdex_cnn.model.familiarity import fit_limits
@@ -57,6 +58,19 @@ class Training:
     def test_scores(self) -> Array:
         """(seeds, test rows)"""
         return np.array([model.predict(self.test.cutouts, self.jobs)[0] for model in self.ensembles])
+
+    @property
+    def why_not_calibrate(self) -> str | None:
+        """Why the test rows' scores may not calibrate, even if their labels may."""
+        start = self.plan.start
+        if self.sample.cutouts.images.shape[-1] < WIDTH:
+            return "narrow cutouts give only rough scores"
+        seen = model_folder.trained_on(start, self.sample.cutouts) if start else None
+        if seen is not None and seen.mean() > 0.01:
+            return (
+                "the test set lacks the rows that the starting model trained on. Run `hetdex-cnn calibrate`"
+            )
+        return None
 
     def describe(self) -> dict[str, Any]:
         """The training's part of ``model.json``."""

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from hetdex_cnn.aliases import Array, Input, Progress, no_progress
+from hetdex_cnn.calibration.sample import COLUMNS
 from hetdex_cnn.cutouts.batch import Cutouts, Request
 from hetdex_cnn.cutouts.inputs import select
 from hetdex_cnn.cutouts.places import CatalogRows
@@ -20,7 +21,6 @@ from hetdex_cnn.cutouts.stream import gather
 from hetdex_cnn.cutouts.targets import Targets
 from hetdex_cnn.errors import InputError
 from hetdex_cnn.labels.tables import Labels
-from hetdex_cnn.stats.measurements import COLUMNS
 from hetdex_cnn.status import MEANINGS, UNSCORED, count_bits, usable
 from hetdex_cnn.survey.constants import redshift
 from hetdex_cnn.util.arrays import first_few, match
@@ -78,7 +78,7 @@ def labelled_candidates(source: Input, labels: Labels, selection: Selection) -> 
 
 def _measurements(targets: Targets, labels: Labels, index: Array) -> dict[str, Array]:
     """The label table's own values, and else the input's."""
-    columns = targets.columns(*COLUMNS)
+    columns = targets.columns("shotid", *COLUMNS)
     for name, own in CatalogRows(labels.table).numbers(COLUMNS, labels.row[index]).items():
         columns[name] = np.where(np.isnan(own), columns[name], own)
     return columns

@@ -54,6 +54,11 @@ def blocks(n: int, size: int) -> Iterator[slice]:
     return (slice(start, min(start + size, n)) for start in range(0, n, size))
 
 
+def thinned(rows: Array, most: int) -> Array:
+    """At most ``most`` of the rows, evenly spread."""
+    return rows if len(rows) <= most else rows[np.linspace(0, len(rows) - 1, most).astype(int)]
+
+
 def end_to_end(parts: Sequence[Mapping[str, Array]], names: Iterable[str] | None = None) -> dict[str, Array]:
     """The rows of several sets of columns, one after another. ``names`` defaults to the first part's."""
     names = parts[0] if names is None else names

@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections.abc import Iterable
 from contextlib import ExitStack
-from typing import Any
 
 from hetdex_cnn.aliases import Ids, Input, PathLike, Progress, Shots, TableLike, no_progress
 from hetdex_cnn.cutouts.selection import Selection
@@ -36,7 +35,6 @@ def annotate(
     selection: Selection | None = None,
     scores: TableLike = None,
     add: str | Iterable[str] = (),
-    shares: Any = None,
     remove: bool = False,
     recover: bool = False,
     overwrite: bool = False,
@@ -63,9 +61,6 @@ def annotate(
         Take finished columns from a table, a list of tables or a folder of them, and cut no pixels.
     add
         Further columns: ``"prob"``, ``"uncertainty"``, or a plugin's.
-    shares
-        Pins the real share behind ``"prob"``, which is otherwise fitted to these rows: an earlier table,
-        annotated file or release; a number; or ``"calibration"``.
     device
         A torch device, such as ``"cuda"``. The default is the CPU.
     remove
@@ -99,7 +94,7 @@ def annotate(
     selection = Selection.of(
         selection, detectid=detectid, shotid=shotid, where=where, root=root, shots=shots, cutouts=cutouts
     )
-    extras = load_columns(add, shares)
+    extras = load_columns(add)
     _require_one_job(path, selection, scores, extras, remove, recover)
     release_closed_files()
     summary = Summary()

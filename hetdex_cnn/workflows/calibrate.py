@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.aliases import Ids, Input, PathLike, Progress, Shots, TableLike, no_progress
+from hetdex_cnn.aliases import Array, Ids, Input, PathLike, Progress, Shots, TableLike, no_progress
+from hetdex_cnn.calibration.sample import KINDS, Calibration, Probabilities
+from hetdex_cnn.calibration.stored import save_calibration
 from hetdex_cnn.cutouts.batch import Cutouts
-from hetdex_cnn.cutouts.inputs import select
 from hetdex_cnn.cutouts.selection import Selection
-from hetdex_cnn.cutouts.stream import gather
 from hetdex_cnn.errors import InputError
 from hetdex_cnn.labels.tables import read_labels
 from hetdex_cnn.labels.team import Classes
@@ -27,19 +27,19 @@ from hetdex_cnn.provenance import provenance
 from hetdex_cnn.release.selection import CUT_COLUMNS, cuts_passed
 from hetdex_cnn.report.classification import reliability_figure
 from hetdex_cnn.report.drawing import own_style, save
-from hetdex_cnn.scores.probability import describe, labelled_calibration
-from hetdex_cnn.scores.run import RunOptions, choose_model
-from hetdex_cnn.stats.calibration import KINDS, Calibration
-from hetdex_cnn.stats.estimate import thinned
-from hetdex_cnn.stats.measurements import COLUMNS
+from hetdex_cnn.scores.probability import labelled_calibration
+from hetdex_cnn.scores.run import RunOptions
 from hetdex_cnn.survey.catalog import read_catalog
+from hetdex_cnn.training.splits import group_of
+from hetdex_cnn.util.arrays import groups
 from hetdex_cnn.workflows.labelled import Scored, score_pixels, take_scores
 from hetdex_cnn.workflows.outputs import OutputFolder
 
 log = logging.getLogger(__name__)
 
-#: Of a larger catalog, this many rows are scored to give a calibration from injections its own shares.
-_MOST_FOR_OWN_SHARES = 20_000
+#: Trained rows that no test rows stand for may simply be left out, if they are under this share of the
+#: sample.
+_HARMLESS = 0.01
 
 
 def calibrate(
@@ -49,7 +49,7 @@ def calibrate(
     model: ModelLike | None = None,
     *,
     scores: TableLike | list[TableLike] | None = None,
-    injected: PathLike | None = None,
+    complete: bool = False,
     catalog: TableLike | None = None,
     real_classes: Classes = None,
     false_classes: Classes = None,
@@ -67,8 +67,8 @@ def calibrate(
 ) -> Model:
     """Write a copy of a model that is calibrated, so that its scores give probabilities.
 
-    The sample must not have been chosen by its scores, or by how its cutouts look. Rows that the model
-    trained on are left out. Status bit 32 then marks cutouts that are unlike the sample.
+    The sample must be a random one of the catalog that it is to serve. Rows that the model trained on are
+    left out, and its test rows stand for them. Status bit 32 then marks cutouts that are unlike the sample.
 
     Parameters
     ----------
@@ -85,9 +85,9 @@ def calibrate(
     scores
         Calibrate these finished scores, such as the published ``p_cnn``. Without ``model`` the folder has
         no weights: it serves `make_release`, and `annotate` with ``scores``.
-    injected
-        In place of ``labels``: a file from `inject`, made in the shots of ``source``. Its planted lines,
-        negative peaks and artifacts are the three classes.
+    complete
+        Declares that the labels are a complete follow-up of a random sample: each row was found to be real
+        or found to be false. Only then, or for the simulator's truth, does a release state a purity.
     catalog
         A catalog of the same rows, if ``source`` is none. It tells which of them a release would keep.
     real_classes, false_classes
@@ -108,7 +108,7 @@ def calibrate(
     --------
     >>> model = hetdex_cnn.calibrate("demo/source_catalog.fits", "demo/truth.fits", "my_model", root="demo")
     >>> model.card["calibration"]["measurements"]
-    ['sn', 'wave', 'linewidth', 'continuum_sn', 'fiber_share']
+    ['sn', 'wave', 'linewidth', 'chi2', 'continuum_sn', 'fiber_share', 'noise']
     """
     chosen = Selection.of(
         selection, detectid=detectid, shotid=shotid, where=where, root=root, shots=shots, cutouts=cutouts
@@ -116,23 +116,12 @@ def calibrate(
     if output is None:
         raise InputError("`output=` must name the new model's folder.")
     inputs = [source, labels, scores, catalog, chosen, model or os.environ.get("HETDEX_CNN_MODEL")]
-    path = OutputFolder(output, overwrite, stored.CONTENTS, inputs=inputs)
-    options = {"source": source, "labels": labels, "scores": scores, "injected": injected, "catalog": catalog}
-    options |= vars(chosen)
-    if injected is not None:
-        if source is None or any(value is not None for value in (labels, scores, catalog)):
-            raise InputError("`injected=` needs an input, and takes no `labels=`, `scores=` or `catalog=`.")
-        _write(
-            path,
-            *_from_injections(source, chosen, injected, model, RunOptions(device, jobs, None, progress)),
-            options,
-        )
-        return load_model(path.path)
+    folder = OutputFolder(output, overwrite, stored.CONTENTS, inputs=inputs)
+    options = {"source": source, "labels": labels, "scores": scores, "catalog": catalog, **vars(chosen)}
     if labels is None or (source is None and scores is None):
-        raise InputError("`calibrate` needs an input or `scores=`, with `labels=` or `injected=`.")
-    fair = read_labels(
-        labels, soft=True, real_classes=real_classes, false_classes=false_classes
-    ).for_calibration()
+        raise InputError("`calibrate` needs `labels=`, with an input or `scores=`.")
+    fair = read_labels(labels, soft=True, real_classes=real_classes, false_classes=false_classes)
+    fair = (fair.declared_complete() if complete else fair).for_calibration()
     if scores is None:
         scored = score_pixels(
             source,
@@ -148,8 +137,8 @@ def calibrate(
     for note in scored.notes:
         log.log(note.level, "%s", note)
     nameless = Model(scored.made_by["model"], [], {"model_sha256": scored.made_by["model_sha256"]})
-    _write(path, scored.model or nameless, _from_labels(scored, chosen.where), scored.cutouts, options)
-    return load_model(path.path)
+    _write(folder, scored.model or nameless, _from_labels(scored, chosen.where), scored.cutouts, options)
+    return load_model(folder.path)
 
 
 def _from_labels(scored: Scored, where: str | None) -> Calibration:
@@ -162,42 +151,49 @@ def _from_labels(scored: Scored, where: str | None) -> Calibration:
     cuts = cuts_passed(ids, [*scored.catalogs, *others])
     if where is not None:
         cuts[where] = np.ones(len(ids), bool)  # a release with the same condition is then followed
-    calibration = labelled_calibration(
-        scored.score, scored.labels, index, columns, scored.made_by["simulated"], cuts
-    )
-    for regime in {"low", "high"} - set(calibration.regimes):
-        log.warning("too few rows of a class at %s S/N, which stays uncalibrated", regime)
-    return calibration
+    weight = _fair_weights(scored)[scored.held_out]
+    return labelled_calibration(scored.score, scored.labels, index, columns, scored.made_by, weight, cuts)
 
 
-def _from_injections(
-    source: Input, selection: Selection, injected: PathLike, name: ModelLike | None, how: RunOptions
-) -> tuple[Model, Calibration, Cutouts]:
-    """The model; its calibration from the injections; and some of the catalog's usable cutouts.
+def _fair_weights(scored: Scored) -> Array:
+    """For how many rows each must stand, once those that the model trained on are gone.
 
-    Templates have no shares of their own, so those of the catalog are fitted now, and kept for inputs of a
-    few rows. That also refuses templates of which the catalog is no mixture.
+    Training labels are mostly the clear cases, so the other rows alone are no fair sample. But the model's
+    test set is a random part of those same labels, in each class and regime of S/N, and can stand for them.
+    Where it cannot, as for the rows of the model that this one started from, their whole shots go.
     """
-    from hetdex_cnn.scores.injected import injected_calibration
-
-    with select(source, selection) as targets:
-        model = choose_model(targets, name, how.device)
-        calibration, notes = injected_calibration(injected, model, targets, how)
-        some = targets[thinned(np.arange(len(targets)), _MOST_FOR_OWN_SHARES)]
-        batch, columns = gather(some, model.request, how.jobs, None, how.progress), some.columns(*COLUMNS)
-    score = model.predict(batch, how.jobs)[0]
-    estimate = calibration.estimate(score, columns)
-    for note in notes + describe(estimate, calibration.simulated, batch.simulated):
-        log.log(note.level, "%s", note)
-    return model, dataclasses.replace(calibration, own_fit=estimate.record), batch[np.isfinite(score)]
+    weight, fold = np.ones(len(scored.index)), scored.fold
+    if fold is None:
+        return weight
+    is_lost = fold == -1
+    for rows in groups(group_of(scored.labels.label[scored.index].round(), scored.columns["sn"])):
+        tests, trained = rows[fold[rows] == 0], rows[fold[rows] > 0]
+        if len(tests):
+            weight[tests] += len(trained) / len(tests)
+        else:
+            is_lost[trained] = True
+    if is_lost.mean() > _HARMLESS:
+        shotid = scored.columns["shotid"]
+        weight[np.isin(shotid, shotid[is_lost])] = 0
+        if not weight.any():
+            raise InputError(
+                f"The model trained on {is_lost.sum():,} of these rows, and without them the others are no "
+                f"fair sample. Calibrate on shots that it has not trained on."
+            )
+        log.info("%s rows are left out, with the shots that the model trained on", f"{np.sum(weight == 0):,}")
+    return weight
 
 
 @own_style()
 def _write(
-    path: OutputFolder, model: Model, calibration: Calibration, seen: Cutouts | None, options: dict[str, Any]
+    folder: OutputFolder,
+    model: Model,
+    calibration: Calibration,
+    seen: Cutouts | None,
+    options: dict[str, Any],
 ) -> None:
     """Write the calibrated copy. ``seen`` are cutouts of the kind that it is to count as familiar."""
-    record = provenance(options, simulated=calibration.simulated, stored_as="model")
+    record = provenance(options, simulated=bool(calibration.simulations), stored_as="model")
     card = {
         **record,
         "simulated": False,  # of the weights' training, unless their own card says otherwise
@@ -207,17 +203,14 @@ def _write(
     }
     if seen is not None:
         card["familiar"] = fit_limits(standardise(seen.images)[0])
-    with path.writing() as partial:
-        card["calibration"] = calibration.save(partial)
+    with folder.writing() as partial:
+        card["calibration"] = save_calibration(calibration, partial)
         stored.write_model(partial, dataclasses.replace(model, card=card))
-        figure = reliability_figure(
-            calibration.own_probabilities(),
-            calibration.membership[0],
-            calibration.measured["sn"],
-            KINDS[calibration.kind][0],
-        )
+        own = Probabilities(calibration, calibration.variables(calibration.score, calibration.measured), ())
+        sn = calibration.measured.get("sn", np.full(len(own.values), np.nan))
+        figure = reliability_figure(own.values, calibration.label, sn, KINDS[calibration.kind].real_means)
         figure.suptitle(f"On its own sample: {calibration.made_of}", fontsize=10, parse_math=False, wrap=True)
-        save(figure, partial / stored.RELIABILITY, calibration.simulated)
+        save(figure, partial / stored.RELIABILITY, record["simulated"])
         for name in (stored.SPLIT, stored.SCATTER, stored.SEEDS):
             if model.folder and (original := model.folder / name).exists():
                 (shutil.copytree if original.is_dir() else shutil.copyfile)(original, partial / name)

@@ -20,7 +20,6 @@ from hetdex_cnn.workflows.outputs import OutputFolder
 
 if TYPE_CHECKING:
     from hetdex_cnn.model.ensemble import ModelLike
-    from hetdex_cnn.scores.probability import Shares
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +36,6 @@ def completeness(
     threshold: float | None = None,
     release: PathLike | None = None,
     weights: bool = False,
-    shares: Shares | None = None,
     sn_cut: float = SN_LIMIT,
     device: str | None = None,
     overwrite: bool = False,
@@ -61,9 +59,6 @@ def completeness(
     weights
         Give the mean of ``cnn_prob``, for a catalog that is weighted by it. It needs a calibrated model, and
         is the default if there is no cut.
-    shares
-        The catalog whose fit gives ``cnn_prob``, as in `score`. The default is ``release``, or else the
-        calibration's own shares.
     sn_cut
         Count only lines of this S/N or more as detected, as hetdex_api's ``sncut`` does.
     device
@@ -93,10 +88,10 @@ def completeness(
     from hetdex_cnn.report.completeness import write_completeness_report
     from hetdex_cnn.scores.run import RunOptions
 
-    folder = OutputFolder(output, overwrite, [FILE], inputs=[injected, release, shares, model])
+    folder = OutputFolder(output, overwrite, [FILE], inputs=[injected, release, model])
     injections = Injections.read(injected)
     chosen = load_model(model, device=device, simulated=injections.simulated)
-    rule = Rule.of(chosen, threshold, release, weights, shares)
+    rule = Rule.of(chosen, threshold, release, weights)
     measured = measure_selection(injections, chosen, rule, sn_cut, RunOptions(device, jobs, None, progress))
     for note in measured.notes:
         log.log(note.level, "%s", note)
@@ -106,7 +101,6 @@ def completeness(
         "threshold": threshold,
         "release": release,
         "weights": weights,
-        "shares": shares,
         "sn_cut": sn_cut,
     }
     record = provenance(options, simulated=injections.simulated, stored_as="table", **chosen.facts)

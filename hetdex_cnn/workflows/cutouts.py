@@ -140,9 +140,7 @@ def write_cutouts(
     with select(source, selection) as targets:
         targets.check(request)
         stream = Stream(targets, targets.pixels.fit(request), Step(), jobs, scheduler, progress)
-        record = provenance(
-            {"source": source, **vars(selection)}, simulated=targets.simulated, stored_as="cutouts"
-        )
+        record = provenance({"source": source, **vars(selection)}, **targets.origin, stored_as="cutouts")
         with new_file(path) as partial, new_hdf5(partial, record) as h5:
             summary = write_stream(h5, stream)
     summary.seconds = time.monotonic() - start

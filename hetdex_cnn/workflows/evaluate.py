@@ -207,9 +207,9 @@ def _check_calibration(scored: Scored, evidence: Evidence, metrics: dict[str, An
         return
     try:
         calibration = calibration_for(scored.model, scored.made_by)
-        probability = calibration.estimate(
+        probability = calibration.probabilities(
             np.where(fair, evidence.score, np.nan), evidence.columns
-        ).probability
+        ).values
     except (InputError, ModelError) as error:
         scored.notes.append(Note(f"the calibration is not checked. {str(error).rstrip('.')}"))
         return

@@ -1,13 +1,11 @@
-"""Trial lines, negative peaks and artifacts in a survey's own pixels. The survey's files are only read."""
+"""Trial lines in a survey's own pixels. The survey's files are only read."""
 
 from __future__ import annotations
 
-import itertools
 import json
 import numbers
 import time
 from collections import Counter
-from collections.abc import Mapping
 
 from hetdex_cnn.aliases import Ids, Input, PathLike, Progress, Shots, no_progress
 from hetdex_cnn.cutouts.inputs import select
@@ -16,7 +14,7 @@ from hetdex_cnn.cutouts.targets import Targets
 from hetdex_cnn.errors import InputError, OutputError
 from hetdex_cnn.hdf5.new_file import new_hdf5
 from hetdex_cnn.injection.closure import describe
-from hetdex_cnn.injection.run import Injector, catalog_sample, tested_shots
+from hetdex_cnn.injection.run import plant_in_shots, tested_shots
 from hetdex_cnn.injection.stored import InjectionWriter
 from hetdex_cnn.injection.tasks import ShotRunner
 from hetdex_cnn.injection.trials import REQUEST
@@ -27,10 +25,8 @@ from hetdex_cnn.util.resume import FinishedWork
 from hetdex_cnn.util.workers import Workers
 from hetdex_cnn.workflows.outputs import check_output
 
-#: The most trials of each kind. A detected one takes 27 kB of the output.
+#: A detected trial takes 27 kB of the output.
 MOST_TRIALS = 2_000_000
-#: By default this many artifacts are tried for each negative peak. About a quarter are detected.
-_ARTIFACTS_PER_NEGATIVE = 3
 
 
 def inject(
@@ -38,8 +34,6 @@ def inject(
     output: PathLike,
     *,
     n: int = 10_000,
-    negatives: int = 0,
-    artifacts: int | None = None,
     seed: int = 0,
     detectid: Ids = None,
     shotid: Shots | None = None,
@@ -65,10 +59,6 @@ def inject(
         An HDF5 file: stored cutouts of all that was detected, and ``/Injections``, a row for each trial.
     n
         The trial lines in all. About half are detected.
-    negatives
-        Also search the sign-flipped spectra until this many peaks are found. A calibration needs 1,000.
-    artifacts
-        The trials of the simulator's artifacts. The default is three for each of ``negatives``.
     seed
         The same seed gives the same trials, whatever the number of workers.
     detectid, shotid, where, root, shots, selection
@@ -94,18 +84,15 @@ def inject(
     """
     start = time.monotonic()
     selection = Selection.of(selection, detectid=detectid, shotid=shotid, where=where, root=root, shots=shots)
-    _require_counts(n=n, negatives=negatives, artifacts=artifacts or 0)
-    if artifacts is None:
-        artifacts = min(_ARTIFACTS_PER_NEGATIVE * negatives, MOST_TRIALS)
-    if not n + negatives + artifacts:
-        raise InputError("There is nothing to do: `n=`, `negatives=` and `artifacts=` are all 0.")
+    if isinstance(n, bool) or not isinstance(n, numbers.Integral) or not 1 <= n <= MOST_TRIALS:
+        raise InputError(f"`n=` must be a whole number from 1 to {MOST_TRIALS:,}, not {n!r}.")
     if not isinstance(seed, numbers.Integral) or seed < 0:
         raise InputError(f"`seed=` must be a whole number from 0 up, not {seed!r}.")
     path = check_output(output, overwrite, inputs=[source, selection])
     if path.suffix.lower() not in (".h5", ".hdf5"):
         raise OutputError(f"{output}: injections are written as HDF5, so the name must end in .h5.")
 
-    saved, total = FinishedWork(path), n + negatives + artifacts
+    saved, counts = FinishedWork(path), Counter[str]()
     with select(source, selection) as targets, Workers(jobs, scheduler) as workers:
         _require_shots(targets)
         runner = ShotRunner(workers, saved)
@@ -114,53 +101,36 @@ def inject(
         except InputError:
             saved.discard(everything=False)
             raise
-        injector = Injector(usable, runner, seed, lambda done: progress(done, total))
-        options = {
-            "source": source,
-            **vars(selection),
-            "n": n,
-            "negatives": negatives,
-            "artifacts": artifacts,
-            "seed": seed,
-        }
-        record = provenance(
-            options, simulated=targets.simulated, stored_as="cutouts", closure=json.dumps(closures)
-        )
+        options = {"source": source, **vars(selection), "n": n, "seed": seed}
+        record = provenance(options, **targets.origin, stored_as="cutouts", closure=json.dumps(closures))
         with new_file(path) as partial, new_hdf5(partial, record) as h5:
-            writer = InjectionWriter(h5, total, closures, catalog_sample(targets))
-            for trials in itertools.chain(
-                injector.lines(n), injector.negatives(negatives), injector.artifacts(artifacts)
-            ):
+            writer = InjectionWriter(h5, n, closures)
+            for trials, was_saved in plant_in_shots(usable, n, seed, runner):
                 writer.put(trials)
-            if not any(count["tried"] for count in injector.counts.values()):
+                rows = trials["trials"]
+                counts.update(
+                    tried=len(rows), detected=int(rows["detected"].sum()), reused=len(rows) * was_saved
+                )
+                progress(counts["tried"], n)
+            if not counts["tried"]:
                 saved.discard(everything=False)
-                cause = next(iter(runner.unusable.values()), "The shots hold no negative peak.")
-                raise InputError(f"No trial could be made. {cause}")
+                raise InputError(f"No trial could be made. {next(iter(runner.unusable.values()), '')}")
             writer.finish()
     saved.discard()
-    progress(total, total)
-    counts: Counter[str] = sum(injector.counts.values(), Counter())
+    progress(n, n)
+    notes = [Note(describe(closure)) for closure in closures]
+    if lost := n - counts["tried"]:
+        notes.append(
+            Note.warning(f"{lost:,} of the {n:,} lines fell in unusable shots, or found no blank sky")
+        )
     return Summary(
         rows=counts["tried"],
         good=counts["detected"],
         reused=counts["reused"],
         missing=list(runner.unusable),
-        notes=[
-            *(Note(describe(closure)) for closure in closures),
-            *_notes(injector.counts, n, negatives),
-        ],
+        notes=notes,
         seconds=time.monotonic() - start,
     )
-
-
-def _require_counts(**counts: int) -> None:
-    for name, count in counts.items():
-        if (
-            isinstance(count, bool)
-            or not isinstance(count, numbers.Integral)
-            or not 0 <= count <= MOST_TRIALS
-        ):
-            raise InputError(f"`{name}=` must be a whole number from 0 to {MOST_TRIALS:,}, not {count!r}.")
 
 
 def _require_shots(targets: Targets) -> None:
@@ -172,26 +142,3 @@ def _require_shots(targets: Targets) -> None:
     if not len(targets):
         raise InputError("No row is selected, so there is no shot to plant in.")
     targets.check(REQUEST)
-
-
-def _notes(counts: Mapping[str, Counter[str]], n: int, negatives: int) -> list[Note]:
-    notes = [
-        Note(f"{counts[kind]['detected']:,} of {counts[kind]['tried']:,} trial {kind}s were detected")
-        for kind in ("line", "artifact")
-        if counts[kind]["tried"]
-    ]
-    if counts["line"]["tried"] < n:
-        notes.append(
-            Note.warning(
-                f"{n - counts['line']['tried']:,} of the {n:,} lines fell in unusable shots, or found no "
-                "blank sky"
-            )
-        )
-    peaks = counts["negative"]["tried"]
-    if peaks < negatives:
-        notes.append(
-            Note.warning(f"the shots hold only {peaks:,} of the {negatives:,} negative peaks asked for")
-        )
-    elif peaks:
-        notes.append(Note(f"{peaks:,} negative peaks were found"))
-    return notes

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from hetdex_cnn.aliases import Array, Input, TableLike
+from hetdex_cnn.calibration.sample import COLUMNS
 from hetdex_cnn.column_names import SCORE
 from hetdex_cnn.cutouts.batch import Cutouts
 from hetdex_cnn.cutouts.inputs import select
@@ -20,20 +21,19 @@ from hetdex_cnn.cutouts.targets import Targets
 from hetdex_cnn.errors import InputError
 from hetdex_cnn.labels.tables import Labels
 from hetdex_cnn.model.ensemble import Model, ModelLike
-from hetdex_cnn.model.folder import other_seeds, trained_on
+from hetdex_cnn.model.folder import folds_of, other_seeds, trained_on
 from hetdex_cnn.model.locate import load_model, model_behind
 from hetdex_cnn.provenance import model_facts
 from hetdex_cnn.release.selection import CUT_COLUMNS
 from hetdex_cnn.scores.run import RunOptions
 from hetdex_cnn.scores.tables import read_scores
-from hetdex_cnn.simulation_mark import require_same_sky
+from hetdex_cnn.simulation_mark import require_same_sky, settings_of
 from hetdex_cnn.stats.comparison import FOREST_COLUMNS
-from hetdex_cnn.stats.measurements import COLUMNS
 from hetdex_cnn.summary import Note
 from hetdex_cnn.survey.catalog import Catalog, read_catalog
 from hetdex_cnn.survey.detections import DetectionFile, require_some
 from hetdex_cnn.training.sample import labelled_candidates, load_sample
-from hetdex_cnn.util.arrays import match
+from hetdex_cnn.util.arrays import match, take
 from hetdex_cnn.util.files import is_path, user_path
 
 _NUMBERS = tuple(dict.fromkeys([*COLUMNS, *FOREST_COLUMNS, "plya_classification"]))
@@ -60,6 +60,8 @@ class Scored:
     detection_file: Path | None
     #: Whether it is known which rows each model trained on.
     split_known: bool
+    #: For each row, its fold in the first model's training, as `folds_of` gives it.
+    fold: Array | None
     notes: list[Note]
 
     @property
@@ -99,7 +101,12 @@ def _columns(targets: Targets, labels: Labels, catalogs: Sequence[Catalog]) -> d
         for name, values in catalog.numbers_for(targets.detectid).items():
             if name in columns:
                 columns[name] = np.where(np.isnan(values), columns[name], values)
-    return {name: values for name, values in columns.items() if name == "sn" or np.isfinite(values).any()}
+    shotid = targets.shotid
+    if labels.table.find("shotid") and not shotid.all():
+        own = CatalogRows(labels.table).numbers(["shotid"], labels.row)["shotid"]
+        shotid = take(own, match(targets.detectid, labels.detectid), 0)
+    known = {name: values for name, values in columns.items() if name == "sn" or np.isfinite(values).any()}
+    return known | {"shotid": shotid}
 
 
 def _unknown_split(name: str) -> Note:
@@ -157,12 +164,13 @@ def score_pixels(
         columns={name: values[usable] for name, values in columns.items()},
         held_out=held_out,
         scores={name: values[:, scorable] for name, values in scores.items()},
-        made_by={**models[0].facts, "simulated": cutouts.simulated},
+        made_by={**models[0].facts, "simulated": cutouts.simulated, "simulation": cutouts.simulation},
         model=models[0],
         cutouts=cutouts if scorable.all() else cutouts[scorable],
         catalogs=catalogs,
         detection_file=_detection_file(targets),
         split_known=split_known,
+        fold=folds_of(models[0], sample.cutouts),
         notes=notes,
     )
 
@@ -196,6 +204,9 @@ def take_scores(
         catalogs = _catalogs(targets, catalog)
         columns = _columns(targets, labels, catalogs)
         simulated = bool(targets.places.listing.simulated or labels.table.meta.get("simulated"))
+        settings = (
+            targets.origin["simulation"] or settings_of(table.provenance) or settings_of(labels.table.meta)
+        )
     require_same_sky(
         "These scores", bool(table.provenance.get("simulated")), targets.places.listing.name, simulated
     )
@@ -203,15 +214,16 @@ def take_scores(
     scored = np.isfinite(score)
     if not scored.any():
         raise InputError(f"None of the {len(score):,} labelled rows has a score.")
-    made_by = {**model_facts(table.provenance), "simulated": simulated}
+    made_by = {**model_facts(table.provenance), "simulated": simulated, "simulation": settings}
     model = None if name is None else model_behind(made_by, name, simulated)
 
+    fold = None
     # Without pixels only the ids can tell which rows were trained on, and simulations share their ids.
     if model is not None and not (simulated or model.card.get("simulated")):
         ids = targets.detectid[scored]
-        held_out, split_known, notes = _not_trained_on(
-            [model], Cutouts(ids, np.zeros((len(ids), 0, 0)), np.zeros(len(ids), np.int32))
-        )
+        no_pixels = Cutouts(ids, np.zeros((len(ids), 0, 0)), np.zeros(len(ids), np.int32))
+        held_out, split_known, notes = _not_trained_on([model], no_pixels)
+        fold = folds_of(model, no_pixels)
     else:
         held_out, split_known, notes = np.ones(scored.sum(), bool), False, [_unknown_split("the model")]
     if not scored.all():
@@ -230,5 +242,6 @@ def take_scores(
         catalogs=catalogs,
         detection_file=_detection_file(targets),
         split_known=split_known,
+        fold=fold,
         notes=notes,
     )

@@ -7,13 +7,14 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from hetdex_cnn.aliases import PathLike, TableLike
+from hetdex_cnn.column_names import PROBABILITY
 from hetdex_cnn.errors import InputError
 from hetdex_cnn.release import products
 from hetdex_cnn.release.assembly import assemble
 from hetdex_cnn.release.passing import P_CNN, Criteria
 from hetdex_cnn.report.survey import OPTIONAL_FIGURES, write_survey_report
-from hetdex_cnn.scores.probability import Shares, read_pin
 from hetdex_cnn.survey.catalog import read_catalog
+from hetdex_cnn.tableio.write import write_table
 from hetdex_cnn.workflows.outputs import OutputFolder
 
 if TYPE_CHECKING:
@@ -30,18 +31,17 @@ def make_release(
     threshold: float | None = None,
     purity: float | None = None,
     each_slice: bool = False,
-    cut_on: str = P_CNN,
+    cut_on: str | None = None,
     min_dee_mean: float | None = None,
     min_p_conf: float | None = None,
     n_ifu: int | None = None,
     model: ModelLike | None = None,
-    shares: Shares | None = None,
     overwrite: bool = False,
 ) -> dict[str, Any]:
     """Write a release folder, whole or not at all.
 
-    If the model behind the scores is calibrated, the release also has ``cnn_prob``, fitted to its own
-    selection, and the purity and completeness of the rows that pass.
+    If the model behind the scores is calibrated, the release also has ``cnn_prob``, and the purity and
+    completeness of the rows that pass.
 
     Parameters
     ----------
@@ -64,16 +64,14 @@ def make_release(
     each_slice
         Meet that goal in each of four slices of redshift, with a threshold for each.
     cut_on
-        The column that the threshold is on: ``"p_cnn"``, or ``"cnn_prob"``, which keeps more lines at the
-        same purity.
+        The column that the threshold is on: ``"p_cnn"`` or ``"cnn_prob"``. With ``purity`` the default is the
+        probability, which keeps more lines, and keeps shallow shots purer.
     min_dee_mean, min_p_conf
         Also reject the rows below these. A row with no such value is not cut.
     n_ifu
         The number of IFU observations behind the catalog, for the density of LAEs.
     model
         The calibrated model that made the scores, if they do not name it, or a calibration of them.
-    shares
-        Do not fit the classes' shares, but pin them, as in `score`.
     overwrite
         Replace an earlier release in ``output``.
 
@@ -89,9 +87,16 @@ def make_release(
     >>> made["purity"]["expected"][0]["purity"] >= 0.8
     True
     """
-    files = ["release.json", products.CATALOG, *products.JOINABLE, *OPTIONAL_FIGURES]
+    files = ["release.json", products.CATALOG, products.SHOTS, *products.JOINABLE, *OPTIONAL_FIGURES]
     folder = OutputFolder(output, overwrite, files, inputs=[catalog, scores, model])
-    criteria = Criteria(threshold, purity, each_slice, cut_on, min_dee_mean, min_p_conf)
+    criteria = Criteria(
+        threshold,
+        purity,
+        each_slice,
+        cut_on or (P_CNN if purity is None else PROBABILITY),
+        min_dee_mean,
+        min_p_conf,
+    )
     if n_ifu is not None and n_ifu < 1:
         raise InputError(f"`n_ifu=` must be 1 or more, not {n_ifu}.")
     names = [keep] if isinstance(keep, str) else list(keep or ())
@@ -103,13 +108,14 @@ def make_release(
         where=where,
         keep=names,
         model=model,
-        pin=read_pin(shares),
         n_ifu=n_ifu,
-        options={**options, "n_ifu": n_ifu, "model": model, "shares": shares},
+        options={**options, "n_ifu": n_ifu, "model": model},
     )
     with folder.writing() as partial:
         products.write_joinable(partial, release.joinable)
         products.write_catalog(partial, release.table)
+        if release.shots:
+            write_table(release.shots, partial / products.SHOTS, release.table.meta)
         products.write_readme(partial, release.table, release.summary)
         write_survey_report(partial, release.table, release.summary, n_ifu)
         (partial / "release.json").write_text(json.dumps(release.summary, indent=1, allow_nan=False))

@@ -24,7 +24,14 @@ from hetdex_cnn.model.locate import load_model
 from hetdex_cnn.provenance import provenance
 from hetdex_cnn.scores.extra_columns import ExtraColumns, load_columns
 from hetdex_cnn.scores.published import compare_with_published
-from hetdex_cnn.scores.run import RunOptions, choose_model, estimate_column, note_drift, score_targets
+from hetdex_cnn.scores.run import (
+    RunOptions,
+    check_columns,
+    choose_model,
+    estimate_column,
+    note_drift,
+    score_targets,
+)
 from hetdex_cnn.summary import Summary
 from hetdex_cnn.tableio.write import write_table
 from hetdex_cnn.util.arrays import blocks
@@ -105,12 +112,13 @@ def _score(
         chosen = choose_model(targets, model, options.device)
         extras.check(chosen, targets.sn, selection.chooses_rows, options.jobs)
         asked = {"source": source, **vars(selection), "add": extras.names or None}
-        record = provenance(asked, simulated=targets.simulated, stored_as="table", **chosen.facts)
+        record = provenance(asked, **targets.origin, stored_as="table", **chosen.facts)
+        check_columns(extras.from_catalog, chosen, record)
         columns = {"detectid": targets.detectid.copy()}
         columns |= score_targets(targets, chosen, extras.from_pixels, options, summary)
         summary.notes += compare_with_published(targets, chosen, columns[SCORE], columns[STATUS])
         for column in extras.from_catalog:
-            estimate = estimate_column(column, chosen, targets, columns[SCORE], record)
+            estimate = estimate_column(column, chosen, targets, columns, record)
             columns[column.name] = estimate.values
             record |= estimate.record
             summary.notes += estimate.notes
@@ -132,7 +140,6 @@ def score(
     selection: Selection | None = None,
     refine: bool = True,
     add: str | Iterable[str] = (),
-    shares: Any = None,
     device: str | None = None,
     jobs: int | None = None,
     scheduler: str | None = None,
@@ -154,9 +161,6 @@ def score(
         For positions: move each to the best S/N within about 1″ and 6 Å, as the pipeline does.
     add
         Further columns: ``"prob"``, ``"uncertainty"``, or a plugin's.
-    shares
-        Pins the real share behind ``"prob"``, which is otherwise fitted to these rows: an earlier table,
-        annotated file or release; a number; or ``"calibration"``.
     device
         A torch device, such as ``"cuda"``. The default is the CPU.
     jobs
@@ -185,7 +189,7 @@ def score(
         selection, detectid=detectid, shotid=shotid, where=where, root=root, shots=shots, cutouts=cutouts
     )
     options = RunOptions(device, jobs, scheduler, progress)
-    columns, record, summary = _score(source, model, selection, load_columns(add, shares), options, refine)
+    columns, record, summary = _score(source, model, selection, load_columns(add), options, refine)
     for note in summary.notes:
         log.log(note.level, "%s", note)
     return Table(columns, meta=record, copy=False)
@@ -205,7 +209,6 @@ def write_scores(
     selection: Selection | None = None,
     refine: bool = True,
     add: str | Iterable[str] = (),
-    shares: Any = None,
     overwrite: bool = False,
     device: str | None = None,
     jobs: int | None = None,
@@ -230,9 +233,6 @@ def write_scores(
         For positions: move each to the best S/N within about 1″ and 6 Å, as the pipeline does.
     add
         Further columns: ``"prob"``, ``"uncertainty"``, or a plugin's.
-    shares
-        Pins the real share behind ``"prob"``, which is otherwise fitted to these rows: an earlier table,
-        annotated file or release; a number; or ``"calibration"``.
     device
         A torch device, such as ``"cuda"``. The default is the CPU.
     overwrite
@@ -259,10 +259,10 @@ def write_scores(
     selection = Selection.of(
         selection, detectid=detectid, shotid=shotid, where=where, root=root, shots=shots, cutouts=cutouts
     )
-    path = check_table_output(output, overwrite, [source, selection, shares])
+    path = check_table_output(output, overwrite, [source, selection])
     saved = FinishedWork(path)
     options = RunOptions(device, jobs, scheduler, progress, saved)
-    columns, record, summary = _score(source, model, selection, load_columns(add, shares), options, refine)
+    columns, record, summary = _score(source, model, selection, load_columns(add), options, refine)
     write_table(columns, path, record)
     saved.discard()
     summary.seconds = time.monotonic() - start

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from hetdex_cnn.aliases import Ids, Input, PathLike, Progress, Shots, TableLike, no_progress
-from hetdex_cnn.cutouts.batch import WIDTH
 from hetdex_cnn.cutouts.selection import Selection
 from hetdex_cnn.errors import InputError
 from hetdex_cnn.injection.stored import refuse_as_training
@@ -131,14 +130,21 @@ def train(
         training = run_training(plan, sample, checkpoints, jobs, progress)
 
         options = {"source": source, "labels": labels, "init": plan.start and plan.start.name}
-        card = provenance(options | vars(selection), simulated=sample.cutouts.simulated, stored_as="model")
+        card = provenance(
+            options | vars(selection),
+            simulated=sample.cutouts.simulated,
+            simulation=sample.cutouts.simulation,
+            stored_as="model",
+        )
         card |= training.describe()
         with folder.writing() as partial:
             test, score = training.test, training.test_scores[0]
             card["calibration"] = None
-            if sample.cutouts.images.shape[-1] >= WIDTH:  # rough scores enter no calibration
+            if why_not := training.why_not_calibrate:
+                log.info('the model has no calibration for `add="prob"`: %s', why_not)
+            else:
                 card["calibration"] = calibrate_on_labels(
-                    partial, score, labelled, test.index, test.columns, card["simulated"]
+                    partial, score, labelled, test.index, test.columns, card
                 )
             training.write(partial, card)
     checkpoints.discard()

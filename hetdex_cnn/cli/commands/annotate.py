@@ -12,7 +12,7 @@ from hetdex_cnn.cli import console, options
 
 @click.command("annotate", cls=options.TakesTables)
 @click.argument("path", metavar="DET.h5")
-@options.together(options.model, options.selection, options.add, options.shares, options.scores)
+@options.together(options.model, options.selection, options.add, options.scores)
 @click.option("--remove", is_flag=True, help="Take our columns out again.")
 @click.option("--recover", is_flag=True, help="Only clear what a killed run left, also on another host.")
 @click.option("--lock/--no-lock", default=True, help="--no-lock is for file systems that have no locks.")

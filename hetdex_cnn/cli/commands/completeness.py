@@ -16,7 +16,6 @@ from hetdex_cnn.cli import console, options
 @click.option("--threshold", type=float, metavar="SCORE", help="The cut keeps this cnn_score or more.")
 @click.option("--release", metavar="DIR", help="Take the cut of this release.")
 @click.option("--weights", is_flag=True, help="Give the mean of cnn_prob.  [default if there is no cut]")
-@click.option("--shares", metavar="FILE", help="The catalog or release whose fit gives cnn_prob.")
 @click.option(
     "--sn-cut",
     type=float,

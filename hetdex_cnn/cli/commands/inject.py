@@ -9,23 +9,18 @@ import click
 import hetdex_cnn
 from hetdex_cnn.cli import console, options
 
-_COUNT: dict[str, Any] = {"type": click.IntRange(0), "metavar": "N"}
-
 
 @click.command("inject")
 @options.together(options.source, options.output("OUT.h5", "The file to write."))
-@click.option("-n", "--n", "n", default=10_000, show_default=True, help="Trial lines in all.", **_COUNT)
 @click.option(
-    "--negatives", default=0, help="Also find this many negative peaks. `calibrate` needs 1,000.", **_COUNT
+    "-n", "--n", "n", default=10_000, show_default=True, help="Trial lines in all.", type=int, metavar="N"
 )
-@click.option("--artifacts", help="Trial artifacts.  [default: three for each negative peak]", **_COUNT)
 @options.together(options.seed, options.selection, options.jobs, options.scheduler, options.common)
 def command(cutouts: str | None, **given: Any) -> None:
     """Plant trial lines in the survey's own pixels.
 
     The lines go into the shots of INPUT's rows, in memory, and are searched for as the pipeline would.
-    INPUT is a detection file, or a catalog or list of detectids. The output serves `completeness` and
-    `calibrate --injected`.
+    INPUT is a detection file, or a catalog or list of detectids. The output serves `completeness`.
     """
     with console.progress_bar("trials") as progress:
         summary = hetdex_cnn.inject(

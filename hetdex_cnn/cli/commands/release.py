@@ -20,6 +20,10 @@ def _say_expectation(made: Mapping[str, Any]) -> None:
         else:
             low, high = whole[f"{name}_interval"]
             console.say(f"  expected {label} {whole[name]:.3f} ({low:.3f} to {high:.3f})")
+    console.say(
+        f"  dilution with weights {made['weights']['dilution']:.3f} ± "
+        f"{made['weights']['dilution_error']:.3f} (one standard error); a power spectrum takes its square"
+    )
     densities = made["weights"]["effective_density"]
     console.say(
         f"  effective density: {', '.join(f'{value:.2f} with {use}' for use, value in densities.items())}"
@@ -36,16 +40,14 @@ def _say_expectation(made: Mapping[str, Any]) -> None:
 @click.option(
     "--cut-on",
     type=click.Choice(["p_cnn", "cnn_prob"]),
-    default="p_cnn",
-    show_default=True,
-    help="The column that the threshold is on. cnn_prob keeps more lines at the same purity.",
+    help="The column that the threshold is on.  [default: cnn_prob with --purity, else p_cnn]",
 )
 @click.option("--min-dee-mean", type=float, help="Also reject rows below this dee_mean, such as 0.2.")
 @click.option("--min-p-conf", type=float, help="Also reject rows below this p_conf, such as 0.5.")
 @click.option(
     "--n-ifu", type=int, metavar="N", help="IFU observations behind the catalog, for the LAE density."
 )
-@options.together(options.shares, options.model, options.common)
+@options.together(options.model, options.common)
 def command(**given: Any) -> None:
     """Make a release: catalog, score tables and survey report."""
     made = hetdex_cnn.make_release(**given)

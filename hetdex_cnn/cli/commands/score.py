@@ -11,9 +11,7 @@ from hetdex_cnn.cli import console, options
 
 
 @click.command("score")
-@options.together(
-    options.source, options.table_output, options.model, options.selection, options.add, options.shares
-)
+@options.together(options.source, options.table_output, options.model, options.selection, options.add)
 @click.option("--refine/--no-refine", default=True, help="Move positions to the best S/N nearby, or not.")
 @options.together(options.jobs, options.device, options.scheduler, options.common)
 def command(**given: Any) -> None:
