@@ -128,12 +128,11 @@ def test_a_file_that_pytables_has_copied_takes_a_longer_record(tmp_path, column)
 
 
 def test_parts_in_separate_calls(run, det, shots, plain_scores, tmp_path):
-    """Text needs its model named, and a part's own cnn_prob is not the file's."""
+    """Text needs its model named, and does not show that two parts have one calibration."""
     for shot in shots:
-        own = ("--add", "prob", "--shares", "calibration")
-        run("score", det, "-s", shot.stem, *own, "-o", tmp_path / "part.csv", "--overwrite")
+        run("score", det, "-s", shot.stem, "--add", "prob", "-o", tmp_path / "part.csv", "--overwrite")
         err = run("annotate", det, "--scores", tmp_path / "part.csv", "--model", "synthetic").err
-    assert "part by part" in err and record(det)["cnn_score"]["model"] == "synthetic"
+    assert "cnn_prob is left out" in err and record(det)["cnn_score"]["model"] == "synthetic"
     same_scores(detections(det), plain_scores)
 
 

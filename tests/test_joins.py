@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tables
 from astropy.table import Table
-from helpers import detections, record, same_scores, score_table
+from helpers import detections, same_scores, score_table
 
 import hetdex_cnn
 
@@ -78,11 +78,11 @@ def test_a_further_column_is_taken_only_with_the_score_that_it_belongs_to(path):
     np.testing.assert_allclose(detections(path)["cnn_scatter"][:2], [0.01, np.nan])
 
 
-def test_a_probability_is_taken_for_all_the_files_scores_or_for_none(path):
+def test_a_probability_is_taken_only_with_its_own_score(path):
     with_probability = changed(SCORES, cnn_prob=SCORES["cnn_score"] / 2)
     hetdex_cnn.annotate(path, scores=SCORES)
-    hetdex_cnn.annotate(path, scores=with_probability[1:])
-    assert "cnn_prob" not in record(path)
+    hetdex_cnn.annotate(path, scores=changed(with_probability, cnn_score=SCORES["cnn_score"] / 2 + 0.5))
+    assert np.isnan(detections(path)["cnn_prob"]).all()
     hetdex_cnn.annotate(path, scores=with_probability)
     np.testing.assert_array_equal(detections(path)["cnn_prob"], with_probability["cnn_prob"])
 

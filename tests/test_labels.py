@@ -293,7 +293,7 @@ def test_only_a_random_sample_calibrates(tmp_path, suffix):
 
 def test_plain_labels_and_votes():
     table = {"detectid": [A, A, B, 7], "label": [1, 1, 0, -1]}
-    assert (read_labels(table).kind, read_labels(table).why_not_calibrate) == ("truth", None)
+    assert (read_labels(table).kind, read_labels(table).why_not_calibrate) == ("labels", None)
     assert read_labels(table).detectid.tolist() == [A, B]
     with refused("conflicting"):
         read_labels({**table, "label": [1, 0, 0, 0]})

@@ -67,7 +67,9 @@ def test_by_keyboard_alone_with_the_score_hidden_until_the_verdict(browser, make
     browser.press("5")
     assert browser.text("#detectid") == ids[1] and score in browser.text("#last")
     browser.press(Keys.LEFT)
-    assert browser.text("#scores") == f"score {score}" and "Grad-CAM" in browser.text("#tiles")
+    assert browser.text("#scores").startswith(f"score {score} · probability") and "Grad-CAM" in browser.text(
+        "#tiles"
+    )
     browser.press("n", "c", "a 4 in a comment", Keys.ENTER, "1", "234ags", "3", "u")
     assert browser.text("#detectid") == ids[8] and "hidden" in browser.text("#scores")
     browser.press(Keys.LEFT, Keys.LEFT, Keys.LEFT, Keys.DELETE, "u")

@@ -270,5 +270,5 @@ def test_a_new_hdf5_file_holds_a_record_of_any_length(tmp_path):
 def test_each_format_has_its_own_version():
     model = provenance({}, simulated=False, stored_as="model")
     require_known_format(model, "model.json", "model")
-    with pytest.raises(hetdex_cnn.InputError, match="format version 2.*Upgrade"):
+    with pytest.raises(hetdex_cnn.InputError, match="format version 3.*Upgrade"):
         require_known_format(model, "scores.fits", "table")

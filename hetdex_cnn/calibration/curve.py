@@ -129,8 +129,6 @@ def loss(log_odds: Array, evidence: Array) -> tuple[Array, Array]:
 
 def _minimise(matrix: Array, prior: Array, evidence: Array, weights: Array, start: Array) -> Array:
     """The most probable coefficients (functions, fits) for each column of ``weights`` (rows, fits)."""
-    from scipy.optimize import minimize
-
     # In units of their errors about `start`, the coefficients are found in a few steps.
     at_start = chance(matrix @ start.astype(np.float32))
     spread = matrix * np.sqrt(weights.mean(axis=1) * at_start * (1 - at_start))[:, None]
@@ -149,6 +147,10 @@ def _minimise(matrix: Array, prior: Array, evidence: Array, weights: Array, star
 
     flat = np.zeros(len(start) * weights.shape[1])
     options = {"gtol": 0.01 if weights.shape[1] == 1 else 0.1, "ftol": 0, "maxiter": 500}
+    if weights.shape[1] == 1 and np.abs(objective(flat)[1]).max() <= options["gtol"]:
+        return start[:, None]  # which spares one candidate's `check` the import of SciPy
+    from scipy.optimize import minimize
+
     found = minimize(objective, flat, jac=True, method="L-BFGS-B", options=options)
     if not np.abs(found.jac).max() < 0.3:  # of an error
         raise InputError(f"The fit of the probabilities does not settle: {found.message}.")
@@ -163,10 +165,12 @@ class Curve:
     coefficients: Array
 
     @classmethod
-    def fit(cls, variables: Mapping[str, Array], evidence: Array, weight: Array) -> Curve:
+    def fit(
+        cls, variables: Mapping[str, Array], evidence: Array, weight: Array, guess: Array | None = None
+    ) -> Curve:
         """Fit rows whose ``variables`` are all known, as float32. A row counts ``weight`` times."""
         terms = Terms({name: Axis.of(values) for name, values in variables.items()})
-        start = np.zeros(len(terms.prior))
+        start = guess if guess is not None and len(guess) == len(terms.prior) else np.zeros(len(terms.prior))
         return cls(
             terms, _minimise(terms.matrix(variables), terms.prior, evidence, weight[:, None], start)[:, 0]
         )

@@ -104,6 +104,8 @@ class Calibration:
     made_of: str
     #: For a simulated sample, the settings of the simulations that it serves. None stands for unknown ones.
     simulations: Sequence[str | None] = ()
+    #: The coefficients of the curve in all the variables, as they were found before. They only save time.
+    guess: Array | None = None
     _fits: dict[tuple, Fit] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
@@ -169,10 +171,13 @@ class Calibration:
         if simulated:
             ours, theirs = (json.loads(one or "{}") for one in (self.simulations[0], simulation))
             other = [f"{name} {value}" for name, value in theirs.items() if ours.get(name, value) != value]
-            rows = f"were simulated with {', '.join(other) or 'settings that may be others'}"
+            rows = (
+                f"were simulated with "
+                f"{', '.join(other) or 'settings that they, or the sample, do not record'}"
+            )
         raise ModelError(
-            f"A calibration of {self.made_of} serves only simulations with its own settings, and these rows "
-            f"{rows}. Run `hetdex-cnn calibrate` on a sample of their own survey."
+            f"A simulated calibration ({self.made_of}) serves only simulations with its own settings, and "
+            f"these rows {rows}. Run `hetdex-cnn calibrate` on a sample of their own survey."
         )
 
     @functools.cached_property
@@ -212,6 +217,7 @@ class Calibration:
                 evidence,
                 self.weight[rows] * shares[shares > 0],
                 rows if self.shot is None else self.shot[rows],
+                self.guess if len(names) == len(own) else None,
             )
         return self._fits[names, cuts]
 
@@ -239,13 +245,15 @@ def _require_both_classes(label: Array, sample: str) -> None:
 class Fit:
     """One curve, and how far its sample leaves it in doubt."""
 
-    def __init__(self, variables: dict[str, Array], evidence: Array, weight: Array, group: Array) -> None:
+    def __init__(
+        self, variables: dict[str, Array], evidence: Array, weight: Array, group: Array, guess: Array | None
+    ) -> None:
         self._rows = variables, evidence, weight
         self._group = np.unique(group, return_inverse=True)[1]
         #: How many shots, or rows, the bootstrap draws from.
         self.groups = int(self._group.max()) + 1
         with one_blas_thread():
-            self.curve = Curve.fit(*self._rows)
+            self.curve = Curve.fit(*self._rows, guess)
 
     @functools.cached_property
     def _refits(self) -> Array:

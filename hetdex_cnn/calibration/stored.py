@@ -42,7 +42,8 @@ _OLD_BINS = np.linspace(-12, 12, 241)
 
 def save_calibration(calibration: Calibration, folder: Path) -> dict[str, Any]:
     """Write the sample into a model's folder, and return the description that its card must hold."""
-    np.savez_compressed(folder / FILE, **calibration.arrays())  # type: ignore[arg-type]
+    guess = calibration.fit(("score", *calibration.measured)).curve.coefficients
+    np.savez_compressed(folder / FILE, **calibration.arrays(), guess=guess)  # type: ignore[arg-type]
     real = round(float(calibration.label.sum(dtype=float)))
     return {
         "version": 3,
@@ -89,6 +90,7 @@ def _load(folder: Path, described: str) -> Calibration:
             arrays = dict(stored)
     except (OSError, ValueError, EOFError, BadZipFile, zlib.error) as error:
         raise ModelError(f"{folder / FILE} is missing or damaged: {error}") from error
+    guess = arrays.pop("guess", None)
     if digest(arrays) != description["sha256"]:
         raise ModelError(f"{folder / FILE} is not the calibration that the model's card describes.")
     measured = {name: arrays[name] for name in description["measurements"]}
@@ -96,7 +98,7 @@ def _load(folder: Path, described: str) -> Calibration:
     if description["version"] == 2:
         return _migrated(arrays["score"], arrays["membership"][0], measured, cuts, description)
     rows = (arrays["score"], arrays["label"], arrays["weight"], arrays.get("shot"), measured, cuts)
-    return Calibration(*rows, description["kind"], description["made_of"], description["simulations"])
+    return Calibration(*rows, description["kind"], description["made_of"], description["simulations"], guess)
 
 
 def _migrated(

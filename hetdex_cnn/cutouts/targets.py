@@ -206,7 +206,9 @@ class Targets:
         if places.stored is not None:
             settings = places.stored.simulation
         elif self.simulated and places.has_files():
-            settings = common_settings(file.simulation for file, _ in self.by_file)
+            settings = common_settings(
+                file.simulation for file in [file for file, _ in self.by_file] or list(places.files())
+            )
         if self.simulated and places.catalog is not None:
             settings = settings or settings_of(places.catalog.meta)
         return {"simulated": self.simulated, "simulation": settings}

@@ -42,8 +42,8 @@ class Card:
     cnn_score : float
         The score that ``model`` gives it now.
     model : str or None
-    stored_score : float
-        The input's own ``cnn_score``.
+    stored_score, stored_prob : float
+        The input's own ``cnn_score`` and ``cnn_prob``.
     cnn_prob : float
         The probability that ``model`` gives it now, if its calibration serves this line; else the input's
         own.
@@ -92,6 +92,7 @@ class Card:
     maps: Array | None = field(default=None, repr=False)
     simulated: bool = False
     calibration: str | None = None
+    stored_prob: float = math.nan
 
     @property
     def name(self) -> str:
@@ -136,9 +137,10 @@ class Card:
         """The name and the text of each score that is known."""
         return _known(
             ("score", self.cnn_score, "{:.3f}"),
+            ("probability", self.cnn_prob if self.calibration else math.nan, "{:.3f}"),
             ("stored score", self.stored_score, "{:.3f}"),
             ("published score", self.published_score, "{:.3f}"),
-            ("probability" if self.calibration else "stored probability", self.cnn_prob, "{:.3f}"),
+            ("stored probability", self.stored_prob, "{:.3f}"),
         )
 
     def status_in_words(self) -> str:

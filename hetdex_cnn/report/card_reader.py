@@ -214,6 +214,7 @@ def make_cards(
             spectrum_err=_row_of(spectra[1], row, has_spectrum),
             maps=_row_of(heat, row, np.isfinite(score[row])),
             simulated=cutouts.simulated,
+            stored_prob=measured.get(PROBABILITY, np.nan),
             **measured,
         )
         cards.append(dataclasses.replace(card, status=_in_words(card)))
