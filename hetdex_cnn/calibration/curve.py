@@ -147,7 +147,7 @@ def _minimise(matrix: Array, prior: Array, evidence: Array, weights: Array, star
 
     flat = np.zeros(len(start) * weights.shape[1])
     options = {"gtol": 0.01 if weights.shape[1] == 1 else 0.1, "ftol": 0, "maxiter": 500}
-    if weights.shape[1] == 1 and np.abs(objective(flat)[1]).max() <= options["gtol"]:
+    if weights.shape[1] == 1 and np.abs(objective(flat)[1]).max() < 0.05:
         return start[:, None]  # which spares one candidate's `check` the import of SciPy
     from scipy.optimize import minimize
 
