@@ -9,7 +9,7 @@ import hetdex_cnn
 from benchmarks import inputs
 from benchmarks.harness import table
 from hetdex_cnn.dee.statistic import SN_BINS
-from hetdex_cnn.stats.metrics import METRICS, table6
+from hetdex_cnn.training.metrics import METRICS, table6
 from tests.helpers import CORRUPTIONS
 
 #: Table 6 of Mukae et al. 2026, in the order of `METRICS`.

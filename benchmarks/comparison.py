@@ -7,9 +7,9 @@ import hetdex_cnn
 from benchmarks import inputs
 from benchmarks.harness import WORK, table
 from hetdex_cnn.model.folder import other_seeds, trained_on
-from hetdex_cnn.stats import comparison
-from hetdex_cnn.stats.metrics import passes_at_recall, spread
 from hetdex_cnn.survey.catalog import read_catalog
+from hetdex_cnn.training import metrics
+from hetdex_cnn.training.metrics import passes_at_recall, spread
 
 NETWORKS = {
     "paper's network and recipe": {"arch": "paper", "recipe": "paper"},
@@ -30,7 +30,7 @@ def _load(root):
     truth = Table.read(root / "truth.fits")
     columns = read_catalog(root / "source_catalog.fits").numbers_for(np.asarray(truth["detectid"]))
     cutouts = hetdex_cnn.get_cutouts(root / "cutouts.h5", fibers=True)
-    return truth, cutouts, comparison.forest_features(columns)
+    return truth, cutouts, metrics.forest_features(columns)
 
 
 def _classifiers():
@@ -46,8 +46,7 @@ def _classifiers():
     seen = trained_on(model, batch)
 
     classifiers["random forest"] = lambda _, columns: [
-        comparison.forest_scores(features[seen], labels["label"][seen], columns, seed)
-        for seed in range(SEEDS)
+        metrics.forest_scores(features[seen], labels["label"][seen], columns, seed) for seed in range(SEEDS)
     ]
     classifiers["S/N alone"] = lambda cutouts, _: [cutouts.sn]
     return classifiers
@@ -68,7 +67,7 @@ def _by_redshift(truth, score):
 
 def _compare(truth, scores):
     real, family = np.asarray(truth["label"]) == 1, np.asarray(truth["family"])
-    result = comparison.compare(real, np.asarray(truth["sn"]), scores, family)
+    result = metrics.compare(real, np.asarray(truth["sn"]), scores, family)
     uniform, lowest, highest = np.transpose([_by_redshift(truth, score) for score in scores])
     return result | {
         "uniform": spread(uniform),

@@ -7,7 +7,7 @@ import hetdex_cnn
 from benchmarks import inputs
 from benchmarks.harness import REPOSITORY, WORK
 from benchmarks.probabilities import ROWS_A_SEED, SEEDS
-from hetdex_cnn.report.drawing import Picture
+from hetdex_cnn.core.drawing import Picture
 
 IMAGES = REPOSITORY / "docs/images"
 FROM_THE_REPORT = ("purity", "trade_off", "redshifts_by_score", "contamination", "weights")

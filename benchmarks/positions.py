@@ -11,11 +11,10 @@ from astropy.table import Table
 
 import hetdex_cnn
 from benchmarks.harness import REPOSITORY, WORK, command, process, seconds, table
-from hetdex_cnn.injection.closure import Scale
-from hetdex_cnn.injection.known import KnownSources
-from hetdex_cnn.injection.lines import plant_lines
-from hetdex_cnn.injection.trials import Shot
-from hetdex_cnn.util.threads import one_blas_thread
+from hetdex_cnn.core.threads import one_blas_thread
+from hetdex_cnn.forced.blank import KnownSources
+from hetdex_cnn.forced.closure import Scale
+from hetdex_cnn.injection.lines import Shot, plant_lines
 
 SKY = WORK / "positions"
 DETECTIONS = SKY / "hdr5/detect/detect_hdr5.h5"

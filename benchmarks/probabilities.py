@@ -18,8 +18,8 @@ from benchmarks import inputs
 from benchmarks.harness import WORK, process, table
 from hetdex_cnn.calibration.purity import best_cut, effective_density
 from hetdex_cnn.calibration.sample import COLUMNS
-from hetdex_cnn.release.assembly import assemble
 from hetdex_cnn.release.passing import Criteria
+from hetdex_cnn.release.release import assemble
 from hetdex_cnn.survey.catalog import read_catalog
 from hetdex_cnn.synthetic.plan import Plan
 

@@ -10,8 +10,8 @@ from scipy.stats import ks_2samp
 import hetdex_cnn
 from benchmarks import inputs
 from benchmarks.harness import REPOSITORY, WORK, command, table
-from hetdex_cnn.report.cutouts import sheet
-from hetdex_cnn.stats.metrics import passes_at_recall
+from hetdex_cnn.model.gallery import sheet
+from hetdex_cnn.training.metrics import passes_at_recall
 from tests.blind_search import (
     covered_lines,
     ideal_spectra,

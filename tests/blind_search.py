@@ -10,6 +10,7 @@ from astropy.table import Table
 from scipy.spatial import cKDTree
 
 import hetdex_cnn
+from hetdex_cnn.core.threads import one_blas_thread
 from hetdex_cnn.instrument import sky
 from hetdex_cnn.instrument.psf import TruePSF
 from hetdex_cnn.synthetic.candidates import cut_out
@@ -17,7 +18,6 @@ from hetdex_cnn.synthetic.families import NAMES
 from hetdex_cnn.synthetic.plan import Plan, draw_orders
 from hetdex_cnn.synthetic.sampler import sample
 from hetdex_cnn.synthetic.virus import throughput
-from hetdex_cnn.util.threads import one_blas_thread
 
 
 def _measures(rows, cutouts):

@@ -14,7 +14,7 @@ import tables
 from helpers import digest, same_scores, score_table
 
 import hetdex_cnn
-from hetdex_cnn.hdf5 import in_place, locks, raw
+from hetdex_cnn.hdf5 import locks, raw, rewrite
 
 N, CHUNK_ROWS = 310, 40
 IDS = 5_000_000_001 + np.arange(N)
@@ -26,7 +26,7 @@ CHANGES = ("pwrite", "fsync", "ftruncate")
 def small_blocks():
     """Three chunks a block, so that the file has two whole blocks and a broken one."""
     size = 3 * CHUNK_ROWS * 260
-    return mock.patch.object(raw, "BLOCK_BYTES", size), mock.patch.object(in_place, "BLOCK_BYTES", size)
+    return mock.patch.object(raw, "BLOCK_BYTES", size), mock.patch.object(rewrite, "BLOCK_BYTES", size)
 
 
 def write_file(path):

@@ -19,8 +19,8 @@ from astropy.table import Table
 from helpers import detections, digest, same_scores
 
 import hetdex_cnn
-from hetdex_cnn.util.threads import allowed_cores
-from hetdex_cnn.util.workers import Workers
+from hetdex_cnn.core.threads import allowed_cores
+from hetdex_cnn.core.workers import Workers
 
 STOP_AFTER_ONE_SHOT = """
 import contextlib, os, sys
@@ -229,7 +229,7 @@ def test_cores_follow_the_allocation(monkeypatch):
     script = """
 import os
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-from hetdex_cnn.util.threads import allowed_cores
+from hetdex_cnn.core.threads import allowed_cores
 print(allowed_cores())
 """
     assert subprocess.check_output([sys.executable, "-c", script]) == b"1\n"

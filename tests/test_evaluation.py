@@ -10,7 +10,7 @@ from helpers import write_checkpoints
 from sklearn import metrics as oracle
 
 import hetdex_cnn
-from hetdex_cnn.stats.metrics import auc_error, measure, sampling_intervals
+from hetdex_cnn.training.metrics import auc_error, measure, sampling_intervals
 
 
 def labelled_scores(rng, n=300):

@@ -59,7 +59,7 @@ def out(inputs, tmp_path, monkeypatch):
     """``~/out``, empty. Afterwards the current folder must still be empty, with no folder called ``~``."""
     monkeypatch.setenv("HOME", str(inputs))
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("hetdex_cnn.release.selection_function.FEWEST_LINES", 20)
+    monkeypatch.setattr("hetdex_cnn.injection.selection.FEWEST_LINES", 20)
     (inputs / "out").mkdir()
     yield inputs / "out"
     shutil.rmtree(inputs / "out")

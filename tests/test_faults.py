@@ -17,7 +17,7 @@ from faulty import CHANGES, THIRD, Case, another_node, at_each_call, intercepted
 from helpers import digest
 
 import hetdex_cnn
-from hetdex_cnn.hdf5 import lease
+from hetdex_cnn.hdf5 import locks
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
@@ -266,8 +266,8 @@ def test_a_write_that_the_disk_only_pretends_to_make_loses_nothing(case, fault):
 @both_ways
 def test_a_run_that_wakes_without_its_lease_changes_nothing(case, monkeypatch):
     """It is suspended after a write. Another node breaks its lease, and stores a third model's scores."""
-    monkeypatch.setattr(lease, "BEAT", 0.0005)
-    monkeypatch.setattr(lease.Lease, "_keep_beating", lambda self: None)
+    monkeypatch.setattr(locks, "BEAT", 0.0005)
+    monkeypatch.setattr(locks.Lease, "_keep_beating", lambda self: None)
     left = []
 
     def be_suspended(call, *arguments):

@@ -19,8 +19,8 @@ from twins import twin_light
 
 import hetdex_cnn
 from hetdex_cnn import InputError, Status
-from hetdex_cnn.injection import run as injection_run
-from hetdex_cnn.injection.positions import measure_positions
+from hetdex_cnn.forced.positions import measure_positions
+from hetdex_cnn.injection import inject as injection_run
 from hetdex_cnn.instrument.limits import flux_limit
 
 SHOT = 20240101001
@@ -432,7 +432,7 @@ def test_a_killed_run_resumes_and_a_seed_repeats_on_any_workers(sky, tmp_path, m
 
 def test_a_crowded_ifu_is_read_once_and_gives_the_same_trials(sky, tmp_path, monkeypatch):
     hetdex_cnn.inject(sky / DETECTIONS, tmp_path / "held.h5", n=90, jobs=1)
-    monkeypatch.setattr("hetdex_cnn.injection.trials._WORTH_HOLDING", 1000)
+    monkeypatch.setattr("hetdex_cnn.injection.lines._WORTH_HOLDING", 1000)
     hetdex_cnn.inject(sky / DETECTIONS, tmp_path / "read.h5", n=90, jobs=1)
     held, read = (hetdex_cnn.get_cutouts(tmp_path / name, fibers=True) for name in ("held.h5", "read.h5"))
     assert len(held) > 15
@@ -494,7 +494,7 @@ def test_completeness_refuses_what_it_cannot_use(sky, injected, tmp_path):
 
 
 def test_a_fitted_curve_and_its_errors_match_a_known_one():
-    from hetdex_cnn.stats.completeness import Curve
+    from hetdex_cnn.injection.function import Curve
 
     def draw(n):
         values = {

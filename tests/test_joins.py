@@ -16,7 +16,7 @@ SCORES = score_table(IDS)
 
 @pytest.fixture
 def path(tmp_path, monkeypatch):
-    monkeypatch.setattr("hetdex_cnn.scores.into_file._BLOCK", 16)
+    monkeypatch.setattr("hetdex_cnn.scoring.annotation._BLOCK", 16)
     with tables.open_file(tmp_path / "det.h5", "w") as h5:
         h5.create_table("/", "Detections", obj=Table({"detectid": IDS, "shotid": SHOTS}).as_array())
     return tmp_path / "det.h5"

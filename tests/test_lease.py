@@ -13,9 +13,9 @@ from faulty import NEW, OLD, N, another_node, write_file
 from helpers import detections, digest, same_scores
 
 import hetdex_cnn
-from hetdex_cnn.hdf5 import column_writer, lease
-from hetdex_cnn.hdf5.lease import Lease
-from hetdex_cnn.util.processes import Process
+from hetdex_cnn.core.processes import Process
+from hetdex_cnn.hdf5 import column_writer, locks
+from hetdex_cnn.hdf5.locks import Lease
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def leave_claim(path, host=None, pid=None, seen=None, namespace=None):
     """The claim of a run that has stopped. What is not given is as for this process."""
     this = Process.this()
     owner = Process(host or this.host, pid or this.pid, seen or this.seen, namespace or this.namespace)
-    claim = path.with_name(path.name + lease.SUFFIX) / owner.unique_name()
+    claim = path.with_name(path.name + locks.SUFFIX) / owner.unique_name()
     claim.parent.mkdir()
     claim.touch()
     return claim
@@ -52,7 +52,7 @@ def test_a_live_process_here_keeps_its_lease_however_silent(path, options):
 
 @pytest.mark.parametrize("elsewhere", [{"host": "node-7"}, {"namespace": 7}])
 def test_another_hosts_lease_gives_way_only_to_recover(run, path, monkeypatch, elsewhere):
-    monkeypatch.setattr(lease, "BEAT", 0.002)
+    monkeypatch.setattr(locks, "BEAT", 0.002)
     claim, before = leave_claim(path, pid=2**22 + 1, **elsewhere), digest(path)
     os.utime(claim, (0, 0))
     message = run("annotate", path, "--remove", status=1).err
@@ -63,17 +63,17 @@ def test_another_hosts_lease_gives_way_only_to_recover(run, path, monkeypatch, e
 
 
 def test_recover_waits_until_the_heartbeat_is_overdue(path, monkeypatch):
-    monkeypatch.setattr(lease, "BEAT", 0.02)
+    monkeypatch.setattr(locks, "BEAT", 0.02)
     start = time.time()
     leave_claim(path, host="node-7")
     hetdex_cnn.annotate(path, recover=True)
-    assert time.time() - start >= 20 * lease.BEAT
+    assert time.time() - start >= 20 * locks.BEAT
 
 
 def test_recover_spares_a_beating_lease_even_if_the_clocks_differ(path, monkeypatch):
-    monkeypatch.setattr(lease, "BEAT", 0.01)
+    monkeypatch.setattr(locks, "BEAT", 0.01)
     with Lease(path) as held:
-        monkeypatch.setattr(lease, "BEAT", 1.0)  # the watcher's patience; the holder has begun to beat
+        monkeypatch.setattr(locks, "BEAT", 1.0)  # the watcher's patience; the holder has begun to beat
         monkeypatch.setattr(time, "time", lambda clock=time.time: clock() + 3600)
         with another_node(), pytest.raises(hetdex_cnn.FileInUseError, match="still running"):
             hetdex_cnn.annotate(path, recover=True)
@@ -110,7 +110,7 @@ def test_another_nodes_new_table_is_not_taken_for_a_crashed_writers(path):
 
 
 def test_a_folder_that_takes_no_lease_gets_a_message_and_a_way_out(run, path):
-    path.with_name(path.name + lease.SUFFIX).touch()  # root may write to any folder
+    path.with_name(path.name + locks.SUFFIX).touch()  # root may write to any folder
     assert "--no-lock" in run("annotate", path, "--remove", status=1).err
     assert hetdex_cnn.annotate(path, scores=NEW, lock=False).good == N
 

@@ -16,7 +16,7 @@ from helpers import elixer_scores, write_checkpoints
 
 import hetdex_cnn
 from hetdex_cnn.model.architectures import Inputs, Shape
-from hetdex_cnn.model.checkpoints import build
+from hetdex_cnn.model.networks import build
 from hetdex_cnn.model.on_torch import PlainFolds, runnable
 from hetdex_cnn.training.fast import training_logits
 

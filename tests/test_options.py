@@ -10,7 +10,7 @@ from astropy.table import Table
 
 import hetdex_cnn
 from hetdex_cnn.cli.main import COMMANDS, cli
-from hetdex_cnn.workflows import votes
+from hetdex_cnn.labels import votes
 
 #: The commands whose library call has another name.
 CALLS = {

@@ -20,7 +20,7 @@ UPSTREAM = "CNN_Score_2D_Spectra"
 @pytest.fixture
 def no_report(monkeypatch):
     """Drawing takes most of a small release's time."""
-    monkeypatch.setattr("hetdex_cnn.workflows.release.write_survey_report", lambda *arguments: None)
+    monkeypatch.setattr("hetdex_cnn.release.release.write_survey_report", lambda *arguments: None)
 
 
 def read(folder):

@@ -13,7 +13,7 @@ FIRST = 5_000_000_001
 @pytest.fixture
 def release(tmp_path, monkeypatch):
     """Make a release, without its figures, of a table or of rows that each change a good row."""
-    monkeypatch.setattr("hetdex_cnn.workflows.release.write_survey_report", lambda *arguments: None)
+    monkeypatch.setattr("hetdex_cnn.release.release.write_survey_report", lambda *arguments: None)
 
     def release(rows, **options):
         if isinstance(rows, list):

@@ -18,7 +18,7 @@ from astropy.table import Table
 from helpers import detections, same_scores, score_table, small_file
 
 import hetdex_cnn
-from hetdex_cnn.util.threads import startable_threads
+from hetdex_cnn.core.threads import startable_threads
 
 
 def refusing(monkeypatch, owner, name, error, refused):
@@ -60,7 +60,7 @@ def test_a_refusal_at_each_start_of_a_thread_changes_no_score(det, plain_scores,
 
 def test_a_read_whose_thread_was_refused_never_outlives_its_call(monkeypatch):
     """A pool keeps work that it has refused, and a thread that falls idle would begin it."""
-    from hetdex_cnn.util.threads import overlapped
+    from hetdex_cnn.core.threads import overlapped
 
     def read(number):
         time.sleep(0.05 if number == 2 else 0.01)

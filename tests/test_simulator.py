@@ -13,7 +13,7 @@ from scipy.stats import ks_2samp
 from sklearn.metrics import roc_auc_score
 
 import hetdex_cnn
-from hetdex_cnn.errors import InputError
+from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.instrument import extraction, psf, search, sky
 from hetdex_cnn.synthetic import sources
 

@@ -19,7 +19,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import hetdex_cnn
-from hetdex_cnn.scores.tables import read_scores
+from hetdex_cnn.scoring.tables import read_scores
 from hetdex_cnn.survey.catalog import open_catalog, read_catalog
 from hetdex_cnn.tableio import rows
 from hetdex_cnn.tableio.read import read_table

@@ -13,10 +13,9 @@ from sklearn import metrics
 
 import hetdex_cnn
 from hetdex_cnn.model.architectures import Shape
-from hetdex_cnn.model.checkpoints import build
+from hetdex_cnn.model.networks import build
 from hetdex_cnn.training.fast import training_logits
-from hetdex_cnn.training.fitting import _Adam
-from hetdex_cnn.training.torch_settings import repeatable
+from hetdex_cnn.training.fitting import _Adam, repeatable
 
 TINY = {"channels": 1, "kernel1": 1, "kernel2": 1}
 

@@ -20,12 +20,11 @@ from faulty import contents, intercepted, size_limit
 from matplotlib.figure import Figure
 
 import hetdex_cnn
-from hetdex_cnn.hdf5.new_file import new_hdf5
-from hetdex_cnn.provenance import provenance, require_known_format
-from hetdex_cnn.util.failed_writes import guarded_file
-from hetdex_cnn.util.outputs import new_file, new_folder
-from hetdex_cnn.util.processes import Process
-from hetdex_cnn.workflows.outputs import OutputFolder, check_output
+from hetdex_cnn.core.outputs import guarded_file, new_file, new_folder
+from hetdex_cnn.core.processes import Process
+from hetdex_cnn.core.provenance import provenance, require_known_format
+from hetdex_cnn.hdf5.files import new_hdf5
+from hetdex_cnn.tableio.overwrite import OutputFolder, check_output
 
 ROWS = (
     np.random.default_rng(0)
@@ -93,10 +92,10 @@ def test_any_librarys_failed_write_is_a_short_error_and_the_earlier_file_stays(t
 def test_a_process_whose_hdf5_writes_failed_still_exits_cleanly(tmp_path):
     script = """
 import pathlib, resource, h5py, numpy as np
-from hetdex_cnn.errors import OutputError
-from hetdex_cnn.hdf5.new_file import new_hdf5
-from hetdex_cnn.util.failed_writes import guarded_file
-from hetdex_cnn.util.outputs import new_file
+from hetdex_cnn.core.errors import OutputError
+from hetdex_cnn.hdf5.files import new_hdf5
+from hetdex_cnn.core.outputs import guarded_file
+from hetdex_cnn.core.outputs import new_file
 
 def with_pytables(path):
     with new_hdf5(path, {"simulated": True}) as h5:

@@ -12,7 +12,7 @@ from faulty import CHANGES, IDS, NEW, OLD, Case, at_each_call, intercepted, writ
 from helpers import detections, digest, same_scores
 
 import hetdex_cnn
-from hetdex_cnn.hdf5 import column_writer, in_place, lease
+from hetdex_cnn.hdf5 import column_writer, locks, rewrite
 from hetdex_cnn.hdf5.column_writer import ColumnWriter, NewColumn
 
 ONES = {"cnn_score": NewColumn(np.ones(len(IDS), "f4"), np.float32("nan"))}
@@ -86,7 +86,7 @@ def test_a_row_that_a_kill_tore_is_hidden_from_readers_and_put_back(tmp_path, mo
     stored = case.source.read_bytes()
     row = detections(case.source)[:1].tobytes()
     status_at = stored.index(row) + len(row) - 4
-    monkeypatch.setattr(in_place.mmap, "PAGESIZE", status_at)
+    monkeypatch.setattr(rewrite.mmap, "PAGESIZE", status_at)
     states = states_after_each_write(case)
     before = next(i for i, state in enumerate(states) if state[status_at] != stored[status_at]) - 1
     case.path.write_bytes(states[before + 1][:status_at] + states[before][status_at:])
@@ -122,10 +122,10 @@ def test_readers_are_shut_out_while_the_file_changes(path):
 
 
 def test_finished_columns_wait_for_a_lease_that_is_held_briefly(path, monkeypatch):
-    monkeypatch.setattr(lease, "BEAT", 0.05)
+    monkeypatch.setattr(locks, "BEAT", 0.05)
     monkeypatch.setattr(column_writer, "PATIENCE", 60)
     with ColumnWriter(path) as writer:
-        threading.Timer(0.05, lease.Lease(path).__enter__().__exit__).start()
+        threading.Timer(0.05, locks.Lease(path).__enter__().__exit__).start()
         writer.write(ONES, {})
     assert detections(path)["cnn_score"].all()
 

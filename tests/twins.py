@@ -3,8 +3,8 @@
 import numpy as np
 
 from hetdex_cnn.cutouts.batch import Request
+from hetdex_cnn.forced.sites import ShotSky, filled
 from hetdex_cnn.injection.lines import add_lines
-from hetdex_cnn.injection.sites import ShotSky, filled
 from hetdex_cnn.instrument.search import measure_at
 from hetdex_cnn.survey.fibers import ShotFibers
 

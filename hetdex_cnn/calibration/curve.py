@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
-from hetdex_cnn.errors import InputError
-from hetdex_cnn.util.arrays import blocks
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.arrays import blocks
+from hetdex_cnn.core.errors import InputError
 
 #: The standard deviations of the coefficients' Gaussian priors, in log odds.
 PRIORS = {"constant": 5.0, "slope": 2.0, "bump": 0.4, "pair": 0.1, "sky": 0.25}

@@ -7,10 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
 from hetdex_cnn.calibration.sample import Probabilities
-from hetdex_cnn.stats.metrics import FEWEST_FOR_A_RATE, interval_of_share
-from hetdex_cnn.util.arrays import thinned
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.arrays import thinned
+
+#: No rate is shown that rests on fewer rows than this.
+FEWEST_FOR_A_RATE = 20
+
 
 #: Bins of 0.025 in redshift, as in the paper's figure 1, and four slices of 0.4 that each hold 16 of them.
 REDSHIFT_EDGES = np.linspace(1.9, 3.5, 65)
@@ -23,6 +26,29 @@ SLICES = {
 _MOST_REDRAWN = 10_000
 #: No rate is given for rows of which more than this share has no probability.
 _MOST_UNKNOWN = 0.05
+
+
+def wilson_interval(share: Any, rows: Any) -> tuple[Any, Any]:
+    """The 95% interval of a share that was counted among some rows; for numbers or arrays."""
+    pull = 1.96**2 / rows
+    half = np.sqrt(pull * np.maximum(share * (1 - share), 0) + pull**2 / 4)
+    return (share + pull / 2 - half) / (1 + pull), (share + pull / 2 + half) / (1 + pull)
+
+
+def interval_of_share(share: float, error: float) -> list[float]:
+    """The 95% interval of a number between 0 and 1 with this standard error. It is even in log odds."""
+    if not 1e-6 < share < 1 - 1e-6:
+        return [max(0.0, float(share - 1.96 * error)), min(1.0, float(share + 1.96 * error))]
+    factor = np.exp(min(1.96 * error / (share * (1 - share)), 50))
+    return [float(share / (share + (1 - share) * change)) for change in (factor, 1 / factor)]
+
+
+def reliability(probability: Array, label: Array, bins: int = 10) -> tuple[Array, Array, Array, float]:
+    """For each bin that has rows: mean probability, mean label and count; and the calibration error."""
+    group = np.minimum(probability * bins, bins - 1).astype(int)
+    count, expected, observed = (np.bincount(group, values, bins) for values in (None, probability, label))
+    used, error = count > 0, float(np.abs(expected - observed).sum() / len(label))
+    return expected[used] / count[used], observed[used] / count[used], count[used], error
 
 
 def redshift_bin(z: Array) -> Array:

@@ -15,13 +15,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
 from hetdex_cnn.calibration.curve import REFITS, Curve, chance, loss
-from hetdex_cnn.errors import InputError, ModelError
-from hetdex_cnn.summary import Note
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.arrays import groups
+from hetdex_cnn.core.errors import InputError, ModelError
+from hetdex_cnn.core.status import Note
+from hetdex_cnn.core.threads import one_blas_thread
 from hetdex_cnn.survey.constants import SN_LIMIT, SN_SPLIT
-from hetdex_cnn.util.arrays import groups
-from hetdex_cnn.util.threads import one_blas_thread
 
 #: The catalog columns from which the measurements come. None of them is required.
 COLUMNS = (

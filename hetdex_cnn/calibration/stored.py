@@ -12,11 +12,11 @@ from zipfile import BadZipFile
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
 from hetdex_cnn.calibration.curve import chance
 from hetdex_cnn.calibration.sample import Calibration, digest
-from hetdex_cnn.errors import ModelError
-from hetdex_cnn.simulation_mark import settings_of
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.errors import ModelError
+from hetdex_cnn.core.provenance import settings_of
 
 if TYPE_CHECKING:
     from hetdex_cnn.model.ensemble import Model

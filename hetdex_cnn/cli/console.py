@@ -10,11 +10,11 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from hetdex_cnn.aliases import Progress
-from hetdex_cnn.errors import printable
+from hetdex_cnn.core.aliases import Progress
+from hetdex_cnn.core.errors import printable
 
 if TYPE_CHECKING:
-    from hetdex_cnn.summary import Summary
+    from hetdex_cnn.core.status import Summary
 
 INCOMPLETE = 3
 #: The keywords whose flag has another name.
@@ -125,8 +125,8 @@ def say_metrics(metrics: Mapping[str, Any]) -> None:
 
 def conclude(summary: Summary, done: str, target: str) -> None:
     """Print what a run did, and exit with status 3 if an input file was missing."""
-    from hetdex_cnn.status import MEANINGS, NOT_LINES, Status
-    from hetdex_cnn.util.arrays import first_few
+    from hetdex_cnn.core.arrays import first_few
+    from hetdex_cnn.core.status import MEANINGS, NOT_LINES, Status
 
     if summary.rows or not summary.notes:
         model = f" with the model {summary.model}" if summary.model else ""

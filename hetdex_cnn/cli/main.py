@@ -14,7 +14,7 @@ import click
 
 from hetdex_cnn.cli import commands
 from hetdex_cnn.cli.console import logging_to_console, say
-from hetdex_cnn.errors import HetdexCnnError
+from hetdex_cnn.core.errors import HetdexCnnError
 from hetdex_cnn.version import VERSION
 
 COMMANDS = sorted(module.name.replace("_", "-") for module in pkgutil.iter_modules(commands.__path__))

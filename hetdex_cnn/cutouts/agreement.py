@@ -10,9 +10,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.cutouts.places import is_known
-from hetdex_cnn.errors import InputError
 
 COMPARED = ("shotid", "sn", "ra", "dec", "wave")
 #: Å. Rounding, and the step from air to vacuum, stay well inside the first. A fit may end further than

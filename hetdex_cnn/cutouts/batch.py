@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
-from hetdex_cnn.errors import InputError
-from hetdex_cnn.status import Status, flag, usable
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.errors import InputError
+from hetdex_cnn.core.status import Status, flag, usable
 
 #: The size of get_spec2D's stored cutouts, which is the window that the models read.
 HEIGHT, WIDTH = 9, 100

@@ -10,7 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.arrays import match, take
+from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.cutouts.agreement import COMPARED
 from hetdex_cnn.cutouts.places import CatalogRows, Places
 from hetdex_cnn.cutouts.selection import Selection
@@ -18,7 +20,6 @@ from hetdex_cnn.cutouts.source import Source
 from hetdex_cnn.cutouts.stored import StoredCutouts
 from hetdex_cnn.cutouts.stored_hdf5 import is_hdf5_input
 from hetdex_cnn.cutouts.targets import Targets
-from hetdex_cnn.errors import InputError
 from hetdex_cnn.hdf5.files import is_simulated
 from hetdex_cnn.hdf5.ranges import RangeFile
 from hetdex_cnn.survey.catalog import FIELDS
@@ -26,7 +27,6 @@ from hetdex_cnn.survey.detections import DetectionFile, DetectionIndex, require_
 from hetdex_cnn.survey.paths import release_files, root_above
 from hetdex_cnn.tableio.cells import MISSING
 from hetdex_cnn.tableio.read import UserTable, read_table
-from hetdex_cnn.util.arrays import match, take
 
 
 def _in_one_file(

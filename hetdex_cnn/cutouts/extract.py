@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.arrays import blocks
+from hetdex_cnn.core.status import Status, flag
 from hetdex_cnn.cutouts.batch import TOP_FIBERS, Cutouts, Request, centre
-from hetdex_cnn.status import Status, flag
 from hetdex_cnn.survey.shots import Fibers, ShotFile
-from hetdex_cnn.util.arrays import blocks
 
 #: Bytes of image to read between two sums: enough to spread numpy's overhead, and within the cache.
 _BLOCK_BYTES = 6 << 20

@@ -7,16 +7,16 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from hetdex_cnn import plugins
-from hetdex_cnn.aliases import Input
+from hetdex_cnn.core import plugins
+from hetdex_cnn.core.aliases import Input
+from hetdex_cnn.core.errors import HetdexCnnError, InputError
+from hetdex_cnn.core.files import is_path, user_path
 from hetdex_cnn.cutouts.catalogs import CatalogSource
 from hetdex_cnn.cutouts.selection import Selection, read_typed_id
 from hetdex_cnn.cutouts.source import Source
 from hetdex_cnn.cutouts.stored import StoredCutouts
 from hetdex_cnn.cutouts.targets import Targets
-from hetdex_cnn.errors import HetdexCnnError, InputError
 from hetdex_cnn.survey.catalog import open_catalog
-from hetdex_cnn.util.files import is_path, user_path
 
 log = logging.getLogger(__name__)
 

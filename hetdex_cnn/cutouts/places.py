@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array, PathLike
-from hetdex_cnn.column_names import UPSTREAM_SCORE
-from hetdex_cnn.errors import InputError
+from hetdex_cnn.core.aliases import Array, PathLike
+from hetdex_cnn.core.arrays import match
+from hetdex_cnn.core.errors import InputError
+from hetdex_cnn.core.status import UPSTREAM_SCORE
 from hetdex_cnn.survey.catalog import FIELDS, Field
 from hetdex_cnn.survey.detections import DetectionFile
 from hetdex_cnn.survey.paths import parse_shotid
 from hetdex_cnn.tableio.read import UserTable
-from hetdex_cnn.util.arrays import match
 
 if TYPE_CHECKING:
     from hetdex_cnn.cutouts.stored import StoredCutouts

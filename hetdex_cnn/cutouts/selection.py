@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array, Ids, Input, PathLike, Shots
-from hetdex_cnn.errors import InputError
+from hetdex_cnn.core.aliases import Array, Ids, Input, PathLike, Shots
+from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.survey.catalog import open_catalog
 from hetdex_cnn.survey.paths import parse_shotid
 

@@ -12,21 +12,21 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.arrays import blocks, first_few, groups
+from hetdex_cnn.core.errors import InputError
+from hetdex_cnn.core.resume import file_stamp, fingerprint, read_unchanged
+from hetdex_cnn.core.status import Status
 from hetdex_cnn.cutouts.batch import TOP_FIBERS, Cutouts, Request
 from hetdex_cnn.cutouts.extract import MOST_FIBERS, cut, rank_fibers
 from hetdex_cnn.cutouts.tasks import Pixels, Report, Task
-from hetdex_cnn.errors import InputError
-from hetdex_cnn.status import Status
 from hetdex_cnn.survey.detections import DetectionFile
 from hetdex_cnn.survey.paths import find_shot, holds_shots, shot_folders, shot_name
 from hetdex_cnn.survey.shots import ShotFile
-from hetdex_cnn.util.arrays import blocks, first_few, groups
-from hetdex_cnn.util.resume import file_stamp, fingerprint, read_unchanged
 
 if TYPE_CHECKING:
+    from hetdex_cnn.core.workers import Workers
     from hetdex_cnn.cutouts.targets import Targets
-    from hetdex_cnn.util.workers import Workers
 
 log = logging.getLogger(__name__)
 

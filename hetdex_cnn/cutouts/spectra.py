@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array, Progress, no_progress
+from hetdex_cnn.core.aliases import Array, Progress, no_progress
+from hetdex_cnn.core.arrays import groups, match
+from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.cutouts.places import is_known
 from hetdex_cnn.cutouts.targets import Targets
-from hetdex_cnn.errors import InputError
 from hetdex_cnn.hdf5.ranges import RangeFile
 from hetdex_cnn.survey.constants import SPECTRUM_WAVE
 from hetdex_cnn.survey.paths import find_shot, shot_folders
 from hetdex_cnn.survey.spectra import BINS, Spectra, has_spectra
-from hetdex_cnn.util.arrays import groups, match
 
 #: A folder of stored cutouts may have more files than a process can hold open. The rest are opened anew
 #: for each read.

@@ -11,7 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.arrays import blocks, end_to_end, groups, match
+from hetdex_cnn.core.errors import InputError
+from hetdex_cnn.core.provenance import common_settings, require_same_sky
+from hetdex_cnn.core.status import Status, flag, usable
 from hetdex_cnn.cutouts.batch import HEIGHT, WIDTH, Cutouts, Request, centre
 from hetdex_cnn.cutouts.places import Places, unknown_column
 from hetdex_cnn.cutouts.selection import Selection
@@ -19,16 +23,12 @@ from hetdex_cnn.cutouts.shot_pixels import top_weights
 from hetdex_cnn.cutouts.source import Source
 from hetdex_cnn.cutouts.targets import Targets
 from hetdex_cnn.cutouts.tasks import Pixels, Report, Task
-from hetdex_cnn.errors import InputError
-from hetdex_cnn.simulation_mark import common_settings, require_same_sky
-from hetdex_cnn.status import Status, flag, usable
 from hetdex_cnn.survey.detections import require_some
 from hetdex_cnn.survey.paths import release_files
 from hetdex_cnn.tableio.read import read_table
-from hetdex_cnn.util.arrays import blocks, end_to_end, groups, match
 
 if TYPE_CHECKING:
-    from hetdex_cnn.util.workers import Workers
+    from hetdex_cnn.core.workers import Workers
 
 ROWS_PER_TASK = 4096
 

@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.arrays import first_few
+from hetdex_cnn.core.errors import InputError
+from hetdex_cnn.core.files import require_file
+from hetdex_cnn.core.resume import file_stamp
+from hetdex_cnn.core.status import Status
 from hetdex_cnn.cutouts.batch import Cutouts
 from hetdex_cnn.cutouts.stored import StoredCutouts
-from hetdex_cnn.errors import InputError
-from hetdex_cnn.status import Status
 from hetdex_cnn.tableio.cells import as_ids
-from hetdex_cnn.util.arrays import first_few
-from hetdex_cnn.util.files import require_file
-from hetdex_cnn.util.resume import file_stamp
 
 log = logging.getLogger(__name__)
 

@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.arrays import match, take
+from hetdex_cnn.core.errors import InputError
+from hetdex_cnn.core.provenance import RECORD, require_known_format
+from hetdex_cnn.core.resume import file_stamp
 from hetdex_cnn.cutouts.stored import Joined, StoredCutouts
-from hetdex_cnn.errors import InputError
 from hetdex_cnn.hdf5.files import is_hdf5
 from hetdex_cnn.hdf5.lookup import RowFinder
 from hetdex_cnn.hdf5.ranges import RangeFile
-from hetdex_cnn.provenance import RECORD, require_known_format
-from hetdex_cnn.util.arrays import match, take
-from hetdex_cnn.util.resume import file_stamp
 
 FIBER_IMAGES = "FiberImages"
 #: Our own table, row for row beside ``/FiberImages``: what get_spec2D does not store.

@@ -14,16 +14,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array, Progress, no_progress
+from hetdex_cnn.core.aliases import Array, Progress, no_progress
+from hetdex_cnn.core.arrays import blocks
+from hetdex_cnn.core.errors import InputError
+from hetdex_cnn.core.resume import FinishedWork
+from hetdex_cnn.core.status import Status, usable
+from hetdex_cnn.core.threads import side_by_side
+from hetdex_cnn.core.workers import Workers
 from hetdex_cnn.cutouts.batch import Cutouts, Request
 from hetdex_cnn.cutouts.targets import Targets
 from hetdex_cnn.cutouts.tasks import Report, Task
-from hetdex_cnn.errors import InputError
-from hetdex_cnn.status import Status, usable
-from hetdex_cnn.util.arrays import blocks
-from hetdex_cnn.util.resume import FinishedWork
-from hetdex_cnn.util.threads import side_by_side
-from hetdex_cnn.util.workers import Workers
 
 log = logging.getLogger(__name__)
 

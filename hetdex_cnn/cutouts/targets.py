@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.arrays import first_few
+from hetdex_cnn.core.errors import InputError
+from hetdex_cnn.core.provenance import common_settings, require_same_sky, settings_of
+from hetdex_cnn.core.status import WHY_NOT_ROUGH
 from hetdex_cnn.cutouts.agreement import COMPARED, require_agreement, shown_to_be_the_same
 from hetdex_cnn.cutouts.batch import WIDTH, Request
 from hetdex_cnn.cutouts.places import Place, Places, is_known, unknown_column
 from hetdex_cnn.cutouts.shot_pixels import ShotPixels
-from hetdex_cnn.errors import InputError
-from hetdex_cnn.simulation_mark import common_settings, require_same_sky, settings_of
-from hetdex_cnn.status import WHY_NOT_ROUGH
 from hetdex_cnn.survey.constants import is_continuum_id
 from hetdex_cnn.survey.detections import DetectionFile, require_some
-from hetdex_cnn.util.arrays import first_few
 
 if TYPE_CHECKING:
     from hetdex_cnn.cutouts.tasks import Pixels

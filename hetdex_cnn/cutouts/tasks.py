@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from hetdex_cnn.aliases import Array
+from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.cutouts.batch import Cutouts, Request
 
 if TYPE_CHECKING:
+    from hetdex_cnn.core.workers import Workers
     from hetdex_cnn.cutouts.targets import Targets
-    from hetdex_cnn.util.workers import Workers
 
 
 @dataclass

@@ -8,15 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.arrays import run_starts
+from hetdex_cnn.core.status import Note, Status, Summary, usable
 from hetdex_cnn.cutouts.batch import TOP_FIBERS, Cutouts, Request
 from hetdex_cnn.cutouts.places import unknown_column
 from hetdex_cnn.cutouts.spectra import TargetSpectra
 from hetdex_cnn.cutouts.stored_hdf5 import CUTOUT_INFO, FIBER_IMAGES
 from hetdex_cnn.cutouts.stream import Stream
-from hetdex_cnn.status import Status, usable
-from hetdex_cnn.summary import Note, Summary
-from hetdex_cnn.util.arrays import run_starts
 
 #: The catalog columns that are stored with the cutouts, where the input has them.
 STORED_COLUMNS = (

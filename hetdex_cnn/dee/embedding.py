@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
-from hetdex_cnn.util.arrays import blocks
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.arrays import blocks
 
 PERPLEXITY = 30
 #: openTSNE counts the early, exaggerated iterations apart; scikit-learn's 1,000 include them.

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array, Input, PathLike, Progress
+from hetdex_cnn.core.aliases import Array, Input, PathLike, Progress
+from hetdex_cnn.core.arrays import drop_by_reason, match
+from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.cutouts.inputs import select
 from hetdex_cnn.cutouts.selection import Selection
 from hetdex_cnn.cutouts.spectra import TargetSpectra
 from hetdex_cnn.cutouts.targets import Targets
 from hetdex_cnn.dee.statistic import NO_SN, sn_bin
-from hetdex_cnn.errors import InputError
-from hetdex_cnn.survey.public_spectra import EXTENSION, PublicSpectra
-from hetdex_cnn.util.arrays import drop_by_reason, match
+from hetdex_cnn.survey.spectra import EXTENSION, PublicSpectra
 
 log = logging.getLogger(__name__)
 

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.arrays import blocks, first_few, match
+from hetdex_cnn.core.errors import InputError
+from hetdex_cnn.core.outputs import new_file
+from hetdex_cnn.core.provenance import require_known_format
 from hetdex_cnn.dee.inputs import Lines
 from hetdex_cnn.dee.statistic import Points, sn_bin
-from hetdex_cnn.errors import InputError
-from hetdex_cnn.provenance import require_known_format
-from hetdex_cnn.util.arrays import blocks, first_few, match
-from hetdex_cnn.util.outputs import new_file
 
 #: An S/N that has been through a text table may have lost this share, and still be the same.
 _SAME_SN = 0.002

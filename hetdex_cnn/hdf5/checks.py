@@ -7,13 +7,13 @@ from collections.abc import Mapping
 import h5py
 import numpy as np
 
-from hetdex_cnn.aliases import Array
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.provenance import RECORD
 from hetdex_cnn.hdf5 import raw
-from hetdex_cnn.hdf5.checked_file import check_failed
+from hetdex_cnn.hdf5.journal import check_failed
 from hetdex_cnn.hdf5.miniature import Leaf, miniature, seen_by_pytables
 from hetdex_cnn.hdf5.raw import Attribute, RawTable
 from hetdex_cnn.hdf5.rewrite import FIELD_ATTRIBUTE, Change, NewColumn, copy_table
-from hetdex_cnn.provenance import RECORD
 
 #: How h5py and PyTables say that they cannot do a thing.
 LIBRARY_ERRORS = (OSError, ValueError, TypeError, KeyError, RuntimeError)

@@ -16,21 +16,18 @@ from typing import Any
 import h5py
 import numpy as np
 
-from hetdex_cnn.aliases import Array, PathLike
-from hetdex_cnn.errors import FileInUseError, HetdexCnnError, InputError, OutputError
-from hetdex_cnn.hdf5 import in_place, journal, locks
-from hetdex_cnn.hdf5.checked_file import CheckedFile, check_failed
+from hetdex_cnn.core.aliases import Array, PathLike
+from hetdex_cnn.core.errors import FileInUseError, HetdexCnnError, InputError, OutputError
+from hetdex_cnn.core.files import WholeReader, require_file, user_path
+from hetdex_cnn.core.provenance import FORMAT_VERSIONS, RECORD
+from hetdex_cnn.hdf5 import journal, locks, rewrite
 from hetdex_cnn.hdf5.checks import LIBRARY_ERRORS, require_same, why_not_copyable
 from hetdex_cnn.hdf5.files import require_whole
-from hetdex_cnn.hdf5.journal import Transaction
-from hetdex_cnn.hdf5.lease import Lease, NoRoomForLeaseError
+from hetdex_cnn.hdf5.journal import CheckedFile, Transaction, check_failed, find_superblock
+from hetdex_cnn.hdf5.locks import Lease, NoRoomForLeaseError
 from hetdex_cnn.hdf5.miniature import seen_by_pytables
 from hetdex_cnn.hdf5.raw import RawTable
-from hetdex_cnn.hdf5.rewrite import Change, NewColumn, copy_table
-from hetdex_cnn.hdf5.staging import StagedFile
-from hetdex_cnn.hdf5.superblock import find_superblock
-from hetdex_cnn.provenance import FORMAT_VERSIONS, RECORD
-from hetdex_cnn.util.files import WholeReader, require_file, user_path
+from hetdex_cnn.hdf5.rewrite import Change, NewColumn, StagedFile, copy_table
 
 __all__ = ["ColumnWriter", "NewColumn"]
 
@@ -132,7 +129,7 @@ class ColumnWriter:
                 table = RawTable(h5[self._name])
                 misfits = [name for name, new in columns.items() if not table.holds(name, new.values.dtype)]
                 change = Change(columns, drop={*remove, *misfits})
-                offsets = None if change.drop else in_place.chunk_offsets(table)
+                offsets = None if change.drop else rewrite.chunk_offsets(table)
             if offsets is None:
                 self._rewrite(file, change, record)
             else:
@@ -222,7 +219,7 @@ class ColumnWriter:
 
     def _overwrite(self, file: CheckedFile, offsets: Array, values: Mapping[str, Array]) -> None:
         with Transaction(file) as transaction, self._stored() as h5:
-            in_place.overwrite_columns(transaction, RawTable(h5[self._name]), offsets, values)
+            rewrite.overwrite_columns(transaction, RawTable(h5[self._name]), offsets, values)
 
     def _relabel(self, file: CheckedFile, change: Change, record: Record | None) -> None:
         """Retire the indexes that the change outdates, and store ``record`` if there is one."""

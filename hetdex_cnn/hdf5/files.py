@@ -1,24 +1,30 @@
-"""Opening HDF5 files, with errors that name the cause."""
+"""Opening HDF5 files, with errors that name the cause; and making new ones that carry their provenance."""
 
 from __future__ import annotations
 
+import ctypes
 import errno
+import json
 import os
+import re
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array, PathLike
-from hetdex_cnn.errors import FileInUseError, HetdexCnnError, InputError
-from hetdex_cnn.hdf5.journal import needs_recovery
-from hetdex_cnn.hdf5.superblock import find_superblock
-from hetdex_cnn.provenance import SIMULATED_MARK
-from hetdex_cnn.util.arrays import blocks
-from hetdex_cnn.util.failed_writes import hdf5_errno
-from hetdex_cnn.util.files import is_path, require_file, user_path
+from hetdex_cnn.core.aliases import Array, PathLike
+from hetdex_cnn.core.arrays import blocks
+from hetdex_cnn.core.errors import FileInUseError, HetdexCnnError, InputError
+from hetdex_cnn.core.files import is_path, require_file, user_path
+from hetdex_cnn.core.outputs import CUT_SHORT, guarded_file, hdf5_errno
+from hetdex_cnn.core.provenance import LONGEST_ATTRIBUTE, RECORD, SIMULATED_MARK
+from hetdex_cnn.hdf5.journal import find_superblock, needs_recovery
+
+if TYPE_CHECKING:
+    import tables
 
 HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5")
 BLOCK_BYTES = 8 << 20
@@ -162,3 +168,49 @@ def read_rows(table: Any, rows: Array, columns: Iterable[str] | None = None) -> 
             for name in names:
                 values[name][order[low:high]] = block[name][ranked[low:high] - first]
     return values
+
+
+@contextmanager
+def new_hdf5(path: Path, record: Mapping[str, Any]) -> Iterator[tables.File]:
+    """A new PyTables file with the provenance ``record``. Use it inside `new_file` or `new_folder`.
+
+    PyTables ignores what HDF5 reports when it flushes or closes. So rows are not cached, which makes a
+    failed write of rows fail at once; and a failed write of anything else fails again at the close,
+    where we ask HDF5 ourselves. Either is raised as an `OSError`. Store tables or chunked arrays: HDF5
+    buffers a plain array, and can lose it unnoticed.
+    """
+    import tables
+
+    text = json.dumps(record)
+    try:
+        # With the default node cache, PyTables can keep a file with several indexes locked past close().
+        with tables.open_file(path, "w", node_cache_slots=1024, chunk_cache_size=0) as h5:
+            if len(text) <= LONGEST_ATTRIBUTE:
+                h5.root._v_attrs[RECORD] = np.bytes_(text)
+            if record["simulated"]:
+                h5.root._v_attrs[SIMULATED_MARK] = np.int8(1)  # h5py cannot read a PyTables bool
+            yield h5
+        outcome = tables.HDF5ExtError(h5bt=True)  # picks up the errors of HDF5's last call, the close
+        if outcome.h5backtrace:
+            raise outcome
+    except tables.HDF5ExtError as error:
+        _avoid_crash_at_exit(tables.hdf5_version)
+        number = hdf5_errno(error)
+        raise OSError(number or errno.EIO, os.strerror(number) if number else CUT_SHORT) from None
+    if len(text) > LONGEST_ATTRIBUTE:
+        import h5py
+
+        with guarded_file(path) as file, h5py.File(file, "r+") as reopened:
+            reopened.attrs[RECORD] = text  # of variable length, which PyTables can read but not write
+
+
+def _avoid_crash_at_exit(hdf5_version: str) -> None:
+    """After a failed close, HDF5 before 1.14.6 closes the file again at exit, and crashes.
+
+    The C library runs its newest exit handler first. So we add one that ends the process there, with its
+    own status, once Python has finished its own cleaning up.
+    """
+    libc = ctypes.CDLL(None)
+    is_affected = [int(part) for part in re.findall(r"\d+", hdf5_version)[:3]] < [1, 14, 6]
+    if is_affected and hasattr(libc, "on_exit"):
+        libc.on_exit(libc._exit, None)

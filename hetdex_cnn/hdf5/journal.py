@@ -1,5 +1,7 @@
 """An undo journal in the file's own tail, which makes changes to an HDF5 file all or nothing.
 
+See the HDF5 File Format Specification, section II.A.
+
 While a change is under way the file's last 64 bytes are a trailer. It gives the size that the file
 had and, once there is one, the place of the journal: the old contents of the bytes about to change.
 HDF5 ignores whatever lies past its own end, so the file stays readable until `Transaction.commit`
@@ -9,16 +11,105 @@ applied to another file of the same name.
 
 from __future__ import annotations
 
+import errno
 import os
 import struct
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from hetdex_cnn.errors import InputError
-from hetdex_cnn.hdf5.checked_file import CheckedFile, Patch, check_failed
-from hetdex_cnn.hdf5.superblock import BROKEN_SIGNATURE, SIGNATURE, Superblock, find_superblock
-from hetdex_cnn.util.files import read_at
+from hetdex_cnn.core.errors import InputError
+from hetdex_cnn.core.files import read_at, read_into, write_at
+
+SIGNATURE = b"\x89HDF\r\n\x1a\n"
+#: Stands in for the signature while a commit is half done, so that no HDF5 program opens the file.
+BROKEN_SIGNATURE = b"\x89HDXCNN\n"
+
+
+@dataclass(frozen=True)
+class Superblock:
+    """Its offset in the file, the size that HDF5 expects the file to have, and the signature's state."""
+
+    offset: int
+    end: int
+    broken: bool
+
+
+def find_superblock(fd: int) -> Superblock | None:
+    """The file's superblock, which lies at 0 or after a user block of 512, 1024, ... bytes."""
+    size = os.fstat(fd).st_size
+    offset = 0
+    while offset < size:
+        head = bytearray(b"\xff" * 128)
+        read_into(fd, head, offset)
+        if head[:8] in (SIGNATURE, BROKEN_SIGNATURE):
+            version = head[8]
+            width, addresses = (head[13], 24 + 4 * version) if version < 2 else (head[9], 12)
+            end = head[addresses + 2 * width : addresses + 3 * width]
+            return Superblock(offset, int.from_bytes(end, "little") or size + 1, head[:8] != SIGNATURE)
+        offset = max(512, 2 * offset)
+    return None
+
+
+#: An offset in the file, and the bytes that belong there.
+Patch = tuple[int, bytes | bytearray | memoryview]
+
+
+def check_failed(what: str) -> OSError:
+    """The error for a file system that did not keep what it was given, or did not give what it keeps."""
+    return OSError(errno.EIO, f"reading back showed that {what}")
+
+
+class CheckedFile:
+    """An open file. ``require_held`` is called before each change, and raises if we may make none."""
+
+    def __init__(self, fd: int, require_held: Callable[[], None]) -> None:
+        self.fd = fd
+        self._require_held = require_held
+
+    @property
+    def size(self) -> int:
+        return os.fstat(self.fd).st_size
+
+    def read(self, size: int, offset: int) -> bytearray:
+        """Bytes that a change will rest on. They are read twice, and must be the same."""
+        data = read_at(self.fd, size, offset)
+        if data != read_at(self.fd, size, offset):
+            raise check_failed(f"two reads at byte {offset:,} differ")
+        return data
+
+    def write(self, data: bytes | bytearray | memoryview, offset: int) -> None:
+        """Write without a check, which the caller makes later."""
+        self._require_held()
+        write_at(self.fd, data, offset)
+
+    def store(self, patches: Sequence[Patch]) -> None:
+        """Write ``patches``, which do not overlap, wait for the disk, and read them back from it."""
+        for offset, data in patches:
+            self.write(data, offset)
+        os.fsync(self.fd)
+        for offset, data in patches:
+            self._forget(offset, len(data))
+        for offset, data in patches:
+            if read_at(self.fd, len(data), offset) != data:
+                raise check_failed(f"the write at byte {offset:,} was not stored")
+
+    def sync_from(self, offset: int) -> None:
+        """Wait for the disk, and have later reads from ``offset`` on come from it."""
+        os.fsync(self.fd)
+        self._forget(offset, self.size - offset)
+
+    def truncate(self, size: int) -> None:
+        self._require_held()
+        os.ftruncate(self.fd, size)
+        os.fsync(self.fd)
+
+    def _forget(self, offset: int, size: int) -> None:
+        """Drop a range from this node's cache."""
+        if size > 0 and hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self.fd, offset, size, os.POSIX_FADV_DONTNEED)
+
 
 _MAGIC = b"hetdex_cnn undo1"
 # Aligned to its own size, the trailer never spans two pages, so a kill cannot tear it.

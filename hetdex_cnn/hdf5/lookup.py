@@ -9,9 +9,9 @@ from typing import Any
 import h5py
 import numpy as np
 
-from hetdex_cnn.aliases import Array
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.arrays import expand, match, run_starts, take
 from hetdex_cnn.hdf5.ranges import RangeFile, Ranges
-from hetdex_cnn.util.arrays import expand, match, run_starts, take
 
 #: A stretch of the index this short is read, not searched. Longer ones are read if they are in demand.
 _LEAF, _LONGEST_READ, _ENTRIES_PER_KEY = 8192, 1 << 20, 512

@@ -19,7 +19,7 @@ import h5py
 import numpy as np
 from h5py import h5d, h5s
 
-from hetdex_cnn.aliases import Array
+from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.hdf5.raw import Attribute, RawTable
 
 _ROWS = 8

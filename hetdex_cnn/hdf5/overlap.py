@@ -18,8 +18,8 @@ import os
 import time
 from typing import Any
 
-from hetdex_cnn.util.files import WholeReader, read_into
-from hetdex_cnn.util.threads import overlapped
+from hetdex_cnn.core.files import WholeReader, read_into
+from hetdex_cnn.core.threads import overlapped
 
 #: A read has waited if it took longer than this, plus its size over this many bytes a second.
 _WAIT, _CACHE_RATE = 1e-4, 1e9

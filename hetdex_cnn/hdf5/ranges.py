@@ -20,9 +20,12 @@ from typing import Any
 import h5py
 import numpy as np
 
-from hetdex_cnn.aliases import Array
-from hetdex_cnn.errors import HetdexCnnError, InputError
-from hetdex_cnn.hdf5 import chunk_tree
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.arrays import blocks, groups
+from hetdex_cnn.core.errors import HetdexCnnError, InputError
+from hetdex_cnn.core.files import require_file
+from hetdex_cnn.core.provenance import RECORD, SIMULATED_MARK, settings_of
+from hetdex_cnn.hdf5 import offsets
 from hetdex_cnn.hdf5.files import (
     BLOCK_BYTES,
     open_hdf5,
@@ -33,10 +36,6 @@ from hetdex_cnn.hdf5.files import (
 )
 from hetdex_cnn.hdf5.offsets import ChunkSearch, RowOffsets
 from hetdex_cnn.hdf5.overlap import BlockReader, Reader, advise
-from hetdex_cnn.provenance import RECORD, SIMULATED_MARK
-from hetdex_cnn.simulation_mark import settings_of
-from hetdex_cnn.util.arrays import blocks, groups
-from hetdex_cnn.util.files import require_file
 
 #: Ranges closer than this share one system call.
 _MERGE_GAP = 4096
@@ -283,13 +282,13 @@ class RangeFile(ExitStack):
     def _chunk_search(self, dataset: h5py.Dataset) -> ChunkSearch | None:
         if self.h5.id.get_create_plist().get_sizes() != (8, 8) or self.h5.userblock_size:
             return None
-        root = chunk_tree.find_root(self._file.bytes_at, h5py.h5g.get_objinfo(dataset.id).objno[0])
-        return None if root is None else functools.partial(chunk_tree.search, self._read_nodes, root)
+        root = offsets.find_root(self._file.bytes_at, h5py.h5g.get_objinfo(dataset.id).objno[0])
+        return None if root is None else functools.partial(offsets.search, self._read_nodes, root)
 
     def _read_nodes(self, addresses: Array) -> Array:
-        size = chunk_tree.NODE.itemsize
+        size = offsets.NODE.itemsize
         buffer, at = self.read_ranges(addresses, addresses + size, 0)
-        return at_every_byte(buffer, np.dtype((np.void, size)))[at].view(chunk_tree.NODE)
+        return at_every_byte(buffer, np.dtype((np.void, size)))[at].view(offsets.NODE)
 
     def read_ranges(self, starts: Array, stops: Array, margin: int) -> tuple[Array, Array]:
         """The file's bytes between each start and stop, as `Ranges.fetch` returns them."""

@@ -13,8 +13,8 @@ import h5py
 import numpy as np
 from h5py import h5a, h5s, h5t
 
-from hetdex_cnn.aliases import Array
-from hetdex_cnn.util.arrays import blocks
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.arrays import blocks
 
 #: Rows are moved and compared in blocks of about this size, which the processor's cache holds.
 BLOCK_BYTES = 2 << 20

@@ -1,19 +1,110 @@
-"""Copy a table to one with other columns, byte for byte, in a form that PyTables reads as its own."""
+"""The two ways to change a table's columns: a copy that is held back until its commit, or in place."""
 
 from __future__ import annotations
 
+import errno
+import io
+import mmap
+import os
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import h5py
 import numpy as np
 from h5py import h5d, h5p, h5t
 
-from hetdex_cnn.aliases import Array
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.arrays import blocks
+from hetdex_cnn.core.files import read_at, read_into
 from hetdex_cnn.hdf5 import raw
+from hetdex_cnn.hdf5.journal import Patch, Transaction, check_failed, overlay
 from hetdex_cnn.hdf5.miniature import Leaf
+from hetdex_cnn.hdf5.offsets import RowOffsets
 from hetdex_cnn.hdf5.raw import Attribute, RawTable
+
+#: An ordinary change holds about a kilobyte.
+MOST_HELD = 64 << 20
+
+
+class StagedFile(io.RawIOBase):
+    """The file as it will be after `commit`. Writes beyond the old end pass through; the rest are held.
+
+    HDF5 cannot be trusted to survive a failed read or write, so a failure is kept for `raise_failure`,
+    and HDF5 goes on against memory.
+    """
+
+    def __init__(self, transaction: Transaction) -> None:
+        self._transaction = transaction
+        self._position = 0
+        self._failure: BaseException | None = None
+        self._size = transaction.original_size
+        self._held: list[Patch] = []
+
+    @contextmanager
+    def open(self, mode: str) -> Iterator[h5py.File]:
+        """The staged file in h5py. A failure that was kept is raised in place of whatever it led to."""
+        try:
+            with h5py.File(self, mode, rdcc_nbytes=0) as h5:
+                yield h5
+        finally:
+            self.raise_failure()
+
+    def raise_failure(self) -> None:
+        """Call this between blocks of work, so that a failure does not fill the memory."""
+        if self._failure:
+            raise self._failure
+        if sum(len(data) for _, data in self._held) > MOST_HELD:
+            raise OSError(errno.EFBIG, "HDF5 wants to reuse space inside the file; repack it with ptrepack")
+
+    def sync(self) -> None:
+        """Have what was appended stored, so that a check reads it from the disk."""
+        self._transaction.file.sync_from(self._transaction.original_size)
+
+    def commit(self) -> None:
+        self._transaction.commit(self._held, self._size)
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
+
+    def truncate(self, size: int | None = None) -> int:
+        self._size = self._position if size is None else size
+        return self._size
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")
+        count = 0
+        try:
+            count = read_into(self._transaction.file.fd, view, self._position)
+        except BaseException as error:  # a signal's, too
+            self._failure = self._failure or error
+        view[count:] = bytes(len(view) - count)
+        overlay(view, self._position, self._held)
+        self._position += len(view)
+        return len(view)
+
+    def write(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")
+        start = self._position
+        inside = max(0, self._transaction.original_size - start)
+        if inside < len(view) and not self._failure:
+            try:
+                self._transaction.append(start + inside, view[inside:])
+            except BaseException as error:
+                self._failure = error
+        held = view if self._failure else view[:inside]
+        if len(held):
+            self._held.append((start, bytes(held)))
+        self._position += len(view)
+        self._size = max(self._size, self._position)
+        return len(view)
+
 
 #: The attributes in which PyTables describes the columns, by number.
 FIELD_ATTRIBUTE = re.compile(r"FIELD_\d+_(NAME|FILL)")
@@ -147,3 +238,60 @@ def _describe_columns(old: RawTable, leaves: Mapping[str, Leaf], new: RawTable, 
         else:  # another program wrote the table, and PyTables takes either all defaults or none
             default = leaves[path].default
             attributes[attribute] = default.astype("i1") if default.dtype == bool else default
+
+
+#: So many bytes of rows are written, synced and read back at a time.
+BLOCK_BYTES = 16 << 20
+
+
+def chunk_offsets(table: RawTable) -> Array | None:
+    """Where in the file each chunk begins; None if the table cannot be updated in place."""
+    offsets = RowOffsets.of(table.dataset)
+    return offsets(np.arange(0, table.nrows, table.dataset.chunks[0])) if offsets else None
+
+
+def overwrite_columns(
+    transaction: Transaction, table: RawTable, offsets: Array, values: Mapping[str, Array]
+) -> None:
+    """Set whole columns of ``table``, whose chunks begin at ``offsets``. Unchanged chunks are not written.
+
+    Whenever the run is stopped, each row is wholly old or wholly new. A block that does not read back as
+    it was written is put back.
+    """
+    chunk_rows = table.dataset.chunks[0]
+    for block in table.blocks(BLOCK_BYTES):
+        rows = table.read(block)
+        chunks = [
+            (int(offsets[(block.start + part.start) // chunk_rows]), rows[part].data.cast("B"))
+            for part in blocks(len(rows), chunk_rows)
+        ]
+        # The survey's own bytes are about to be written back. HDF5 has read them by row number; reading
+        # them again by offset shows that both reads, and the offsets, are right.
+        stored = [read_at(transaction.file.fd, len(data), offset) for offset, data in chunks]
+        if any(before != data for before, (_, data) in zip(stored, chunks, strict=True)):
+            raise check_failed(f"two reads of rows {block.start:,} to {block.stop - 1:,} differ")
+        for name, column in values.items():
+            table.column(rows, name)[:] = column[block]  # the chunks are views of these rows
+        old: list[Patch] = []
+        new: list[Patch] = []
+        guarded: list[Patch] = []
+        for before, (offset, data) in zip(stored, chunks, strict=True):
+            if before != data:
+                old.append((offset, before))
+                new.append((offset, data))
+                guarded += _split_by_pages(table, values, offset, before)
+        if new:
+            transaction.overwrite(old, new, guarded)
+
+
+def _split_by_pages(
+    table: RawTable, values: Mapping[str, Array], offset: int, stored: bytearray
+) -> Iterator[Patch]:
+    """The old values of the rows whose new ones span two pages, between which a kill can come."""
+    members = [table.members[name] for name in values]
+    first = min(member.offset for member in members)
+    length = max(member.offset + member.size for member in members) - first
+    starts = np.arange(first, len(stored), table.row_bytes)
+    is_split = (offset + starts) % mmap.PAGESIZE + length > mmap.PAGESIZE
+    for start in starts[is_split].tolist():
+        yield offset + start, stored[start : start + length]

@@ -1,1 +1,1 @@
-"""Measuring a survey's own pixels: at any position, and with lines planted in them."""
+"""`inject` and `completeness`: planted lines, and the share of them that a cut keeps."""

@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array, PathLike
+from hetdex_cnn.core.aliases import Array, PathLike
+from hetdex_cnn.core.errors import InputError
+from hetdex_cnn.core.files import is_path, require_file
+from hetdex_cnn.core.provenance import RECORD, require_known_format
 from hetdex_cnn.cutouts.batch import Cutouts
 from hetdex_cnn.cutouts.writer import CutoutWriter
-from hetdex_cnn.errors import InputError
+from hetdex_cnn.forced.closure import RATIOS, Closure
 from hetdex_cnn.hdf5.files import is_hdf5
 from hetdex_cnn.hdf5.ranges import RangeFile
-from hetdex_cnn.injection.closure import RATIOS, Closure
-from hetdex_cnn.injection.trials import REQUEST, TRIAL, Trials
-from hetdex_cnn.provenance import RECORD, require_known_format
-from hetdex_cnn.util.files import is_path, require_file
+from hetdex_cnn.injection.lines import REQUEST, TRIAL, Trials
 
 INJECTIONS, CLOSURE = "Injections", "Closure"
 #: Trials are numbered from here. No release's ids begin with 9.

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.arrays import blocks
 from hetdex_cnn.survey.constants import SPECTRUM_WAVE
-from hetdex_cnn.util.arrays import blocks
 
 READ_NOISE = 3.0  # electrons
 #: A fibre's light lies this many rows below its stored ``trace``, which counts rows from 1. Measured ±0.1.

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
+from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.instrument.psf import PipelinePSF, coefficients_of
 from hetdex_cnn.instrument.sky import nearby
 from hetdex_cnn.survey.constants import SPECTRUM_WAVE

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
+from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.instrument.extraction import BIN, Spectra
 from hetdex_cnn.survey.constants import SN_LIMIT
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
+from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.survey.constants import SN_LIMIT
 
 _WAVELENGTH_CORRECTION = (-3.13448, -14.71295, 2.64565, 0.48077, -0.01624)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
+from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.instrument.sky import direction, distance
 
 #: A fibre's radius, and the radius within which the pipeline uses fibres, in arcsec.

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.arrays import blocks
 from hetdex_cnn.instrument.extraction import BIN, Patches, Spectra, extract
 from hetdex_cnn.instrument.fit import FIT_REACH, SEARCH_WIDTH, SIGNAL_SHARE, LineFit, fit_line, unit_line
 from hetdex_cnn.instrument.psf import APERTURE, PipelinePSF
 from hetdex_cnn.instrument.sky import distance, nearby
 from hetdex_cnn.survey.constants import SPECTRUM_WAVE
-from hetdex_cnn.util.arrays import blocks
 
 #: A peak is refined and fitted if its S/N at the fixed width is over this.
 PEAK_SN = 4.5

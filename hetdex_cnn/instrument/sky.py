@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
-from hetdex_cnn.util.arrays import blocks, expand
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.arrays import blocks, expand
 
 _PAIRS_AT_ONCE = 1 << 17
 

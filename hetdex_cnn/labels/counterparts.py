@@ -10,14 +10,14 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array, TableLike
-from hetdex_cnn.errors import InputError
+from hetdex_cnn.core.aliases import Array, TableLike
+from hetdex_cnn.core.arrays import drop_by_reason
+from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.survey.catalog import Catalog
 from hetdex_cnn.survey.constants import redshift
 from hetdex_cnn.tableio.names import plain
 from hetdex_cnn.tableio.read import UserTable, read_table
 from hetdex_cnn.tableio.sky import RA_NAMES
-from hetdex_cnn.util.arrays import drop_by_reason
 
 log = logging.getLogger(__name__)
 

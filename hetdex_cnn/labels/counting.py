@@ -8,14 +8,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
-from hetdex_cnn.errors import InputError
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.arrays import drop_by_reason, first_few, run_starts
+from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.labels.export import NO_ID, UNREADABLE, Ballot, Export, Question
-from hetdex_cnn.labels.votes import KEEP, THROWBACK, WORKFLOW
-from hetdex_cnn.util.arrays import drop_by_reason, first_few, run_starts
 
 #: What a ballot says of its source.
 _THROWN_BACK, _KEPT, _OTHER_ANSWER, _OTHER_QUESTION, _NO_ANSWER = range(5)
+
+
+WORKFLOW = "Fishing for Signal in a Sea of Noise"
+
+
+KEEP, THROWBACK = "Keep this Galaxy", "Throwback"
 
 
 @dataclass

@@ -14,9 +14,9 @@ from typing import IO, Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
-from hetdex_cnn.errors import InputError
-from hetdex_cnn.provenance import SIMULATED_MARK
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.errors import InputError
+from hetdex_cnn.core.provenance import SIMULATED_MARK
 from hetdex_cnn.tableio.header import Header, find_header, first_lines, open_text
 from hetdex_cnn.tableio.names import plain
 

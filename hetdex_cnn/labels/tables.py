@@ -9,8 +9,9 @@ from typing import Literal
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array, TableLike
-from hetdex_cnn.errors import InputError
+from hetdex_cnn.core.aliases import Array, TableLike
+from hetdex_cnn.core.arrays import first_few, match
+from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.labels.team import (
     PICKED_BY,
     PICKS,
@@ -25,7 +26,6 @@ from hetdex_cnn.labels.team import (
 from hetdex_cnn.labels.votes import DEE_PROB_NAMES, read_dee_prob
 from hetdex_cnn.survey.catalog import open_catalog
 from hetdex_cnn.tableio.table import UserTable
-from hetdex_cnn.util.arrays import first_few, match
 
 log = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ from typing import NamedTuple, TypeAlias, TypedDict
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
-from hetdex_cnn.errors import InputError
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.arrays import first_few
+from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.tableio.table import UserTable
-from hetdex_cnn.util.arrays import first_few
 
 #: Values of ``vis_class``, as a list or as text such as ``"0,4,5"``.
 Classes: TypeAlias = Sequence[int] | str | None

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.cutouts.batch import Cutouts, Request
-from hetdex_cnn.errors import InputError
 from hetdex_cnn.model.inputs import CROP, fiber_residuals, spectrum_measures, standardise
 
 

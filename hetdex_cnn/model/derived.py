@@ -18,10 +18,10 @@ from typing import Any
 
 import numpy as np
 
+from hetdex_cnn.core.files import user_path
+from hetdex_cnn.core.resume import fingerprint
 from hetdex_cnn.model.architectures import Shape
 from hetdex_cnn.model.inference import FastFolds, FoldWeights
-from hetdex_cnn.util.files import user_path
-from hetdex_cnn.util.resume import fingerprint
 
 #: Raise this when `FoldWeights` changes its meaning. Stored arrays are then derived anew.
 _LAYOUT_VERSION = 1

@@ -11,17 +11,16 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array, PathLike
+from hetdex_cnn.core.aliases import Array, PathLike
+from hetdex_cnn.core.errors import InputError, ModelError
+from hetdex_cnn.core.provenance import UNKNOWN
+from hetdex_cnn.core.status import HIGHEST_SCORE, Status, flag, usable
+from hetdex_cnn.core.threads import in_threads
 from hetdex_cnn.cutouts.batch import WIDTH, Cutouts, Request
-from hetdex_cnn.errors import InputError, ModelError
 from hetdex_cnn.model.architectures import READINGS, Inputs
 from hetdex_cnn.model.derived import Derived
-from hetdex_cnn.model.familiarity import unfamiliar
 from hetdex_cnn.model.inference import FastFolds
-from hetdex_cnn.model.inputs import require_size
-from hetdex_cnn.provenance import UNKNOWN
-from hetdex_cnn.status import HIGHEST_SCORE, Status, flag, usable
-from hetdex_cnn.util.threads import in_threads
+from hetdex_cnn.model.inputs import require_size, unfamiliar
 
 if TYPE_CHECKING:
     from hetdex_cnn.model.networks import Network

@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.arrays import match, take
+from hetdex_cnn.core.errors import ModelError
+from hetdex_cnn.core.provenance import require_known_format
 from hetdex_cnn.cutouts.batch import Cutouts, centre
-from hetdex_cnn.errors import ModelError
 from hetdex_cnn.model.architectures import Shape, stored_architecture
 from hetdex_cnn.model.derived import add_to_cache, cached_path, key_of, read_derived, write_derived
 from hetdex_cnn.model.ensemble import LazyNetworks, Model
-from hetdex_cnn.provenance import require_known_format
-from hetdex_cnn.util.arrays import match, take
 
 if TYPE_CHECKING:
     from hetdex_cnn.model.networks import Network
@@ -50,7 +50,7 @@ LARGEST_CHECKPOINT = 64 << 20
 
 
 def _read_checkpoints(contents: list[tuple[Path, bytes]], arch: str, shape: Shape) -> list[Network]:
-    from hetdex_cnn.model.checkpoints import read_checkpoint
+    from hetdex_cnn.model.networks import read_checkpoint
 
     return [read_checkpoint(path, content, arch, shape) for path, content in contents]
 
@@ -117,7 +117,7 @@ def other_seeds(model: Model) -> list[Model]:
 
 def write_folds(folder: Path, networks: Sequence[Network]) -> dict[str, str]:
     """Write each fold's checkpoint, and what is derived from them. Returns each checkpoint's SHA-256."""
-    from hetdex_cnn.model.checkpoints import write_checkpoint
+    from hetdex_cnn.model.networks import write_checkpoint
     from hetdex_cnn.model.on_torch import derive
 
     folder.mkdir(parents=True, exist_ok=True)

@@ -13,14 +13,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array, Progress, no_progress
+from hetdex_cnn.core.aliases import Array, Progress, no_progress
+from hetdex_cnn.core.arrays import blocks
+from hetdex_cnn.core.status import usable
+from hetdex_cnn.core.threads import in_threads
 from hetdex_cnn.cutouts.batch import HEIGHT, Cutouts
 from hetdex_cnn.model.ensemble import Model
 from hetdex_cnn.model.inference import BATCH
 from hetdex_cnn.model.inputs import CROP, standardise
-from hetdex_cnn.status import usable
-from hetdex_cnn.util.arrays import blocks
-from hetdex_cnn.util.threads import in_threads
 
 #: Progress is reported after so many rows.
 _ROWS_AT_ONCE = 4096

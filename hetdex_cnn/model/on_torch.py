@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 from torch.nn.utils import fuse_conv_bn_weights
 
-from hetdex_cnn.aliases import Array
-from hetdex_cnn.errors import ModelError
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.errors import ModelError
+from hetdex_cnn.core.threads import allowed_cores
 from hetdex_cnn.model.architectures import Inputs
 from hetdex_cnn.model.derived import Derived
 from hetdex_cnn.model.inference import FastFolds, FoldWeights
 from hetdex_cnn.model.networks import Network
-from hetdex_cnn.util.threads import allowed_cores
 
 
 def torch_device(name: str) -> torch.device:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.arrays import blocks, groups
+from hetdex_cnn.core.threads import in_threads
 from hetdex_cnn.cutouts.batch import Cutouts
 from hetdex_cnn.model.ensemble import Model
 from hetdex_cnn.model.inputs import CROP, off_line, window
-from hetdex_cnn.util.arrays import blocks, groups
-from hetdex_cnn.util.threads import in_threads
 
 REALISATIONS = 1000
 #: Figure C.1's bins of S/N, and the most sources that it takes from each.

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
 from hetdex_cnn.calibration.purity import (
+    FEWEST_FOR_A_RATE,
     REDSHIFT_EDGES,
     SLICES,
     Expectations,
@@ -18,13 +18,13 @@ from hetdex_cnn.calibration.purity import (
     redshift_bin,
 )
 from hetdex_cnn.calibration.sample import KINDS, Probabilities
-from hetdex_cnn.errors import InputError
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.arrays import groups
+from hetdex_cnn.core.errors import InputError
+from hetdex_cnn.core.status import Note
 from hetdex_cnn.release.passing import P_CNN, Criteria, Passing
-from hetdex_cnn.release.selection import Candidates
-from hetdex_cnn.stats.metrics import FEWEST_FOR_A_RATE
-from hetdex_cnn.summary import Note
 from hetdex_cnn.survey.constants import LYMAN_ALPHA, regimes
-from hetdex_cnn.util.arrays import groups
+from hetdex_cnn.survey.selection import Candidates
 
 #: A goal counts as met only if the 95% interval reaches no farther than this below it.
 GOAL_MARGIN = 0.05

@@ -7,12 +7,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
-from hetdex_cnn.calibration.purity import SLICES, lowest_threshold, redshift_bin
-from hetdex_cnn.column_names import DEE_MEAN, PROBABILITY
-from hetdex_cnn.errors import InputError
-from hetdex_cnn.stats.metrics import FEWEST_FOR_A_RATE
-from hetdex_cnn.summary import Note
+from hetdex_cnn.calibration.purity import FEWEST_FOR_A_RATE, SLICES, lowest_threshold, redshift_bin
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.errors import InputError
+from hetdex_cnn.core.status import DEE_MEAN, PROBABILITY, Note
 
 #: The release's name for the score.
 P_CNN = "p_cnn"

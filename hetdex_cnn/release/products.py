@@ -10,13 +10,12 @@ from typing import Any
 import numpy as np
 from astropy.table import Column, MaskedColumn, Table
 
-from hetdex_cnn.aliases import Array
-from hetdex_cnn.column_names import DEE_MEAN, PROBABILITY, SCATTER, SCORE, STATUS, UPSTREAM_SCORE
-from hetdex_cnn.errors import InputError
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.errors import InputError
+from hetdex_cnn.core.status import DEE_MEAN, PROBABILITY, SCATTER, SCORE, STATUS, UPSTREAM_SCORE, Note
 from hetdex_cnn.release.passing import P_CNN
-from hetdex_cnn.release.selection import is_line
-from hetdex_cnn.summary import Note
 from hetdex_cnn.survey.catalog import FIELDS, Catalog, Field
+from hetdex_cnn.survey.selection import is_line
 from hetdex_cnn.tableio.write import write_table
 
 PASSES, CHANGE, PREVIOUS = "flag_pass", "pass_change", "p_cnn_previous"

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array, TableLike
+from hetdex_cnn.core.aliases import Array, TableLike
+from hetdex_cnn.core.arrays import first_few, match, take
 from hetdex_cnn.survey.constants import redshift
 from hetdex_cnn.survey.detections import DetectionFile
 from hetdex_cnn.tableio.read import UserTable, read_table, split_name
-from hetdex_cnn.util.arrays import first_few, match, take
 
 log = logging.getLogger(__name__)
 

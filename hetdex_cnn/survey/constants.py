@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
+from hetdex_cnn.core.aliases import Array
 
 LYMAN_ALPHA = 1215.67  # Å
 FIBERS_PER_AMPLIFIER = 112

@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
-from hetdex_cnn.errors import FileInUseError, InputError
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.arrays import expand, first_few
+from hetdex_cnn.core.errors import FileInUseError, InputError
+from hetdex_cnn.core.provenance import RECORD, require_known_format
+from hetdex_cnn.core.status import NOT_LINES
 from hetdex_cnn.hdf5.files import require_columns
 from hetdex_cnn.hdf5.lookup import RowFinder
 from hetdex_cnn.hdf5.ranges import RangeFile, Ranges
-from hetdex_cnn.provenance import RECORD, require_known_format
-from hetdex_cnn.status import NOT_LINES
 from hetdex_cnn.survey.constants import is_continuum_id
 from hetdex_cnn.tableio.where import Condition
-from hetdex_cnn.util.arrays import expand, first_few
 
 FIBER_COLUMNS = ("multiframe", "fiber_id", "expnum", "fibnum", "wavein", "weight")
 HDR3_SN_FACTOR = np.float32(1.07)

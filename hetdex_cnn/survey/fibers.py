@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
-from hetdex_cnn.errors import InputError
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.arrays import blocks, end_to_end, groups, match
+from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.hdf5.ranges import RangeFile, Ranges, at_every_byte
 from hetdex_cnn.survey.constants import FIBERS_PER_AMPLIFIER, SPECTRUM_WAVE
 from hetdex_cnn.survey.shots import ShotFile
-from hetdex_cnn.util.arrays import blocks, end_to_end, groups, match
 
 _INDEX_COLUMNS = ("multiframe", "fiber_id", "expnum", "fibidx", "ra", "dec")
 #: What planting a line reads of a fibre, in runs of columns that the survey stores side by side.

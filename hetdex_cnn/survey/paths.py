@@ -8,9 +8,9 @@ import re
 import sys
 from pathlib import Path
 
-from hetdex_cnn.aliases import PathLike
-from hetdex_cnn.errors import InputError
-from hetdex_cnn.util.files import user_path
+from hetdex_cnn.core.aliases import PathLike
+from hetdex_cnn.core.errors import InputError
+from hetdex_cnn.core.files import user_path
 
 RELEASES = ("hdr3", "hdr4", "hdr5", "hdr2.1")
 #: The roots that hetdex_api's HDRconfig tries, in its order, before the current directory.

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array, PathLike
-from hetdex_cnn.errors import InputError
+from hetdex_cnn.core.aliases import Array, PathLike
+from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.hdf5.ranges import RangeFile
 from hetdex_cnn.survey.fibers import read_observing
 from hetdex_cnn.survey.paths import RELEASES, find_shot, parse_shotid, release_files, root_above, shot_folders

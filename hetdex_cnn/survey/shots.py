@@ -8,11 +8,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
-from hetdex_cnn.errors import InputError
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.arrays import blocks, match, take
+from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.hdf5.ranges import RangeFile, Ranges, at_every_byte
 from hetdex_cnn.survey.constants import FIBERS_PER_AMPLIFIER
-from hetdex_cnn.util.arrays import blocks, match, take
 
 _TRACES_PER_READ = 512
 _FIBER_KEY = ("multiframe", "expnum", "fibidx")

@@ -11,9 +11,9 @@ import numpy as np
 from astropy.table import Table, vstack
 from scipy.special import expit
 
-from hetdex_cnn.aliases import Array
-from hetdex_cnn.labels.votes import KEEP, THROWBACK, WORKFLOW
-from hetdex_cnn.provenance import SIMULATED_MARK
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.provenance import SIMULATED_MARK
+from hetdex_cnn.labels.counting import KEEP, THROWBACK, WORKFLOW
 from hetdex_cnn.survey.constants import redshift
 from hetdex_cnn.synthetic.sources import OII
 from hetdex_cnn.tableio.write import write_table

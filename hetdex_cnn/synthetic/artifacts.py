@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
+from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.synthetic import virus
 from hetdex_cnn.synthetic.scene import COLUMNS, ROW, STRENGTH, Scene, X
 

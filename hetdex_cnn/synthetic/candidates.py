@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.status import Status, flag
 from hetdex_cnn.cutouts.batch import TOP_FIBERS, WIDTH, Cutouts
 from hetdex_cnn.instrument.extraction import Patches, Spectra, bins_about, extract, fill_masks
 from hetdex_cnn.instrument.fit import FIT_REACH, in_catalog
 from hetdex_cnn.instrument.search import Measurement, measure_at
-from hetdex_cnn.status import Status, flag
 from hetdex_cnn.survey.constants import SPECTRUM_WAVE
 from hetdex_cnn.synthetic import virus
 from hetdex_cnn.synthetic.frames import Observation, stamp_pixels

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
+from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.instrument.fit import SEARCH_WIDTH, SIGNAL_SHARE
 from hetdex_cnn.synthetic import artifacts, virus
 from hetdex_cnn.synthetic.scene import STRENGTH, Scene, Sites, sum_rows

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
+from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.cutouts.batch import WIDTH, Request
 from hetdex_cnn.cutouts.writer import STORED_COLUMNS, CutoutWriter
-from hetdex_cnn.hdf5.new_file import new_hdf5
+from hetdex_cnn.hdf5.files import new_hdf5
 from hetdex_cnn.instrument.extraction import BIN
 from hetdex_cnn.survey.constants import SPECTRUM_WAVE
 from hetdex_cnn.survey.detections import HDR3_SN_FACTOR, has_inflated_sn

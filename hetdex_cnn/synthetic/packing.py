@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
+from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.instrument.sky import distance
 from hetdex_cnn.synthetic import virus
 from hetdex_cnn.synthetic.candidates import Extractor

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from hetdex_cnn.aliases import Array
+from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.instrument.fit import FIT_REACH, SEARCH_WIDTH, SIGNAL_SHARE, unit_line
 from hetdex_cnn.instrument.psf import PipelinePSF
 from hetdex_cnn.instrument.search import COARSE

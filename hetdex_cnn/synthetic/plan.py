@@ -10,7 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.threads import one_blas_thread, side_by_side
 from hetdex_cnn.cutouts.batch import Cutouts
 from hetdex_cnn.instrument.detector import READ_NOISE
 from hetdex_cnn.instrument.extraction import Spectra
@@ -22,7 +23,6 @@ from hetdex_cnn.synthetic.frames import Observation
 from hetdex_cnn.synthetic.ifu import Ifu
 from hetdex_cnn.synthetic.sampler import ORDER, Sample, joined, sample
 from hetdex_cnn.synthetic.shot import Conditions, Shot
-from hetdex_cnn.util.threads import one_blas_thread, side_by_side
 
 #: Each release's first id, and the year of its simulated shots.
 RELEASES = {"hdr3": (3_000_000_000, 2020), "hdr4": (4_013_843_051, 2022), "hdr5": (5_000_000_001, 2024)}

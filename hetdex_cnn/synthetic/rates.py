@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import ndtr
 
-from hetdex_cnn.aliases import Array
+from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.instrument.detector import READ_NOISE
 from hetdex_cnn.instrument.extraction import BIN
 from hetdex_cnn.instrument.fit import SEARCH_WIDTH

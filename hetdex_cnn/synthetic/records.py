@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
+from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.instrument.sky import distance
 from hetdex_cnn.survey.constants import SPECTRUM_WAVE, redshift
 from hetdex_cnn.survey.paths import shot_name

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
+from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.instrument.detector import count_errors, noise_of, resample
 from hetdex_cnn.synthetic import virus
 from hetdex_cnn.synthetic.ifu import Ifu

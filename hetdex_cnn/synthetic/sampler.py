@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
+from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.instrument.detector import noise_of
 from hetdex_cnn.instrument.extraction import Patches, bins_about, fill_masks
 from hetdex_cnn.instrument.fit import in_catalog

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
+from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.instrument.detector import TRACE_OFFSET, fiber_profile
 from hetdex_cnn.instrument.fit import unit_line
 from hetdex_cnn.instrument.psf import BETA, TruePSF, refraction

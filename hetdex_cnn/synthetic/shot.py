@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
-from hetdex_cnn.errors import require_within
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.errors import require_within
 from hetdex_cnn.instrument import sky
 from hetdex_cnn.instrument.detector import TRACE_OFFSET
 from hetdex_cnn.instrument.psf import BETA, PipelinePSF

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
+from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.instrument.fit import unit_line
 from hetdex_cnn.survey.constants import LYMAN_ALPHA, redshift
 from hetdex_cnn.synthetic import virus

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.arrays import blocks
 from hetdex_cnn.instrument.search import search
 from hetdex_cnn.instrument.sky import distance
 from hetdex_cnn.synthetic import artifacts, families, virus
@@ -16,7 +17,6 @@ from hetdex_cnn.synthetic.frames import Frames, stamp_pixels
 from hetdex_cnn.synthetic.ifu import Ifu
 from hetdex_cnn.synthetic.scene import OWN_ROWS, Scene, Sites, true_psf
 from hetdex_cnn.synthetic.sources import BRIGHTEST, FAINTEST, POPULATIONS, Population, line_profile
-from hetdex_cnn.util.arrays import blocks
 
 #: Sources are planted evenly in a square of this side, in arcsec, which reaches 3″ past the fibres.
 FIELD_SIDE = 56.0

@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from astropy.table import Table
 
-from hetdex_cnn.aliases import Array, Progress
-from hetdex_cnn.errors import InputError
+from hetdex_cnn.core.aliases import Array, Progress
+from hetdex_cnn.core.arrays import end_to_end
+from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.synthetic import files, records
 from hetdex_cnn.synthetic.ancillary import write_tables
 from hetdex_cnn.synthetic.plan import CUTOUTS_PER_SHOT, Observed, Plan
 from hetdex_cnn.synthetic.shot import Conditions
 from hetdex_cnn.synthetic.sparse import FIELD_SIDE
 from hetdex_cnn.tableio.write import write_table
-from hetdex_cnn.util.arrays import end_to_end
 
 #: The most IFUs on disk and in a shot, the most that are searched in memory, and the most cutouts.
 MOST_WRITTEN, MOST_IN_A_SHOT, MOST_SEARCHED, MOST_CUTOUTS = 300, 78, 30_000, 5_000_000

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
+from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.instrument.detector import counts_per_flux
 
 DETECTOR = 1032

@@ -11,9 +11,9 @@ from decimal import Decimal, InvalidOperation
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
-from hetdex_cnn.errors import InputError
-from hetdex_cnn.util.arrays import blocks
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.arrays import blocks
+from hetdex_cnn.core.errors import InputError
 
 #: What catalogs put in place of a number that they lack.
 MISSING = -999

@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from hetdex_cnn.errors import HetdexCnnError, InputError
+from hetdex_cnn.core.arrays import first_few
+from hetdex_cnn.core.errors import HetdexCnnError, InputError
 from hetdex_cnn.tableio.names import Address, plain
 from hetdex_cnn.tableio.table import UserTable
-from hetdex_cnn.util.arrays import first_few
 
 
 class Entry(NamedTuple):

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
-from hetdex_cnn.errors import InputError
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.tableio.containers import Entry, parsing
 from hetdex_cnn.tableio.memory import from_astropy, with_nulls
 from hetdex_cnn.tableio.table import UserTable

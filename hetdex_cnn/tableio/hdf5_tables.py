@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
-from hetdex_cnn.errors import InputError
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.errors import InputError
+from hetdex_cnn.core.files import WholeReader
+from hetdex_cnn.core.provenance import FITS_KEYWORDS
 from hetdex_cnn.hdf5.files import is_simulated, open_hdf5, read_rows
-from hetdex_cnn.provenance import FITS_KEYWORDS
 from hetdex_cnn.tableio.containers import Entry, parsing
 from hetdex_cnn.tableio.memory import from_astropy, with_nulls
 from hetdex_cnn.tableio.table import UserTable
-from hetdex_cnn.util.files import WholeReader
 
 #: Where astropy keeps a table's masks and units.
 _ASTROPY_META = "__table_column_meta__"

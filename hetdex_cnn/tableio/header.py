@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from hetdex_cnn.errors import InputError
+from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.tableio.names import plain
 
 SEPARATORS = (",", ";", "\t", "|", " ")

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
-from hetdex_cnn.errors import InputError
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.tableio.table import UserTable
 
 

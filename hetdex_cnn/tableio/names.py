@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from hetdex_cnn.aliases import PathLike
-from hetdex_cnn.errors import InputError
-from hetdex_cnn.util.arrays import first_few
-from hetdex_cnn.util.files import user_path
+from hetdex_cnn.core.aliases import PathLike
+from hetdex_cnn.core.arrays import first_few
+from hetdex_cnn.core.errors import InputError
+from hetdex_cnn.core.files import user_path
 
 _BRACKETED = re.compile(r"\s*[(\[（](.*)[)\]）]\s*$")
 

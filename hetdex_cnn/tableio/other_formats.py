@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
-from hetdex_cnn.errors import InputError
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.tableio.cells import as_ids, as_numbers, is_missing, is_text
 from hetdex_cnn.tableio.containers import Entry, parsing
 from hetdex_cnn.tableio.header import Header, open_bytes, open_text, split

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
-from hetdex_cnn.util.arrays import blocks
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.arrays import blocks
 
 _BLOCK, _CARD = 2880, 80
 _FORMS = {"u1": "B", "i2": "I", "i4": "J", "i8": "K", "f4": "E", "f8": "D"}

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from numbers import Real
 
-from hetdex_cnn.aliases import TableLike
-from hetdex_cnn.errors import InputError
+from hetdex_cnn.core.aliases import TableLike
+from hetdex_cnn.core.errors import InputError
+from hetdex_cnn.core.files import is_path, require_file
 from hetdex_cnn.hdf5.files import is_hdf5
 from hetdex_cnn.tableio import other_formats
 from hetdex_cnn.tableio.containers import pick
@@ -18,7 +19,6 @@ from hetdex_cnn.tableio.names import Address, parse_address, plain, split_name
 from hetdex_cnn.tableio.rows import LARGEST_TEXT, too_large
 from hetdex_cnn.tableio.table import UserTable
 from hetdex_cnn.tableio.text import read_text
-from hetdex_cnn.util.files import is_path, require_file
 
 __all__ = ["UserTable", "each_table", "read_table", "split_name"]
 

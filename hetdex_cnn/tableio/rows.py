@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
-from hetdex_cnn.errors import InputError
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.tableio.cells import BLANKS, as_ids, marks_that_fit
 from hetdex_cnn.tableio.header import NUMBER, Header, is_comment, open_text, split
 from hetdex_cnn.tableio.write import FORMULA

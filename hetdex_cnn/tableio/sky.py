@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
-from hetdex_cnn.errors import InputError
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.tableio.cells import is_missing, is_text
 
 if TYPE_CHECKING:

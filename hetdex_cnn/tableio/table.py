@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
-from hetdex_cnn.errors import InputError
-from hetdex_cnn.provenance import FITS_KEYWORDS, SIMULATED_MARK, require_known_format
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.arrays import first_few
+from hetdex_cnn.core.errors import InputError
+from hetdex_cnn.core.provenance import FITS_KEYWORDS, SIMULATED_MARK, require_known_format
 from hetdex_cnn.tableio import sky
 from hetdex_cnn.tableio.cells import MISSING, as_ids, as_numbers, as_text, is_text
 from hetdex_cnn.tableio.names import bracketed, find_name, plain
 from hetdex_cnn.tableio.units import convert
 from hetdex_cnn.tableio.where import Condition
-from hetdex_cnn.util.arrays import first_few
 
 #: What astropy, pandas, TOPCAT and people add to a name that both sides of a join have.
 _JOIN_SUFFIX = r"(_[1-9abxylr]|\.1|_left|_right|_old|_new)"

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
-from hetdex_cnn.errors import InputError
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.arrays import first_few
+from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.tableio.header import (
     HEADER_LINES,
     NUMBER,
@@ -25,7 +26,6 @@ from hetdex_cnn.tableio.header import (
 from hetdex_cnn.tableio.names import plain
 from hetdex_cnn.tableio.rows import NOTHING, Rows
 from hetdex_cnn.tableio.table import UserTable
-from hetdex_cnn.util.arrays import first_few
 
 #: What a row of units or of types may have under the column by which the header was found.
 _UNIT_OF_KEY = re.compile(r"-*|[(\[].*[)\]]|N|n/a|none|units?|id|u?int\d*|long|deg\w*|hours?|h.?m.?s|°", re.I)

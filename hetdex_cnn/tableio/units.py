@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
+from hetdex_cnn.core.aliases import Array
 
 log = logging.getLogger(__name__)
 

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array
-from hetdex_cnn.errors import InputError
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.arrays import first_few
+from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.tableio.cells import MISSING, as_text, is_missing, is_text
 from hetdex_cnn.tableio.names import find_name
-from hetdex_cnn.util.arrays import first_few
 
 log = logging.getLogger(__name__)
 

@@ -11,14 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.aliases import Array, PathLike
-from hetdex_cnn.errors import OutputError
-from hetdex_cnn.provenance import FITS_KEYWORDS, SIMULATED_MARK
+from hetdex_cnn.core.aliases import Array, PathLike
+from hetdex_cnn.core.arrays import blocks
+from hetdex_cnn.core.errors import OutputError
+from hetdex_cnn.core.outputs import guarded_file, new_file
+from hetdex_cnn.core.provenance import FITS_KEYWORDS, SIMULATED_MARK
 from hetdex_cnn.tableio.cells import as_text
 from hetdex_cnn.tableio.plain_fits import is_plain, write_plain_fits
-from hetdex_cnn.util.arrays import blocks
-from hetdex_cnn.util.failed_writes import guarded_file
-from hetdex_cnn.util.outputs import new_file
 
 _FORMATS = {
     **dict.fromkeys((".fits", ".fit", ".fits.gz"), "fits"),

@@ -1,1 +1,1 @@
-"""Recipes, splits and fitting."""
+"""`train` and `evaluate`: recipes, fitting, metrics and their report."""

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from hetdex_cnn.aliases import Array
-from hetdex_cnn.model.fourier import POSITIONS, basis, patches
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.model.inference import POSITIONS, basis, patches
 from hetdex_cnn.model.networks import Network
 from hetdex_cnn.model.on_torch import pooling_matrix
 

@@ -1,9 +1,11 @@
-"""Fitting one fold, epoch by epoch. A fit can be pickled between epochs and go on in another process."""
+"""One fold's epochs, loss and stopping, whatever the caller's torch settings."""
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,16 +15,49 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits as cross_entropy
 from torch.optim.adam import adam
 
-from hetdex_cnn.aliases import Array
-from hetdex_cnn.errors import InputError
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.arrays import blocks
+from hetdex_cnn.core.errors import InputError
+from hetdex_cnn.core.threads import one_blas_thread
 from hetdex_cnn.model.architectures import Inputs
 from hetdex_cnn.model.networks import Network
-from hetdex_cnn.model.on_torch import runnable
+from hetdex_cnn.model.on_torch import runnable, torch_threads
 from hetdex_cnn.training.fast import training_logits
-from hetdex_cnn.training.recipe import Recipe
-from hetdex_cnn.training.splits import HORIZONTAL, VERTICAL
-from hetdex_cnn.training.torch_settings import repeatable
-from hetdex_cnn.util.arrays import blocks
+from hetdex_cnn.training.recipe import HORIZONTAL, VERTICAL, Recipe
+
+
+@contextlib.contextmanager
+def usual_settings(device: torch.device) -> Iterator[None]:
+    """float32 tensors, made on the CPU, with gradients and without autocast."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        for kind in {"cpu", device.type}:
+            if torch.amp.is_autocast_available(kind):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+        if torch.get_default_device().type != "cpu":  # only then, as this context slows every operation
+            stack.enter_context(torch.device("cpu"))
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
+        if torch.are_deterministic_algorithms_enabled():  # with it, cuBLAS needs an environment variable
+            warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+            stack.callback(torch.use_deterministic_algorithms, True, warn_only=warn_only)
+            torch.use_deterministic_algorithms(False)
+        yield
+
+
+@contextlib.contextmanager
+def repeatable(device: torch.device) -> Iterator[None]:
+    """One thread and arithmetic that repeats. The caller's random numbers come back afterwards."""
+    gpus = range(torch.cuda.device_count()) if device.type == "cuda" else []
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch_threads(1))
+        stack.enter_context(one_blas_thread())
+        stack.enter_context(torch.random.fork_rng(devices=gpus))
+        if gpus:
+            exact = {"benchmark": False, "deterministic": True, "allow_tf32": False}
+            stack.enter_context(torch.backends.cudnn.flags(enabled=True, **exact))
+        yield
 
 
 class Examples(NamedTuple):

@@ -10,7 +10,7 @@ import click
 
 import hetdex_cnn
 from hetdex_cnn.cli import console, options
-from hetdex_cnn.errors import printable
+from hetdex_cnn.core.errors import printable
 
 
 def _input_and_ids(words: tuple[str, ...]) -> tuple[str | None, list[int]]:

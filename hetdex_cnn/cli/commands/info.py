@@ -9,7 +9,7 @@ import click
 
 import hetdex_cnn
 from hetdex_cnn.cli import options
-from hetdex_cnn.errors import printable
+from hetdex_cnn.core.errors import printable
 
 
 def _as_text(value: Any) -> str:

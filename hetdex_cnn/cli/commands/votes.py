@@ -33,7 +33,7 @@ def command(**given: Any) -> None:
 
     --keep and --throwback may be repeated.
     """
-    from hetdex_cnn.workflows.votes import count
+    from hetdex_cnn.labels.votes import count
 
     columns, _, tally = count(**given)
     n_votes = columns["n_votes"]

@@ -1,0 +1,242 @@
+"""A copy of a model that can give probabilities."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import os
+import shutil
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from hetdex_cnn.calibration.labelled import Scored, score_pixels, take_scores
+from hetdex_cnn.calibration.probability import labelled_calibration
+from hetdex_cnn.calibration.purity import FEWEST_FOR_A_RATE, reliability, wilson_interval
+from hetdex_cnn.calibration.sample import KINDS, Calibration, Probabilities
+from hetdex_cnn.calibration.stored import save_calibration
+from hetdex_cnn.core.aliases import Array, Ids, Input, PathLike, Progress, Shots, TableLike, no_progress
+from hetdex_cnn.core.arrays import groups
+from hetdex_cnn.core.drawing import (
+    GREY,
+    REGIME_COLOURS,
+    REGIME_NAMES,
+    finish,
+    own_style,
+    panels,
+    save,
+)
+from hetdex_cnn.core.errors import InputError
+from hetdex_cnn.core.provenance import provenance
+from hetdex_cnn.cutouts.batch import Cutouts
+from hetdex_cnn.cutouts.selection import Selection
+from hetdex_cnn.labels.tables import read_labels
+from hetdex_cnn.labels.team import Classes
+from hetdex_cnn.model import folder as stored
+from hetdex_cnn.model.ensemble import Model, ModelLike
+from hetdex_cnn.model.inputs import fit_limits, standardise
+from hetdex_cnn.model.locate import load_model
+from hetdex_cnn.scoring.run import RunOptions
+from hetdex_cnn.survey.catalog import read_catalog
+from hetdex_cnn.survey.constants import regimes
+from hetdex_cnn.survey.selection import CUT_COLUMNS, cuts_passed
+from hetdex_cnn.tableio.overwrite import OutputFolder
+
+log = logging.getLogger(__name__)
+
+#: Trained rows that no test rows stand for may simply be left out, if they are under this share of the
+#: sample.
+_HARMLESS = 0.01
+
+
+def calibrate(
+    source: Input,
+    labels: TableLike | None = None,
+    output: PathLike | None = None,
+    model: ModelLike | None = None,
+    *,
+    scores: TableLike | list[TableLike] | None = None,
+    complete: bool = False,
+    catalog: TableLike | None = None,
+    real_classes: Classes = None,
+    false_classes: Classes = None,
+    detectid: Ids = None,
+    shotid: Shots | None = None,
+    where: str | None = None,
+    root: PathLike | None = None,
+    shots: PathLike | None = None,
+    cutouts: Input = None,
+    selection: Selection | None = None,
+    device: str | None = None,
+    overwrite: bool = False,
+    jobs: int | None = None,
+    progress: Progress = no_progress,
+) -> Model:
+    """Write a copy of a model that is calibrated, so that its scores give probabilities.
+
+    The sample must be a random one of the catalog that it is to serve. Rows that the model trained on are
+    left out, and its test rows stand for them. Status bit 32 then marks cutouts that are unlike the sample.
+
+    Parameters
+    ----------
+    source
+        A catalog, a detection file or stored cutouts, as for `score`. With ``scores`` it needs no pixels,
+        and may be None if the score table or the labels have ``sn``.
+    labels
+        A table with ``label``, a team's file, or all the volunteers' ``dee_prob``. The probability is then
+        that of such a label.
+    output
+        The new model's folder.
+    model
+        As for `load_model`.
+    scores
+        Calibrate these finished scores, such as the published ``p_cnn``. Without ``model`` the folder has
+        no weights: it serves `make_release`, and `annotate` with ``scores``.
+    complete
+        Declares that the labels are a complete follow-up of a random sample: each row was found to be real
+        or found to be false. Only then, or for the simulator's truth, does a release state a purity.
+    catalog
+        A catalog of the same rows, if ``source`` is none. It tells which of them a release would keep.
+    real_classes, false_classes
+        Which values of a team's ``vis_class`` are real, and which false.
+    detectid, shotid, where, root, shots, cutouts, selection
+        Which rows to take, and where their pixels are: see `Selection`.
+    device, jobs, progress
+        As for `score`.
+    overwrite
+        Replace an earlier model in ``output``.
+
+    Returns
+    -------
+    Model
+        The new model. ``card["calibration"]`` describes its calibration.
+
+    Examples
+    --------
+    >>> model = hetdex_cnn.calibrate("demo/source_catalog.fits", "demo/truth.fits", "my_model", root="demo")
+    >>> model.card["calibration"]["measurements"]
+    ['sn', 'wave', 'linewidth', 'chi2', 'continuum_sn', 'fiber_share', 'noise']
+    """
+    chosen = Selection.of(
+        selection, detectid=detectid, shotid=shotid, where=where, root=root, shots=shots, cutouts=cutouts
+    )
+    if output is None:
+        raise InputError("`output=` must name the new model's folder.")
+    inputs = [source, labels, scores, catalog, chosen, model or os.environ.get("HETDEX_CNN_MODEL")]
+    folder = OutputFolder(output, overwrite, stored.CONTENTS, inputs=inputs)
+    options = {"source": source, "labels": labels, "scores": scores, "catalog": catalog, **vars(chosen)}
+    if labels is None or (source is None and scores is None):
+        raise InputError("`calibrate` needs `labels=`, with an input or `scores=`.")
+    fair = read_labels(labels, soft=True, real_classes=real_classes, false_classes=false_classes)
+    fair = (fair.declared_complete() if complete else fair).for_calibration()
+    if scores is None:
+        scored = score_pixels(
+            source,
+            fair,
+            chosen,
+            [model],
+            catalog,
+            RunOptions(device, jobs, None, progress),
+            to_calibrate=True,
+        )
+    else:
+        scored = take_scores(source, fair, chosen, scores, model, catalog)
+    for note in scored.notes:
+        log.log(note.level, "%s", note)
+    nameless = Model(scored.made_by["model"], [], {"model_sha256": scored.made_by["model_sha256"]})
+    _write(folder, scored.model or nameless, _from_labels(scored, chosen.where), scored.cutouts, options)
+    return load_model(folder.path)
+
+
+def _from_labels(scored: Scored, where: str | None) -> Calibration:
+    index, columns = scored.index[scored.held_out], scored.held_out_columns
+    ids = scored.labels.detectid[index]
+    # The label table, and at last the input's own columns, may know of a cut that no catalog does.
+    others = [
+        read_catalog(table, CUT_COLUMNS) for table in (scored.labels.table, {"detectid": ids, **columns})
+    ]
+    cuts = cuts_passed(ids, [*scored.catalogs, *others])
+    if where is not None:
+        cuts[where] = np.ones(len(ids), bool)  # a release with the same condition is then followed
+    weight = _fair_weights(scored)[scored.held_out]
+    return labelled_calibration(scored.score, scored.labels, index, columns, scored.made_by, weight, cuts)
+
+
+def _fair_weights(scored: Scored) -> Array:
+    """For how many rows each must stand, once those that the model trained on are gone.
+
+    Training labels are mostly the clear cases, so the other rows alone are no fair sample. But the model's
+    test set is a random part of those same labels, in each class and regime of S/N, and can stand for them.
+    Where it cannot, as for the rows of the model that this one started from, their whole shots go.
+    """
+    weight, fold = np.ones(len(scored.index)), scored.fold
+    if fold is None:
+        return weight
+    is_lost = fold == -1
+    for rows in groups(2 * scored.labels.label[scored.index].round() + regimes(scored.columns["sn"])["high"]):
+        tests, trained = rows[fold[rows] == 0], rows[fold[rows] > 0]
+        if len(tests):
+            weight[tests] += len(trained) / len(tests)
+        else:
+            is_lost[trained] = True
+    if is_lost.mean() > _HARMLESS:
+        shotid = scored.columns["shotid"]
+        weight[np.isin(shotid, shotid[is_lost])] = 0
+        if not weight.any():
+            raise InputError(
+                f"The model trained on {is_lost.sum():,} of these rows, and without them the others are no "
+                f"fair sample. Calibrate on shots that it has not trained on."
+            )
+        log.info("%s rows are left out, with the shots that the model trained on", f"{np.sum(weight == 0):,}")
+    return weight
+
+
+@own_style()
+def _write(
+    folder: OutputFolder,
+    model: Model,
+    calibration: Calibration,
+    seen: Cutouts | None,
+    options: dict[str, Any],
+) -> None:
+    """Write the calibrated copy. ``seen`` are cutouts of the kind that it is to count as familiar."""
+    record = provenance(options, simulated=bool(calibration.simulations), stored_as="model")
+    card = {
+        **record,
+        "simulated": False,  # of the weights' training, unless their own card says otherwise
+        **model.card,
+        "format_version": record["format_version"],
+        "calibrated_on": {**record, "rows": len(calibration.score), "model": model.name},
+    }
+    if seen is not None:
+        card["familiar"] = fit_limits(standardise(seen.images)[0])
+    with folder.writing() as partial:
+        card["calibration"] = save_calibration(calibration, partial)
+        stored.write_model(partial, dataclasses.replace(model, card=card))
+        own = Probabilities(calibration, calibration.variables(calibration.score, calibration.measured), ())
+        sn = calibration.measured.get("sn", np.full(len(own.values), np.nan))
+        figure = reliability_figure(own.values, calibration.label, sn, KINDS[calibration.kind].real_means)
+        figure.suptitle(f"On its own sample: {calibration.made_of}", fontsize=10, parse_math=False, wrap=True)
+        save(figure, partial / stored.RELIABILITY, record["simulated"])
+        for name in (stored.SPLIT, stored.SCATTER, stored.SEEDS):
+            if model.folder and (original := model.folder / name).exists():
+                (shutil.copytree if original.is_dir() else shutil.copyfile)(original, partial / name)
+
+
+@own_style()
+def reliability_figure(probability: Array, label: Array, sn: Array, meaning: str = "labelled real") -> Figure:
+    """The share of rows that are ``meaning``, with its 95% interval, in each well-filled bin."""
+    figure, axes = panels(1, 2, 8, 4)
+    for ax, name in zip(axes, ("high", "low"), strict=True):
+        rows, title = regimes(sn)[name] & np.isfinite(probability), REGIME_NAMES[name]
+        ax.plot([0, 1], [0, 1], color=GREY, ls=":")
+        if rows.sum() >= FEWEST_FOR_A_RATE:
+            expected, observed, count, error = reliability(probability[rows], label[rows])
+            shown = count >= FEWEST_FOR_A_RATE
+            bars = np.abs(np.array(wilson_interval(observed, count)) - observed)[:, shown]
+            ax.errorbar(expected[shown], observed[shown], bars, color=REGIME_COLOURS[name], marker="o", ms=4)
+            title += f": calibration error {error:.3f}"
+        ax.set(xlim=(0, 1), ylim=(0, 1))
+        finish(ax, "cnn_prob", f"share {meaning}", title)
+    return figure

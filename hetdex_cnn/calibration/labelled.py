@@ -1,0 +1,349 @@
+"""Labelled rows with their pixels or their scores: the one join of labels to an input's rows."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hetdex_cnn.calibration.sample import COLUMNS
+from hetdex_cnn.core.aliases import Array, Input, Progress, TableLike, no_progress
+from hetdex_cnn.core.arrays import first_few, match, take
+from hetdex_cnn.core.errors import InputError
+from hetdex_cnn.core.files import is_path, user_path
+from hetdex_cnn.core.provenance import model_facts, require_same_sky, settings_of
+from hetdex_cnn.core.status import MEANINGS, SCORE, UNSCORED, Note, count_bits, usable
+from hetdex_cnn.cutouts.batch import Cutouts, Request
+from hetdex_cnn.cutouts.inputs import select
+from hetdex_cnn.cutouts.places import CatalogRows
+from hetdex_cnn.cutouts.selection import Selection
+from hetdex_cnn.cutouts.stream import gather
+from hetdex_cnn.cutouts.targets import Targets
+from hetdex_cnn.labels.tables import Labels
+from hetdex_cnn.model.ensemble import Model, ModelLike
+from hetdex_cnn.model.folder import folds_of, other_seeds, trained_on
+from hetdex_cnn.model.locate import load_model, model_behind
+from hetdex_cnn.scoring.run import RunOptions
+from hetdex_cnn.scoring.tables import read_scores
+from hetdex_cnn.survey.catalog import Catalog, read_catalog
+from hetdex_cnn.survey.constants import redshift
+from hetdex_cnn.survey.detections import DetectionFile, require_some
+from hetdex_cnn.survey.selection import CUT_COLUMNS
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Sample:
+    """Usable cutouts, row for row with their labels. Index it as an array to get some of them."""
+
+    cutouts: Cutouts
+    labels: Labels
+    #: For each cutout, its place in the arrays of ``labels``.
+    index: Array
+    #: The measurements that a calibration uses; NaN where unknown.
+    columns: dict[str, Array]
+    #: How many labelled rows had no usable cutout, by cause.
+    dropped: dict[str, int]
+
+    @property
+    def label(self) -> Array:
+        return self.labels.label[self.index]
+
+    @property
+    def row(self) -> Array:
+        """Each cutout's row in the label table."""
+        return self.labels.row[self.index]
+
+    @property
+    def sn(self) -> Array:
+        return self.columns["sn"]
+
+    @property
+    def redshift(self) -> Array:
+        """That of Lyman-alpha at the line's wavelength."""
+        return redshift(self.columns["wave"])
+
+    def __getitem__(self, rows: Any) -> Sample:
+        columns = {name: values[rows] for name, values in self.columns.items()}
+        return Sample(self.cutouts[rows], self.labels, self.index[rows], columns, self.dropped)
+
+
+@contextmanager
+def labelled_candidates(source: Input, labels: Labels, selection: Selection) -> Iterator[Targets]:
+    """The selected rows of an input that have a label. Their files are open until the block ends."""
+    wanted = selection.ids()
+    detectid = labels.detectid if wanted is None else np.intersect1d(labels.detectid, wanted)
+    with select(source, dataclasses.replace(selection, detectid=detectid)) as targets:
+        if len(targets) == 0:
+            raise InputError("No labelled row is in the selection.")
+        targets.check(Request())
+        yield targets
+
+
+def _measurements(targets: Targets, labels: Labels, index: Array) -> dict[str, Array]:
+    """The label table's own values, and else the input's."""
+    columns = targets.columns("shotid", *COLUMNS)
+    for name, own in CatalogRows(labels.table).numbers(COLUMNS, labels.row[index]).items():
+        columns[name] = np.where(np.isnan(own), columns[name], own)
+    return columns
+
+
+def _count_unusable(cutouts: Cutouts) -> dict[str, int]:
+    """The rows without a usable cutout, by cause. They get a warning; or, if they are all, a refusal."""
+    unusable = ~usable(cutouts.status)
+    counts = {MEANINGS[bit]: n for bit, n in count_bits(cutouts.status[unusable] & UNSCORED).items()}
+    causes = "; ".join(f"{n:,} {cause}" for cause, n in counts.items())
+    if unusable.all():
+        raise InputError(f"No labelled row has a usable cutout: {causes}.")
+    if unusable.any():
+        ids = first_few(cutouts.detectid[unusable])
+        log.warning("labelled rows without a usable cutout are left out (%s): %s", causes, ids)
+    return counts
+
+
+def load_sample(
+    targets: Targets, labels: Labels, request: Request, jobs: int | None, progress: Progress = no_progress
+) -> Sample:
+    """The cutouts of `labelled_candidates`, less those that are not usable."""
+    index = match(targets.detectid, labels.detectid)
+    columns = _measurements(targets, labels, index)
+    cutouts = dataclasses.replace(gather(targets, request, jobs, None, progress), sn=columns["sn"])
+    sample = Sample(cutouts, labels, index, columns, _count_unusable(cutouts))
+    if sample.dropped:
+        sample = sample[usable(cutouts.status)]
+    if without_sn := np.count_nonzero(np.isnan(sample.sn)):
+        log.warning("%s labelled rows have no S/N, so they belong to neither regime", f"{without_sn:,}")
+    return sample
+
+
+#: What the detection pipeline measures of a line, and a random forest may use.
+FOREST_COLUMNS = (
+    "sn",
+    "chi2",
+    "chi2fib",
+    "wave",
+    "flux",
+    "flux_noise_1sigma",
+    "linewidth",
+    "continuum",
+    "apcor",
+    "weight",
+)
+
+
+_NUMBERS = tuple(dict.fromkeys([*COLUMNS, *FOREST_COLUMNS, "plya_classification"]))
+
+
+@dataclass
+class Scored:
+    """Labelled rows, and the scores of those that no model trained on."""
+
+    labels: Labels
+    #: For each row: its place in the arrays of ``labels``; its catalog columns; whether it has scores.
+    index: Array
+    columns: dict[str, Array]
+    held_out: Array
+    #: By model, (seeds, held-out rows).
+    scores: dict[str, Array]
+    #: The provenance of the first model's scores; that model, if it is at hand; the held-out rows' pixels.
+    made_by: dict[str, Any]
+    model: Model | None
+    cutouts: Cutouts | None
+    #: Tables that describe these rows among others, the best first.
+    catalogs: list[Catalog]
+    #: The input, if it is a detection file.
+    detection_file: Path | None
+    #: Whether it is known which rows each model trained on.
+    split_known: bool
+    #: For each row, its fold in the first model's training, as `folds_of` gives it.
+    fold: Array | None
+    notes: list[Note]
+
+    @property
+    def score(self) -> Array:
+        """The first model's."""
+        return next(iter(self.scores.values()))[0]
+
+    def whole_catalog(self) -> dict[str, Array]:
+        """Some columns of all the rows that these were taken from, if the input or a catalog has them."""
+        if self.catalogs:
+            return self.catalogs[0].columns
+        if self.detection_file:
+            return read_catalog(self.detection_file, ["sn", "wave", "flux", "linewidth"]).columns
+        return {}
+
+    @property
+    def held_out_columns(self) -> dict[str, Array]:
+        return {name: values[self.held_out] for name, values in self.columns.items()}
+
+
+def _catalogs(targets: Targets, catalog: TableLike | None) -> list[Catalog]:
+    """The catalog that the user named, and the input if it is a table."""
+    listing = targets.places.listing
+    tables = [catalog, listing.table if isinstance(listing, CatalogRows) else None]
+    return [read_catalog(table, [*_NUMBERS, *CUT_COLUMNS]) for table in tables if table is not None]
+
+
+def _detection_file(targets: Targets) -> Path | None:
+    listing = targets.places.listing
+    return listing.path if isinstance(listing, DetectionFile) else None
+
+
+def _columns(targets: Targets, labels: Labels, catalogs: Sequence[Catalog]) -> dict[str, Array]:
+    """Each target's numbers: the label table's, else a catalog's, else the input's; ``sn`` always."""
+    columns = targets.columns(*_NUMBERS)
+    for catalog in [*reversed(catalogs), read_catalog(labels.table, _NUMBERS)]:
+        for name, values in catalog.numbers_for(targets.detectid).items():
+            if name in columns:
+                columns[name] = np.where(np.isnan(values), columns[name], values)
+    shotid = targets.shotid
+    if labels.table.find("shotid") and not shotid.all():
+        own = CatalogRows(labels.table).numbers(["shotid"], labels.row)["shotid"]
+        shotid = take(own, match(targets.detectid, labels.detectid), 0)
+    known = {name: values for name, values in columns.items() if name == "sn" or np.isfinite(values).any()}
+    return known | {"shotid": shotid}
+
+
+def _unknown_split(name: str) -> Note:
+    return Note.warning(f"the rows that {name} trained on are unknown; any that are here flatter the result")
+
+
+def _not_trained_on(models: Sequence[Model], cutouts: Cutouts) -> tuple[Array, bool, list[Note]]:
+    """The rows that no model trained on; whether that is known of every model; and what to say of it."""
+    splits = [trained_on(model, cutouts) for model in models]
+    notes = [_unknown_split(model.name) for model, rows in zip(models, splits, strict=True) if rows is None]
+    is_known, seen = not notes, np.zeros(len(cutouts), bool)
+    for rows in splits:
+        if rows is not None:
+            seen |= rows
+    if seen.all():
+        raise InputError(f"All {len(seen):,} labelled rows were trained on, so none is left.")
+    if seen.any():
+        notes.append(Note(f"{seen.sum():,} rows that were trained on are left out"))
+    return ~seen, is_known, notes
+
+
+def score_pixels(
+    source: Input,
+    labels: Labels,
+    selection: Selection,
+    names: Sequence[ModelLike | None],
+    catalog: TableLike | None,
+    how: RunOptions,
+    *,
+    to_calibrate: bool,
+) -> Scored:
+    """Score the labelled rows with each model and, unless it is ``to_calibrate``, with its other seeds."""
+    with labelled_candidates(source, labels, selection) as targets:
+        if to_calibrate:
+            targets.require_full_width()
+        models = [load_model(name, device=how.device, simulated=targets.simulated) for name in names]
+        request = max((model.request for model in models), key=lambda request: request.needs_fibers)
+        catalogs = _catalogs(targets, catalog)
+        columns = _columns(targets, labels, catalogs)
+        sample = load_sample(targets, labels, request, how.jobs, how.progress)
+    usable = match(sample.cutouts.detectid, targets.detectid)
+    held_out, split_known, notes = _not_trained_on(models, sample.cutouts)
+    notes += [Note(f"{n:,} labelled rows are left out: {cause}") for cause, n in sample.dropped.items()]
+    cutouts, scores = sample.cutouts if held_out.all() else sample.cutouts[held_out], {}
+    for number, model in enumerate(models, start=1):
+        is_namesake = [other.name for other in models].count(model.name) > 1
+        seeds = [model] if to_calibrate else [model, *other_seeds(model)]
+        name = f"{model.name} ({number})" if is_namesake else model.name
+        scores[name] = np.array([seed.predict(cutouts, how.jobs)[0] for seed in seeds])
+    scorable = np.all([np.isfinite(values[0]) for values in scores.values()], axis=0)
+    held_out[held_out] = scorable
+    return Scored(
+        labels=labels,
+        index=match(sample.cutouts.detectid, labels.detectid),
+        columns={name: values[usable] for name, values in columns.items()},
+        held_out=held_out,
+        scores={name: values[:, scorable] for name, values in scores.items()},
+        made_by={**models[0].facts, "simulated": cutouts.simulated, "simulation": cutouts.simulation},
+        model=models[0],
+        cutouts=cutouts if scorable.all() else cutouts[scorable],
+        catalogs=catalogs,
+        detection_file=_detection_file(targets),
+        split_known=split_known,
+        fold=folds_of(models[0], sample.cutouts),
+        notes=notes,
+    )
+
+
+def _own_table(scores: Any, labels: Labels) -> Input:
+    """The input, if the user named none: the score table if there is just one, else the labels."""
+    tables = scores if isinstance(scores, list | tuple) else [scores]
+    is_single = len(tables) == 1 and not (is_path(tables[0]) and user_path(tables[0]).is_dir())
+    return tables[0] if is_single else labels.table
+
+
+def take_scores(
+    source: Input,
+    labels: Labels,
+    selection: Selection,
+    scores: Any,
+    name: ModelLike | None,
+    catalog: TableLike | None,
+) -> Scored:
+    """Take the labelled rows' scores from finished tables. ``name`` is the model that made them, if given."""
+    table = next((table for table in read_scores(scores) if SCORE in table.columns), None)
+    if table is None:
+        raise InputError("`scores=` names no table with a CNN score.")
+    listed = selection.ids()
+    wanted = labels.detectid if listed is None else np.intersect1d(labels.detectid, listed)
+    require_some(match(wanted, table.detectid) >= 0, wanted, "the score tables")
+    listing = _own_table(scores, labels) if source is None else source
+    with select(listing, dataclasses.replace(selection, detectid=wanted)) as targets:
+        if len(targets) == 0:
+            raise InputError("No labelled row is in the selection.")
+        catalogs = _catalogs(targets, catalog)
+        columns = _columns(targets, labels, catalogs)
+        simulated = bool(targets.places.listing.simulated or labels.table.meta.get("simulated"))
+        settings = (
+            targets.origin["simulation"] or settings_of(table.provenance) or settings_of(labels.table.meta)
+        )
+    require_same_sky(
+        "These scores", bool(table.provenance.get("simulated")), targets.places.listing.name, simulated
+    )
+    score = table.for_ids(targets.detectid)[SCORE]
+    scored = np.isfinite(score)
+    if not scored.any():
+        raise InputError(f"None of the {len(score):,} labelled rows has a score.")
+    made_by = {**model_facts(table.provenance), "simulated": simulated, "simulation": settings}
+    model = None if name is None else model_behind(made_by, name, simulated)
+
+    fold = None
+    # Without pixels only the ids can tell which rows were trained on, and simulations share their ids.
+    if model is not None and not (simulated or model.card.get("simulated")):
+        ids = targets.detectid[scored]
+        no_pixels = Cutouts(ids, np.zeros((len(ids), 0, 0)), np.zeros(len(ids), np.int32))
+        held_out, split_known, notes = _not_trained_on([model], no_pixels)
+        fold = folds_of(model, no_pixels)
+    else:
+        held_out, split_known, notes = np.ones(scored.sum(), bool), False, [_unknown_split("the model")]
+    if not scored.all():
+        notes.append(
+            Note.warning(f"{np.count_nonzero(~scored):,} labelled rows have no score, and are left out")
+        )
+    return Scored(
+        labels=labels,
+        index=match(targets.detectid[scored], labels.detectid),
+        columns={name: values[scored] for name, values in columns.items()},
+        held_out=held_out,
+        scores={model.name if model else "the given scores": score[scored][held_out][None]},
+        made_by=made_by,
+        model=model,
+        cutouts=None,
+        catalogs=catalogs,
+        detection_file=_detection_file(targets),
+        split_known=split_known,
+        fold=fold,
+        notes=notes,
+    )

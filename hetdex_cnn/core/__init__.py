@@ -1,0 +1,1 @@
+"""What every package uses: errors, status, provenance, outputs, workers, resuming and drawing."""

@@ -1,0 +1,255 @@
+"""A cut's selection function: a smooth function of only what a random catalog has."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.arrays import blocks
+from hetdex_cnn.core.errors import InputError
+from hetdex_cnn.instrument.limits import flux_limit
+
+#: ``brightness`` is the true flux over the local flux limit. The fainter a detected line is, the
+#: more it owes to the noise and the less to its flux, so that scale flattens out below the limit.
+_SCALES: dict[str, Callable[[Any], Array]] = {
+    "brightness": lambda ratio: np.log(np.hypot(ratio, 0.6)),
+    "wave": np.asarray,
+    "linewidth": np.log,
+    "seeing": np.asarray,
+}
+VARIABLES = tuple(_SCALES)
+#: The terms of the log odds: for each, its variables with their numbers of functions, and the expected
+#: size of a coefficient. With `_SCALES` and `_functions`, they are the format of ``completeness.fits``.
+_TERMS: list[tuple[dict[str, int], float]] = [
+    ({}, 5),
+    ({"brightness": 6}, 3),
+    ({"wave": 8}, 0.5),
+    ({"linewidth": 4}, 1),
+    ({"seeing": 2}, 0.5),
+    ({"brightness": 3, "wave": 3}, 0.3),
+    ({"brightness": 3, "linewidth": 3}, 0.5),
+    ({"brightness": 2, "seeing": 1}, 0.3),
+    ({"wave": 2, "linewidth": 2}, 0.2),
+]
+_SIZES = [int(np.prod(list(functions.values()))) for functions, _ in _TERMS]
+#: hetdex_api's flux limit where a position is masked.
+_MASKED_LIMIT = 999
+_ROWS_AT_ONCE = 1 << 14
+
+
+def _functions(position: Array, count: int) -> Array:
+    """A slope and then ever finer and fainter cosines, of a position from 0 to 1: (n, ``count``)."""
+    order = np.arange(1, count)
+    return np.column_stack([2 * position - 1, np.cos(np.pi * np.outer(position, order)) / (order + 1) ** 1.5])
+
+
+def _design(values: Mapping[str, Array], ranges: Mapping[str, Any]) -> Array:
+    """Every term at every row. A value beyond the trials' range counts as at its end."""
+    position = {}
+    for name in VARIABLES:
+        scale = _SCALES[name]
+        low, high = scale(ranges[name])
+        position[name] = (scale(np.clip(values[name], *ranges[name])) - low) / max(high - low, 1e-6)
+    n = len(position["wave"])
+    columns = []
+    for functions, _ in _TERMS:
+        products = np.ones((n, 1))
+        for name, count in functions.items():
+            products = (products[:, :, None] * _functions(position[name], count)[:, None]).reshape(n, -1)
+        columns.append(products)
+    return np.hstack(columns)
+
+
+def _fit_logistic(design: Array, share: Array, worth: float) -> tuple[Array, Array]:
+    """Coefficients and their covariance, by Newton's method. A row is ``worth`` so many tosses of a coin.
+
+    After each step, each term's prior moves towards the width of the highest evidence (MacKay 1992). The
+    expected width counts there as one more coefficient, so that few data leave it alone.
+    """
+    term = np.repeat(np.arange(len(_TERMS)), _SIZES)
+    width = np.array([expected for _, expected in _TERMS], float)[term]
+    coefficients, precision = np.zeros(len(term)), width**-2
+    for _ in range(200):
+        mean = 1 / (1 + np.exp(-np.clip(design @ coefficients, -30, 30)))
+        covariance = np.linalg.inv(worth * (design.T * (mean * (1 - mean))) @ design + np.diag(precision))
+        step = covariance @ (worth * (share - mean) @ design - precision * coefficients)
+        change = np.abs(design @ step).max()
+        coefficients += step / max(1, change / 4)  # far from the answer, a whole step overshoots
+        if change < 0.003:
+            return coefficients, covariance
+        determined = np.bincount(term, 1 - precision * np.diag(covariance))[term]
+        precision = (1 + np.maximum(determined, 0)) / (width**2 + np.bincount(term, coefficients**2)[term])
+    raise InputError("The fit of the selection function does not settle. Inject more lines.")
+
+
+@dataclass(frozen=True, eq=False)
+class Curve:
+    """A share from 0 to 1, whose log odds are smooth in `VARIABLES`."""
+
+    coefficients: Array
+    covariance: Array
+    #: The lowest and highest of each variable among the trials.
+    ranges: dict[str, tuple[float, float]]
+
+    @classmethod
+    def fit(cls, values: Mapping[str, Array], share: Array) -> Curve:
+        """Fit each trial's ``share``: 0 or 1 for a cut, or a weight between them."""
+        ranges = {name: (float(values[name].min()), float(values[name].max())) for name in VARIABLES}
+        design = _design(values, ranges)
+        coefficients, covariance = _fit_logistic(design, share, 1)
+        if np.any((share > 0) & (share < 1)):
+            # Weights scatter less than tosses of a coin do, so each is worth several.
+            mean = 1 / (1 + np.exp(-design @ coefficients))
+            worth = np.sum(mean * (1 - mean)) / max(np.sum((share - mean) ** 2), 1e-3)
+            coefficients, covariance = _fit_logistic(design, share, float(np.clip(worth, 1, 100)))
+        return cls(coefficients, covariance, ranges)
+
+    def at(self, values: Mapping[str, Array], error: bool = False) -> Array:
+        """The share at 1D ``values`` or, with ``error``, its standard error."""
+        result = np.empty(len(values["wave"]))
+        for part in blocks(len(result), _ROWS_AT_ONCE):
+            design = _design({name: values[name][part] for name in VARIABLES}, self.ranges)
+            share = 1 / (1 + np.exp(-np.clip(design @ self.coefficients, -40, 40)))
+            if error:
+                share *= (1 - share) * np.sqrt(((design @ self.covariance) * design).sum(axis=1))
+            result[part] = share
+        return result
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Completeness:
+    """The share of detected lines that a cut keeps, or their mean weight. `load_completeness` returns one.
+
+    Call it, and multiply the result into hetdex_api's ``return_completeness``. It holds for one model, one
+    cut and one ``sncut``. Beyond the trials' range of a variable, it keeps its value at the range's end.
+
+    Attributes
+    ----------
+    cut : str
+        In words, what is kept or weighted.
+    sn_cut : float
+        The ``sncut`` to give hetdex_api.
+    seeing : float
+        The trials' median seeing, which is used if none is given.
+    meta : dict
+        The provenance, with the closure test's result.
+    """
+
+    kept_curve: Curve
+    detected_curve: Curve
+    cut: str
+    sn_cut: float
+    seeing: float
+    meta: dict[str, Any] = field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        return f"<Completeness: {self.cut}, among lines of S/N {self.sn_cut:g} or more>"
+
+    def __call__(self, flux: Any, f50: Any, wave: Any, linewidth: Any = 3.0, seeing: Any = None) -> Array:
+        """The share kept, or the mean weight, of the detected lines. The arguments broadcast.
+
+        Parameters
+        ----------
+        flux, f50
+            The line's true flux, and the local limit for its width, from hetdex_api's ``get_f50``. Both are
+            in erg/s/cm², or in any one unit.
+        wave, linewidth
+            Its wavelength and true Gaussian sigma, in Å.
+        seeing
+            The shot's ``fwhm_virus``, in arcsec.
+        """
+        return self._evaluate(self.kept_curve, flux, f50, wave, linewidth, seeing)
+
+    def error(self, flux: Any, f50: Any, wave: Any, linewidth: Any = 3.0, seeing: Any = None) -> Array:
+        """The standard error of a call with the same arguments, from the number of trials."""
+        return self._evaluate(self.kept_curve, flux, f50, wave, linewidth, seeing, error=True)
+
+    def detected(self, flux: Any, f50: Any, wave: Any, linewidth: Any = 3.0, seeing: Any = None) -> Array:
+        """The share of all lines that is detected: the trials' own measure of ``return_completeness``.
+
+        It is 0 below the faintest trial, which has 0.3 times the flux limit.
+        """
+        return self._evaluate(self.detected_curve, flux, f50, wave, linewidth, seeing, faintest_is_zero=True)
+
+    def f50(self, noise: Any, wave: Any, linewidth: Any = 3.0) -> Array:
+        """The flux limit that hetdex_api's ``get_f50`` gives for a local ``noise``, in that one's unit."""
+        return flux_limit(np.asarray(noise), np.asarray(wave), np.asarray(linewidth), self.sn_cut)
+
+    def _evaluate(
+        self,
+        curve: Curve,
+        flux: Any,
+        f50: Any,
+        wave: Any,
+        linewidth: Any,
+        seeing: Any,
+        *,
+        error: bool = False,
+        faintest_is_zero: bool = False,
+    ) -> Array:
+        given = (
+            _brightness(flux, f50),
+            _in_unit(wave, "AA", "wave", 3000, 6000),
+            _in_unit(linewidth, "AA", "linewidth", 0.1, 50),
+            _in_unit(self.seeing if seeing is None else seeing, "arcsec", "seeing", 0.3, 10),
+        )
+        arrays = np.broadcast_arrays(*given)
+        values = {name: array.ravel() for name, array in zip(VARIABLES, arrays, strict=True)}
+        result = curve.at(values, error)
+        if faintest_is_zero:
+            result[values["brightness"] < curve.ranges["brightness"][0]] = 0
+        return result.reshape(arrays[0].shape)[()]
+
+    def to_table(self) -> tuple[dict[str, Array], str]:
+        """The columns of ``completeness.fits``, and the JSON text that goes with them."""
+        curves = {"kept": self.kept_curve, "detected": self.detected_curve}
+        columns: dict[str, Array] = {}
+        for name, curve in curves.items():
+            columns |= {name: curve.coefficients, f"{name}_covariance": curve.covariance}
+        description = {"version": 1, "cut": self.cut, "sn_cut": self.sn_cut, "seeing": self.seeing}
+        return columns, json.dumps(description | {name: curve.ranges for name, curve in curves.items()})
+
+    @classmethod
+    def from_table(cls, columns: Mapping[str, Array], text: str, meta: Mapping[str, Any]) -> Completeness:
+        """The inverse of `to_table`."""
+        description = json.loads(text)
+        if description["version"] != 1:
+            raise InputError(
+                f"This completeness has format version {description['version']}. Upgrade hetdex_cnn."
+            )
+        kept, detected = (
+            Curve(columns[name], columns[f"{name}_covariance"], description[name])
+            for name in ("kept", "detected")
+        )
+        return cls(
+            kept, detected, description["cut"], description["sn_cut"], description["seeing"], dict(meta)
+        )
+
+
+def _in_unit(values: Any, unit: str, name: str, low: float, high: float) -> Array:
+    """Plain numbers from numbers or an astropy Quantity. Refuses them if all are in another unit."""
+    values = np.asarray(values.to_value(unit) if hasattr(values, "to_value") else values, float)
+    known = values[np.isfinite(values)]
+    if len(known) and not np.any((known >= low) & (known <= high)):
+        raise InputError(f"{name} must be in {unit.replace('AA', 'Å')}, and the first is {known[0]:g}.")
+    return values
+
+
+def _brightness(flux: Any, f50: Any) -> Array:
+    if hasattr(flux, "to_value") or hasattr(f50, "to_value"):
+        flux, f50 = (x.to_value("erg / (s cm2)") if hasattr(x, "to_value") else x for x in (flux, f50))
+    flux, f50 = np.broadcast_arrays(np.asarray(flux, float), np.asarray(f50, float))
+    with np.errstate(all="ignore"):
+        ratio = flux / f50
+    telling = ratio[(ratio > 0) & np.isfinite(ratio) & (f50 != _MASKED_LIMIT)]
+    if len(telling) and not np.any((telling > 1e-8) & (telling < 1e8)):
+        raise InputError(
+            f"flux is {telling[0]:.1e} times f50, so their units differ. hetdex_api's limits are in "
+            "erg/s/cm², and the catalog's fluxes in 1e-17 of that."
+        )
+    return ratio

@@ -1,0 +1,256 @@
+"""The survey report of a release."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from hetdex_cnn.calibration.purity import FEWEST_FOR_A_RATE, REDSHIFT_EDGES, running_purity
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.arrays import thinned
+from hetdex_cnn.core.drawing import (
+    BLUE,
+    GREY,
+    ORANGE,
+    TOO_FEW,
+    Section,
+    figure_files,
+    finish,
+    own_style,
+    panels,
+    with_interval,
+    write_page,
+)
+from hetdex_cnn.core.status import PROBABILITY
+from hetdex_cnn.release import figures
+from hetdex_cnn.release.figures import mark_thresholds, over_the_sky, thresholds_of
+from hetdex_cnn.release.passing import P_CNN
+from hetdex_cnn.release.products import PASSES
+from hetdex_cnn.training.figures import distributions
+
+if TYPE_CHECKING:
+    from astropy.table import Table
+
+FIGURES = ("purity", "trade_off", "contamination", "weights")
+Row = Mapping[str, Any]
+
+
+def by_subset(expected: Sequence[Row], key: str, goal: float | None) -> Figure:
+    """Expected purity and completeness of each part of a release, with their intervals."""
+    figure, axes = panels(1, 2, height=0.9 + 0.3 * len(expected), sharey=True)
+    for ax, name in zip(axes, (key, "completeness"), strict=True):
+        for y, row in enumerate(expected):
+            if row[name] is not None:
+                ax.plot(row[f"{name}_interval"], [y, y], color=BLUE)
+                ax.plot(row[name], y, "o", color=BLUE)
+        finish(ax, f"expected {name}, with its 95% interval", "")
+    if goal is not None:
+        axes[0].axvline(goal, color=GREY, ls="--")
+        axes[0].set_title(f"dashed: the goal, {goal:g}", fontsize=10)
+    names = [row["subset"] for row in expected]
+    axes[0].set(yticks=range(len(names)), yticklabels=names, ylim=(len(names) - 0.5, -0.5))
+    return figure
+
+
+def trade_off(columns: Mapping[str, Array], summary: Row, key: str) -> Figure:
+    """Purity and completeness against the threshold, without any further cut."""
+    rows = thinned(np.flatnonzero(np.isfinite(columns[PROBABILITY])), 200_000)
+    chance = columns[PROBABILITY][rows]
+    thresholds, count, purity = running_purity(columns[summary["cut_on"]][rows], chance)
+    shown = thinned(np.flatnonzero(count >= FEWEST_FOR_A_RATE), 2000)
+    figure, ax = panels(1, 1, 7.5, 3.4)
+    ax.plot(thresholds[shown], purity[shown], color=BLUE, label=key)
+    ax.plot(thresholds[shown], (count * purity / chance.sum())[shown], color=ORANGE, label="completeness")
+    mark_thresholds(ax, thresholds_of(summary))
+    if summary["threshold"] is not None and (interval := summary[key]["expected"][0][f"{key}_interval"]):
+        label = f"95% interval of the passing rows' {key}"
+        ax.vlines(summary["threshold"], *interval, color=BLUE, lw=7, alpha=0.35, label=label)
+    ax.set(xlim=(0, 1), ylim=(0, 1.02))
+    finish(ax, f"threshold on {summary['cut_on']}", "expected share", legend="lower left")
+    return figure
+
+
+def _binned(ax: Any, bins: Sequence[Row], name: str, colour: str, label: str | None = None) -> None:
+    """One value for each redshift bin, with its interval if it has one. Bins with none stay empty."""
+    ax.stairs(
+        np.array([row[name] for row in bins], float),
+        REDSHIFT_EDGES,
+        baseline=None,
+        color=colour,
+        label=label,
+        lw=1.5,
+    )
+    ends = np.array([row.get(f"{name}_interval") or [np.nan] * 2 for row in bins])
+    known = np.isfinite(ends[:, 0])
+    width = REDSHIFT_EDGES[1] - REDSHIFT_EDGES[0]
+    low, high = ends[known].T
+    ax.bar(REDSHIFT_EDGES[:-1][known], high - low, width, low, align="edge", color=colour, alpha=0.22, lw=0)
+
+
+def contamination(bins: Sequence[Row], key: str) -> Figure:
+    """Expected contamination and completeness along the spectrum."""
+    figure, (above, below) = over_the_sky(2, 5.6)
+    _binned(above, bins, "contamination", ORANGE)
+    _binned(below, bins, "completeness", BLUE)
+    above.set_ylim(0)
+    below.set_ylim(0, 1.02)
+    finish(above, "", "contamination" if key == "purity" else "disagreement")
+    finish(below, "", "completeness")
+    return figure
+
+
+def mean_weights(bins: Sequence[Row]) -> Figure:
+    """The mean weight of real lines, and of all candidates, along the spectrum."""
+    figure, (ax,) = over_the_sky(1, 4.2)
+    _binned(ax, bins, "mean_weight_of_real", BLUE, "of the real lines")
+    _binned(ax, bins, "mean_weight", GREY, "of all candidates")
+    ax.set_ylim(0, 1)
+    finish(ax, "", "mean weight", legend="lower right")
+    return figure
+
+
+def _rate(row: Row, name: str) -> str:
+    return TOO_FEW if row[name] is None else with_interval(row[name], row[f"{name}_interval"])
+
+
+def _explanation(expectation: Row, each_slice: bool) -> str:
+    sentences = [
+        f"The calibration ({expectation['calibration']}) is of {expectation['made_of']}.",
+        f"By it, the mean probability of the candidates is {expectation['real_share']:.3f} "
+        f"± {expectation['real_share_error']:.3f} (one standard error).",
+        "The 95% intervals cover the calibration's sample, and the chance of this catalog's shots and rows.",
+    ]
+    sentences.append("Completeness is the share that passes of the real lines among the candidates.")
+    if expectation["goal"] is not None:
+        place = "in each slice of redshift" if each_slice else "over the whole catalog"
+        goal = f"the goal of {expectation['goal']:g} {place}"
+        if expectation["goal_is_met"]:
+            sentences.insert(0, f"The cut meets {goal} with the most sources.")
+        else:
+            sentences.insert(0, f"The cut aims at {goal}, but is not known to meet it: quote the interval.")
+    return " ".join(sentences)
+
+
+def sections(columns: Mapping[str, Array], summary: Row) -> Iterator[Section]:
+    """The sections of the survey report that need probabilities; none if too few rows have one."""
+    key = "purity" if summary["purity"] else "agreement"
+    expectation = summary[key]
+    if not expectation or not summary["weights"]:
+        return
+    bins = expectation["by_redshift"]
+    subsets = [row for row in expectation["expected"] if bins or not row["subset"].startswith("z")]
+    subsets += expectation["by_depth"]
+    rows = [[row["subset"], row["selected"], _rate(row, key), _rate(row, "completeness")] for row in subsets]
+    yield Section(
+        expectation["measures"].capitalize(),
+        _explanation(expectation, bool(summary["slice_thresholds"])),
+        {
+            "purity": by_subset(subsets, key, expectation["goal"]),
+            "trade_off": trade_off(columns, summary, key),
+        },
+        [[["subset", "passing", key, "completeness"], *rows]],
+    )
+    if any(row["contamination"] is not None for row in bins):
+        text = (
+            "The passing rows in bins of 0.025, with 95% intervals. A bin that has fewer than "
+            f"{FEWEST_FOR_A_RATE} is left empty."
+        )
+        yield Section("By redshift", text, {"contamination": contamination(bins, key)})
+    text = (
+        "The effective density is that of a perfect catalog with the same shot noise, as a share of that "
+        f"of all the real lines. The best cut on p_cnn is at {summary['weights']['best_threshold']:.3f}. "
+        "Weights change the mean density with wavelength and with depth, so the randoms must follow both: "
+        "shots.fits has each shot's mean weight. False rows dilute the weighted field by "
+        f"{summary['weights']['dilution']:.3f} ± {summary['weights']['dilution_error']:.3f} (one standard "
+        f"error), and a power spectrum by the square of that."
+    )
+    densities = [
+        ["use of the catalog", "expected effective density"],
+        *summary["weights"]["effective_density"].items(),
+    ]
+    has_weights = any(row["mean_weight"] is not None for row in bins)
+    yield Section("Weights", text, {"weights": mean_weights(bins)} if has_weights else {}, [densities])
+
+
+#: Figures that an earlier report in the same folder may have had, and this one may not.
+OPTIONAL_FIGURES = figure_files(*FIGURES, "redshifts", "redshifts_by_score", "lines", "density")
+
+
+def _selection(summary: Mapping[str, Any]) -> Section:
+    cuts = [[cut["cut"], cut["rows"] if cut["applied"] else "not applied"] for cut in summary["cuts"]]
+    text = f"Of {summary['selected']:,} {summary['kind']}, {summary['passed']:,} pass: {summary['rule']}."
+    tables = [[["after the cut", "rows"], *cuts, ["passing", summary["passed"]]]]
+    if summary["changes"]:
+        counts = [[name.replace("_", " "), count] for name, count in summary["changes"].items()]
+        tables.append([["against the input's own scores, cut at 0.5", "sources"], *counts])
+    return Section("Selection", text, tables=tables)
+
+
+def _standing_out(groups: Mapping[str, list[dict]]) -> Section:
+    def shown(name: str, value: Any) -> Any:
+        if name == "shotid":
+            return str(value)
+        return f"{value:+.1f}" if name == "sigma" else value
+
+    tables = [
+        [list(records[0]), *([shown(*item) for item in record.items()] for record in records)]
+        for records in groups.values()
+        if records
+    ]
+    text = (
+        "Groups whose mean score departs from that of other rows of the same S/N, by more than chance and "
+        "the usual scatter between groups allow. Low scores point to a fault, such as a noisy amplifier."
+    )
+    if quiet := [name for name, records in groups.items() if not records]:
+        text += f" None stands out among: {', '.join(quiet)}."
+    return Section("Shots and amplifiers", text, tables=tables)
+
+
+def _lines(columns: Mapping[str, Array], passes: Array) -> Section:
+    measured = {name: columns[name] for name in ("sn", "wave", "flux", "linewidth") if name in columns}
+    samples = {
+        "all candidates": measured,
+        "passing": {name: values[passes] for name, values in measured.items()},
+    }
+    text = "As in figure 12, with every line taken as Lyman-alpha, in the Planck 2018 cosmology."
+    return Section("Luminosity and line width", text, {"lines": distributions(samples)})
+
+
+def _sections(
+    columns: Mapping[str, Array], summary: Mapping[str, Any], n_ifu: int | None
+) -> Iterator[Section]:
+    score, passes = columns[P_CNN], columns[PASSES] == 1
+    sn, z = (columns.get(name, np.full(len(score), np.nan)) for name in ("sn", "z_hetdex"))
+    yield _selection(summary)
+    yield from sections(columns, summary)
+    thresholds = figures.thresholds_of(summary) if summary["cut_on"] == P_CNN else []
+    figure = figures.scores_by_sn(score, sn, passes, thresholds)
+    yield Section("Scores", "Scores by S/N, as in figure 11 of Mukae et al.", {"scores": figure})
+    if np.isfinite(z).any():
+        text = (
+            "All candidates by S/N (figure 1), then by score (figure 13), over a model of the sky. False "
+            "detections bunch at the sky's blue dips, which are shaded, so a good cut flattens the spikes."
+        )
+        drawn = {
+            "redshifts": figures.redshifts_by_sn(z, sn),
+            "redshifts_by_score": figures.redshifts_by_score(z, score, passes),
+        }
+        yield Section("Redshifts", text, drawn)
+    if "sn" in columns:
+        yield _lines(columns, passes)
+        text = "As in figure 14. Given the number of IFUs, it shows the survey's target too."
+        if n_ifu:
+            text = f"As in figure 14. The passing rows come to {summary['per_ifu']:.2f} for each IFU."
+        yield Section("Density", text, {"density": figures.cumulative(sn, score, passes, n_ifu)})
+    if summary["standing_out"]:
+        yield _standing_out(summary["standing_out"])
+
+
+@own_style()
+def write_survey_report(folder: Path, table: Table, summary: Mapping[str, Any], n_ifu: int | None) -> None:
+    columns = {name: np.asarray(table[name]) for name in table.colnames}
+    write_page(folder, "Survey report", summary, summary["notes"], _sections(columns, summary, n_ifu))

@@ -1,1 +1,0 @@
-"""Scoring runs, extra columns, and every join of score tables."""

@@ -1,0 +1,1 @@
+"""`score` and `annotate`: scoring runs, further columns, and every join of finished scores."""

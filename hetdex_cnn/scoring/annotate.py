@@ -1,0 +1,298 @@
+"""Scores as columns of a detection file: from pixels, or from finished tables."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from hetdex_cnn.core.aliases import Array, Ids, Input, PathLike, Progress, Shots, TableLike, no_progress
+from hetdex_cnn.core.errors import HetdexCnnError, InputError
+from hetdex_cnn.core.files import is_path
+from hetdex_cnn.core.provenance import NO_MODEL, UNKNOWN, provenance
+from hetdex_cnn.core.resume import FinishedWork
+from hetdex_cnn.core.status import PROBABILITY, SCORE, STATUS, Note, Summary, is_rough
+from hetdex_cnn.cutouts.api import release_closed_files
+from hetdex_cnn.cutouts.catalogs import require_fit_to_file, targets_at
+from hetdex_cnn.cutouts.inputs import open_stored
+from hetdex_cnn.cutouts.selection import Selection
+from hetdex_cnn.cutouts.stored_hdf5 import open_hdf5_cutouts
+from hetdex_cnn.cutouts.targets import Targets
+from hetdex_cnn.hdf5.column_writer import ColumnWriter
+from hetdex_cnn.model.ensemble import Model, ModelLike
+from hetdex_cnn.model.locate import load_model, model_behind
+from hetdex_cnn.scoring.annotation import Annotation, take_finished
+from hetdex_cnn.scoring.columns import CatalogColumn, ExtraColumns, load_columns
+from hetdex_cnn.scoring.run import (
+    RunOptions,
+    check_columns,
+    choose_model,
+    estimate_column,
+    note_drift,
+    score_targets,
+)
+from hetdex_cnn.scoring.tables import read_scores
+from hetdex_cnn.survey.detections import DetectionFile, require_some
+
+#: In a column's provenance: its table named no model, and the user did.
+_VOUCHED = "model_named_by_user"
+
+
+@dataclass
+class FileRun:
+    """Fills ``annotation`` and ``summary``. Call `score` or `take`, once."""
+
+    file: DetectionFile
+    annotation: Annotation
+    selection: Selection
+    extras: ExtraColumns
+    summary: Summary
+    stack: ExitStack
+
+    @functools.cached_property
+    def _selected(self) -> Array | None:
+        """The selected rows of the file; None for all."""
+        listed = self.selection.ids()
+        if listed is not None:
+            is_there = self.file.rows_of(listed) >= 0
+            require_some(is_there, listed, self.file.path)
+            if absent := np.count_nonzero(~is_there):
+                self.summary.notes.append(Note(f"{absent:,} of the listed ids are not in this file"))
+        return self.file.select(listed, self.selection.shotids(), self.selection.where)
+
+    @property
+    def _origin(self) -> dict[str, Any]:
+        return {"simulated": self.file.simulated, "simulation": self.file.simulation}
+
+    def _targets_with_pixels(self) -> Targets:
+        """The selected rows. Their pixels are where the user says; else in the file itself, if it holds
+        cutouts; else in the shot files.
+        """
+        cutouts = self.selection.cutouts
+        if cutouts is None and self.selection.shots is None:
+            cutouts = open_hdf5_cutouts(self.file.path)
+        stored = None if cutouts is None else open_stored(cutouts, self.stack)
+        return targets_at(self.file, self._selected, self.selection, stored, self.stack)
+
+    def score(self, model_name: ModelLike | None, options: RunOptions) -> None:
+        """Score the selected rows that lack a value; with ``overwrite``, all of them."""
+        annotation, targets = self.annotation, self._targets_with_pixels()
+        if len(targets) == 0 and len(self.file):
+            self.summary.notes.append(Note.warning("no row is in the selection"))
+            return
+        targets.require_full_width()
+        rows = targets.rows_in(self.file)
+
+        def lacks_a_value() -> Array:
+            names = [SCORE, *(column.name for column in self.extras.from_pixels)]
+            lacking = [np.isnan(annotation.column(name)[rows]) for name in names]
+            return np.logical_or.reduce([*lacking, is_rough(annotation.column(STATUS)[rows])])
+
+        if annotation.overwrite or lacks_a_value().all():
+            model = choose_model(targets, model_name, options.device)
+        else:  # finished rows need no pixels
+            model = load_model(model_name, device=options.device, simulated=targets.simulated)
+        is_due = lacks_a_value() | annotation.overwrite
+        if not annotation.is_model(model.facts):
+            annotation.change_model(model.facts)
+        due = targets if is_due.all() else targets[is_due]
+        self.extras.check(model, due.sn, self.selection.chooses_rows, options.jobs)
+        self.summary.reused = len(targets) - len(due)
+        made_by = provenance(vars(self.selection), **self._origin, stored_as="annotation", **model.facts)
+        check_columns(self.extras.from_catalog, model, made_by)
+        columns = score_targets(due, model, self.extras.from_pixels, options, self.summary)
+        annotation.put_scores(rows[is_due], columns, made_by)
+        self._finish(model)
+
+    def take(self, scores: TableLike, model_name: ModelLike | None, progress: Progress) -> None:
+        """Take finished columns. ``model_name`` also stands for the model of a table that records none."""
+        tables = read_scores(scores, progress, functools.partial(require_fit_to_file, file=self.file))
+        for table in tables:
+            if model_name is not None and table.provenance.get("model_sha256") == UNKNOWN:
+                table.provenance |= {**load_model(model_name).facts, _VOUCHED: True}
+        take_finished(self.annotation, self.file, self._selected, tables, self.summary)
+        model = None
+        if self.extras.names or model_name is not None:
+            if SCORE not in self.annotation.record:
+                raise InputError(f"`add=` and `model=` need scores, and {self.file.path} would have none.")
+            model = model_behind(self.annotation.record[SCORE], model_name, self.file.simulated)
+        if model is not None and self.extras.names:
+            self.extras.check(model, self._every_row.sn, self.selection.chooses_rows, None)
+        if self.summary.model or model:
+            self._finish(model, has_new_probability=any(PROBABILITY in table.columns for table in tables))
+
+    @functools.cached_property
+    def _every_row(self) -> Targets:
+        return targets_at(self.file, None, self.selection, None, self.stack)
+
+    def _finish(self, model: Model | None, has_new_probability: bool = False) -> None:
+        """Make the columns that depend on all the file's scores, and count the selected rows."""
+        annotation = self.annotation
+        for column in self.extras.from_catalog:
+            assert model is not None
+            self._estimate(column, model)
+        is_current = (
+            has_new_probability or PROBABILITY in self.extras.names or SCORE not in annotation.changed
+        )
+        if PROBABILITY in annotation.record and not is_current:
+            self._renew_probability(model)
+        self.summary.tally(
+            annotation.column(STATUS)[slice(None) if self._selected is None else self._selected]
+        )
+        note_drift(self.summary)
+
+    def _estimate(self, column: CatalogColumn, model: Model) -> None:
+        scores_record = self.annotation.record[SCORE]
+        made_by = {**scores_record, **NO_MODEL} if scores_record.get(_VOUCHED) else scores_record
+        scores = {name: self.annotation.column(name) for name in (SCORE, STATUS)}
+        estimate = estimate_column(column, model, self._every_row, scores, {**made_by, **self._origin})
+        record = {**scores_record, "model": model.name, **estimate.record}
+        self.annotation.put(column.name, slice(None), estimate.values, record)
+        self.summary.notes += estimate.notes
+
+    def _renew_probability(self, model: Model | None) -> None:
+        """Give new scores a ``cnn_prob`` too. It is made for every row, so that it is of one calibration."""
+        record = self.annotation.record[PROBABILITY]
+        try:
+            if model is None or model.name != record["model"]:
+                model = model_behind(record, None, self.file.simulated)
+            self._estimate(load_columns("prob").from_catalog[0], model)
+        except HetdexCnnError as error:
+            text = f'the new scores have no {PROBABILITY}; `add="prob"` makes it. {error}'
+            self.summary.notes.append(Note.warning(text))
+
+
+def annotate(
+    path: PathLike,
+    model: ModelLike | None = None,
+    detectid: Ids = None,
+    *,
+    shotid: Shots | None = None,
+    where: str | None = None,
+    root: PathLike | None = None,
+    shots: PathLike | None = None,
+    cutouts: Input = None,
+    selection: Selection | None = None,
+    scores: TableLike = None,
+    add: str | Iterable[str] = (),
+    remove: bool = False,
+    recover: bool = False,
+    overwrite: bool = False,
+    lock: bool = True,
+    device: str | None = None,
+    jobs: int | None = None,
+    scheduler: str | None = None,
+    progress: Progress = no_progress,
+) -> Summary:
+    """Add ``cnn_score`` and ``cnn_status`` to a detection file's ``/Detections``, in place.
+
+    Selected rows that have no score yet are scored, so running it again resumes. Nothing else in the
+    file changes, whenever the run is killed.
+
+    Parameters
+    ----------
+    path
+        The detection file. It must be closed, in this program too.
+    model
+        A registered name, a model's folder or a `Model`. `load_model` says which is the default.
+    detectid, shotid, where, root, shots, cutouts, selection
+        Which rows to take, and where their pixels lie: see `Selection`.
+    scores
+        Take finished columns from a table, a list of tables or a folder of them, and cut no pixels.
+    add
+        Further columns: ``"prob"``, ``"uncertainty"``, or a plugin's.
+    device
+        A torch device, such as ``"cuda"``. The default is the CPU.
+    remove
+        Take our columns out again.
+    recover
+        Only clear what a killed run left behind. Every run does that first, but only this one takes the
+        file over from a run that has died on another host.
+    overwrite
+        Score again the rows that have a score. With another model, replace the whole column.
+    lock
+        False for a file system that has no locks. No other program may then have the file open.
+    jobs
+        The cores to use. The default is all that the allocation allows.
+    scheduler
+        The address of a Dask scheduler, whose workers then do the work.
+    progress
+        Called with the rows done and the total.
+
+    Returns
+    -------
+    Summary
+        Counts of the selected rows, and notes on the run.
+
+    Examples
+    --------
+    >>> summary = hetdex_cnn.annotate("demo/hdr4/detect/detect_hdr4.h5", where="sn > 6")
+    >>> summary.complete, summary.model
+    (True, 'synthetic')
+    """
+    start = time.monotonic()
+    selection = Selection.of(
+        selection, detectid=detectid, shotid=shotid, where=where, root=root, shots=shots, cutouts=cutouts
+    )
+    extras = load_columns(add)
+    _require_one_job(path, selection, scores, extras, remove, recover)
+    release_closed_files()
+    summary = Summary()
+    with ColumnWriter(path, lock=lock, recover=recover) as writer:
+        if recover:
+            summary.notes.append(Note("recovered" if writer.recovered else "there was nothing to recover"))
+        elif remove:
+            summary.notes.append(_remove_columns(writer))
+        else:
+            saved = FinishedWork(writer.path.resolve())
+            with ExitStack() as stack:
+                writer.check()
+                file = stack.enter_context(DetectionFile(writer.path))
+                annotation = Annotation(file, overwrite)
+                run = FileRun(file, annotation, selection, extras, summary, stack)
+                if scores is None:
+                    run.score(model, RunOptions(device, jobs, scheduler, progress, saved))
+                else:
+                    run.take(scores, model, progress)
+                del run  # its rows would double the memory of the write
+            annotation.review(summary)
+            if annotation.changed:
+                annotation.write(writer)
+            else:
+                summary.notes.append(Note("nothing was new, so the file is unchanged"))
+            if scores is None:
+                # A quick look at a few rows spares the pieces that a long, killed run has saved.
+                saved.discard(everything=not selection.chooses_rows)
+    summary.seconds = time.monotonic() - start
+    return summary
+
+
+def _require_one_job(
+    path: object, selection: Selection, scores: TableLike, extras: ExtraColumns, remove: bool, recover: bool
+) -> None:
+    if not is_path(path):
+        raise InputError(
+            "annotate takes the path of a detection file that is closed. `score` takes open ones."
+        )
+    asks_for_scores = scores is not None or bool(extras.names) or selection.chooses_rows
+    if remove + recover + asks_for_scores > 1:
+        raise InputError(
+            "`remove=True` and `recover=True` act on the whole file, and take no other work with them."
+        )
+    if scores is not None and extras.from_pixels:
+        raise InputError("That `add=` needs pixels, and `scores=` cuts none. Add it to `score` instead.")
+
+
+def _remove_columns(writer: ColumnWriter) -> Note:
+    with DetectionFile(writer.path) as file:
+        ours = list(file.record)
+    if not ours:
+        return Note("the file has none of our columns")
+    writer.check()
+    writer.write({}, {}, ours)
+    return Note(f"removed {', '.join(ours)}")

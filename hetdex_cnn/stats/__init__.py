@@ -1,1 +1,0 @@
-"""Statistics on scores: metrics, calibration, purity and completeness."""

@@ -1,0 +1,1 @@
+"""Looking at single candidates: cards, `check`, `explain`, and the vetting page."""

@@ -1,0 +1,181 @@
+"""All that is known of one candidate, and the words in which it is shown."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.status import Status
+from hetdex_cnn.survey.constants import is_continuum_id, redshift
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_ELIXER_REPORTS = "https://web.corral.tacc.utexas.edu/hetdex/HETDEX/pdr/pdr1/detect/elixer"
+
+
+@dataclass(frozen=True, eq=False)
+class Card:
+    """One candidate, as `check` returns it. A number that the input lacks is NaN, and an array is None.
+
+    ``str(card)`` is its line in the terminal, and ``card.figure()`` its picture, which a notebook shows
+    by itself.
+
+    Attributes
+    ----------
+    detectid : int or None
+        None for a position at which the catalog has no line.
+    shotid : int or None
+    ra, dec : float
+        Degrees.
+    wave, linewidth : float
+        The line's centre and Gaussian sigma, Å.
+    flux : float
+        1e-17 erg/s/cm².
+    sn, chi2 : float
+    seeing : float
+        The shot's FWHM, arcseconds.
+    cnn_score : float
+        The score that ``model`` gives it now.
+    model : str or None
+    stored_score, stored_prob : float
+        The input's own ``cnn_score`` and ``cnn_prob``.
+    cnn_prob : float
+        The probability that ``model`` gives it now, if its calibration serves this line; else the input's
+        own.
+    calibration : str or None
+        What that new probability means, and the sample that it rests on.
+    published_score : float
+        The input's ``p_cnn`` or ``CNN_Score_2D_Spectra``.
+    cnn_status : int
+        The bits of `Status`.
+    status : str
+        In words, why it has no score or why its score needs care. Empty if all is well.
+    image : (9, 40) or None
+        The weighted sum of all fibres about the line.
+    fibers : (fibres, 9, 40) or None
+        Up to four fibres of highest weight, unweighted.
+    weights : (fibres,) or None
+    spectrum, spectrum_err : (1036,) or None
+        1e-17 erg/s/cm²/Å, at 3470 + 2i Å.
+    maps : (2, 9, 40) or None
+        Grad-CAM++ of the two convolutional layers, 0 to 1.
+    simulated : bool
+    """
+
+    detectid: int | None
+    shotid: int | None = None
+    ra: float = math.nan
+    dec: float = math.nan
+    wave: float = math.nan
+    linewidth: float = math.nan
+    flux: float = math.nan
+    sn: float = math.nan
+    chi2: float = math.nan
+    seeing: float = math.nan
+    cnn_score: float = math.nan
+    model: str | None = None
+    stored_score: float = math.nan
+    cnn_prob: float = math.nan
+    published_score: float = math.nan
+    cnn_status: int = 0
+    status: str = ""
+    image: Array | None = field(default=None, repr=False)
+    fibers: Array | None = field(default=None, repr=False)
+    weights: Array | None = field(default=None, repr=False)
+    spectrum: Array | None = field(default=None, repr=False)
+    spectrum_err: Array | None = field(default=None, repr=False)
+    maps: Array | None = field(default=None, repr=False)
+    simulated: bool = False
+    calibration: str | None = None
+    stored_prob: float = math.nan
+
+    @property
+    def name(self) -> str:
+        """Its id; for a position without one, "position"."""
+        return "position" if self.detectid is None else str(self.detectid)
+
+    @property
+    def is_not_a_line(self) -> bool:
+        """Whether it is a continuum source, which has no line to score."""
+        return bool(self.cnn_status & Status.MISSING and is_continuum_id(np.asarray(self.detectid or 0)))
+
+    @property
+    def z(self) -> float:
+        """The redshift, if the line is Lyman-alpha."""
+        return float(redshift(np.asarray(self.wave)))
+
+    @property
+    def shot(self) -> str | None:
+        """The shot as the survey's files name it, such as ``20190208v035``."""
+        return None if self.shotid is None else f"{self.shotid // 1000}v{self.shotid % 1000:03d}"
+
+    @property
+    def report_url(self) -> str | None:
+        """Where the public release keeps ELiXer's report on this id."""
+        return f"{_ELIXER_REPORTS}/{self.name[:5]}/{self.name}.jpg" if len(self.name) == 10 else None
+
+    def measurements(self) -> list[tuple[str, str]]:
+        """The name and the text of each measurement that is known."""
+        texts = _known(
+            ("wavelength", self.wave, "{:.1f} Å"),
+            ("z(Lyα)", self.z, "{:.3f}"),
+            ("S/N", self.sn, "{:.2f}"),
+            ("width σ", self.linewidth, "{:.1f} Å"),
+            ("χ²", self.chi2, "{:.2f}"),
+            ("RA", self.ra, "{:.5f}°"),
+            ("Dec", self.dec, "{:+.5f}°"),
+            ("seeing", self.seeing, "{:.1f}″"),
+        )
+        return texts if self.shot is None else [*texts, ("shot", self.shot)]
+
+    def scores(self) -> list[tuple[str, str]]:
+        """The name and the text of each score that is known."""
+        return _known(
+            ("score", self.cnn_score, "{:.3f}"),
+            ("probability", self.cnn_prob if self.calibration else math.nan, "{:.3f}"),
+            ("stored score", self.stored_score, "{:.3f}"),
+            ("published score", self.published_score, "{:.3f}"),
+            ("stored probability", self.stored_prob, "{:.3f}"),
+        )
+
+    def status_in_words(self) -> str:
+        """`status`, or else that there is nothing to report; and the model, if it gave a score."""
+        words = self.status or "scored, with no warning"
+        return words if math.isnan(self.cnn_score) else f"{words} (model {self.model})"
+
+    def __str__(self) -> str:
+        """One line, in ASCII so that any terminal can print it."""
+        measured = _known(
+            ("S/N", self.sn, "{:.2f}"),
+            ("wave", self.wave, "{:.1f}"),
+            ("z", self.z, "{:.3f}"),
+            ("RA", self.ra, "{:.5f}"),
+            ("Dec", self.dec, "{:+.5f}"),
+        )
+        parts = [self.name, *(f"{name} {text}" for name, text in self.scores() + measured)]
+        if self.shot:
+            parts.append(f"shot {self.shot}")
+        if self.status:
+            parts.append(f"({self.status})")
+        return "  ".join(parts)
+
+    def figure(self) -> Figure:
+        """The card as a matplotlib figure."""
+        from hetdex_cnn.vetting.figure import draw_card
+
+        return draw_card(self)
+
+    def _repr_png_(self) -> bytes:
+        from hetdex_cnn.vetting.figure import draw_card
+
+        return draw_card(self)._repr_png_()
+
+
+def _known(*entries: tuple[str, float, str]) -> list[tuple[str, str]]:
+    """Of (name, value, format), the name and the formatted value wherever the value is a number."""
+    return [(name, form.format(value)) for name, value, form in entries if math.isfinite(value)]

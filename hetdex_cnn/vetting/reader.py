@@ -1,0 +1,304 @@
+"""Making cards, of ids or of a position: pixels, spectra, measurements and scores, as far as they exist."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from hetdex_cnn.calibration.probability import Probability
+from hetdex_cnn.core.aliases import Array, Input
+from hetdex_cnn.core.arrays import first_few, match, take
+from hetdex_cnn.core.errors import InputError, ModelError
+from hetdex_cnn.core.provenance import SIMULATED_MARK
+from hetdex_cnn.core.status import MEANINGS, PROBABILITY, SCORE, STATUS, UNSCORED, Status, usable
+from hetdex_cnn.cutouts.batch import HEIGHT, Cutouts, Request, centre
+from hetdex_cnn.cutouts.inputs import select
+from hetdex_cnn.cutouts.selection import Selection
+from hetdex_cnn.cutouts.spectra import TargetSpectra, seeing_of
+from hetdex_cnn.cutouts.stream import gather
+from hetdex_cnn.cutouts.targets import Targets
+from hetdex_cnn.forced.fit import Outcome
+from hetdex_cnn.forced.positions import WAVE_RANGE, measure_positions
+from hetdex_cnn.model.ensemble import Model, ModelLike
+from hetdex_cnn.model.gradcam import grad_cam
+from hetdex_cnn.model.inputs import CROP
+from hetdex_cnn.model.locate import load_model
+from hetdex_cnn.scoring.published import published_scores
+from hetdex_cnn.scoring.run import estimate_column
+from hetdex_cnn.scoring.tables import unit_interval
+from hetdex_cnn.survey.constants import SN_LIMIT, is_continuum_id
+from hetdex_cnn.survey.pointings import Archive
+from hetdex_cnn.vetting.card import Card
+
+log = logging.getLogger(__name__)
+
+#: The columns that a `Card` holds under their own names.
+MEASURED = ("ra", "dec", "wave", "linewidth", "flux", "sn", "chi2")
+
+
+def stored_scores(targets: Targets) -> dict[str, Array]:
+    """The input's own ``stored_score`` and ``published_score``, NaN where it has none."""
+    stored = unit_interval(targets.columns(SCORE)[SCORE])
+    return {"stored_score": stored, "published_score": published_scores(targets)}
+
+
+def stored_columns(targets: Targets) -> dict[str, Array]:
+    """`stored_scores`, with the input's ``cnn_prob`` and ``cnn_status``."""
+    return stored_scores(targets) | targets.columns(PROBABILITY, STATUS)
+
+
+def optional_model(model: ModelLike | None, simulated: bool) -> Model | None:
+    """The named model, or the default. Without a default there are still cards to look at."""
+    try:
+        return load_model(model, simulated=simulated)
+    except ModelError as error:
+        if model is not None:
+            raise
+        log.warning("nothing is scored anew. %s", error)
+        return None
+
+
+def card_request(model: Model | None) -> Request:
+    """What a card and its model need in a batch."""
+    return dataclasses.replace(model.request if model else Request(), fiber_width=CROP)
+
+
+def is_list_of_ids(targets: Targets) -> bool:
+    """Whether the input was ids and nothing else."""
+    catalog = targets.places.catalog
+    return catalog is not None and len(set(catalog.names) - {SIMULATED_MARK}) == 1
+
+
+def can_have_pixels(targets: Targets) -> bool:
+    """Whether there are stored cutouts or detection files in which to look for the targets."""
+    return targets.places.stored is not None or targets.places.has_files()
+
+
+def is_unknown(targets: Targets) -> Array:
+    """The mask of the ids that nothing describes. To be in a bare list of ids is not enough."""
+    unknown = np.ones(len(targets), bool)
+    if not is_list_of_ids(targets):
+        unknown &= targets.rows_in(targets.places.listing) < 0
+    if unknown.any() and can_have_pixels(targets):
+        unknown &= ~targets.has_pixels
+    return unknown & ~is_continuum_id(targets.detectid)
+
+
+def not_found(targets: Targets) -> str:
+    """The words for an unknown id: the places that were searched for it."""
+    places = targets.places
+    searched = [] if is_list_of_ids(targets) else [places.listing]
+    searched += places.open_files if places.stored is None else [places.stored]
+    return "not in " + ", ".join(dict.fromkeys(place.name for place in searched))
+
+
+def require_some_known(targets: Targets) -> None:
+    """Refuse targets that are all unknown, and say where they were looked for."""
+    if not is_unknown(targets).all():
+        return
+    if is_list_of_ids(targets) and not can_have_pixels(targets):
+        targets.require_in_files()  # which says that there is no survey to look in
+    raise InputError(f"{first_few(targets.detectid, 20)}: {not_found(targets)}.")
+
+
+def _cutouts(targets: Targets, model: Model | None, jobs: int | None) -> Cutouts:
+    """The public release has no pixels, but its spectra and scores are still worth a card."""
+    if is_continuum_id(targets.detectid).all() and not (
+        can_have_pixels(targets) and targets.has_pixels.any()
+    ):
+        return Cutouts.empty(targets.detectid, card_request(model), Status.MISSING)
+    try:
+        targets.check(Request())
+    except InputError as error:
+        if targets.places.shots is not None:  # the user has named a folder, and wants to hear of a slip
+            raise
+        log.warning("there are no cutouts. %s", error)
+        missing = Cutouts.empty(targets.detectid, card_request(model), Status.NO_SHOT)
+        return dataclasses.replace(missing, simulated=targets.simulated)
+    return gather(targets, card_request(model), jobs)
+
+
+def read_cards(targets: Targets, model: Model | None, *, maps: bool, jobs: int | None) -> list[Card]:
+    """A card for each target, scored by ``model`` unless that is None."""
+    cutouts = _cutouts(targets, model, jobs)
+    columns = targets.columns("shotid", *MEASURED) | stored_columns(targets) | {"seeing": seeing_of(targets)}
+    spectra = TargetSpectra(targets)
+    if spectra.uncorrected:
+        log.warning("the spectra of %s lack the correction in wdcor.txt", first_few(spectra.uncorrected))
+    cards = make_cards(cutouts, columns, spectra.whole(), model, maps=maps, jobs=jobs)
+    if model is not None and model.card.get("calibration"):
+        cards = _with_probabilities(cards, targets, model)
+    for row in np.flatnonzero(is_unknown(targets)):
+        cards[row] = Card(cards[row].detectid, cnn_status=Status.MISSING.value, status=not_found(targets))
+    return cards
+
+
+def _with_probabilities(cards: list[Card], targets: Targets, model: Model) -> list[Card]:
+    scores = {name: np.array([getattr(card, name) for card in cards]) for name in (SCORE, STATUS)}
+    try:
+        made = estimate_column(Probability(), model, targets, scores, model.facts | targets.origin)
+    except ModelError as error:
+        log.info("no probability is given. %s", error)
+        return cards
+    return [
+        card if np.isnan(value) else dataclasses.replace(card, cnn_prob=value, calibration=made.notes[0])
+        for card, value in zip(cards, made.values.tolist(), strict=True)
+    ]
+
+
+def _scored(
+    cutouts: Cutouts, model: Model | None, maps: bool, jobs: int | None
+) -> tuple[Array, Array, Array | None]:
+    """Scores, statuses and, if they are wanted, maps of (n, 2, 9, 40)."""
+    if model is None:
+        return np.full(len(cutouts), np.nan), cutouts.status, None
+    if not maps:
+        return *model.predict(cutouts, jobs), None
+    explanation = grad_cam(model, cutouts, jobs)
+    return (
+        explanation.cnn_score,
+        explanation.cnn_status,
+        np.stack([explanation.conv1, explanation.conv2], axis=1),
+    )
+
+
+def _in_words(card: Card) -> str:
+    if card.is_not_a_line:
+        return "not a line, but a star or another continuum source"
+    reasons = [meaning for bit, meaning in MEANINGS.items() if card.cnn_status & bit.value]
+    if card.scores():
+        prefix = "not scored anew: " if card.cnn_status & UNSCORED else ""
+        return prefix + "; ".join(reasons)
+    reasons = [reason for reason in reasons if not reason.startswith("scored")]
+    return "unscored: " + ("; ".join(reasons) or "there is no model, and no stored score")
+
+
+def make_cards(
+    cutouts: Cutouts,
+    columns: Mapping[str, Array],
+    spectra: tuple[Array, Array],
+    model: Model | None,
+    *,
+    maps: bool,
+    jobs: int | None,
+) -> list[Card]:
+    """Cards from a batch, its spectra and their errors (n, 1036), and columns named as a card's fields.
+
+    A negative id stands for none.
+    """
+    score, status, heat = _scored(cutouts, model, maps, jobs)
+    if model is None and STATUS in columns:
+        # The score on show is the stored one, so its warnings go with it.
+        stored_status = np.nan_to_num(columns[STATUS]).astype(np.int32)
+        status = np.where(usable(status), status | stored_status, status)
+    numbers = [
+        name
+        for name in (*MEASURED, "seeing", "stored_score", "published_score", PROBABILITY)
+        if name in columns
+    ]
+    cards = []
+    for row, has_pixels in enumerate(usable(cutouts.status)):
+        has_fibers = has_pixels and cutouts.fibers is not None
+        has_spectrum = np.isfinite(spectra[0][row]).any()
+        measured: dict[str, Any] = {name: float(columns[name][row]) for name in numbers}
+        card = Card(
+            detectid=int(cutouts.detectid[row]) if cutouts.detectid[row] >= 0 else None,
+            shotid=int(columns["shotid"][row]) if columns["shotid"][row] > 0 else None,
+            cnn_score=float(score[row]),
+            model=model.name if model else None,
+            cnn_status=int(status[row]),
+            image=centre(cutouts.images[row], HEIGHT, CROP) if has_pixels else None,
+            fibers=_row_of(cutouts.fibers, row, has_fibers),
+            weights=_row_of(cutouts.weights, row, has_fibers),
+            spectrum=_row_of(spectra[0], row, has_spectrum),
+            spectrum_err=_row_of(spectra[1], row, has_spectrum),
+            maps=_row_of(heat, row, np.isfinite(score[row])),
+            simulated=cutouts.simulated,
+            stored_prob=measured.get(PROBABILITY, np.nan),
+            **measured,
+        )
+        cards.append(dataclasses.replace(card, status=_in_words(card)))
+    return cards
+
+
+def _row_of(values: Array | None, row: int, exists: bool) -> Array | None:
+    return values[row] if values is not None and exists else None
+
+
+_UNMEASURED = {
+    Outcome.OFF_FIBERS: "no fibre covers this position",
+    Outcome.MASKED: "the pixels there are masked",
+    Outcome.NO_SHOT: "shot file missing or unreadable",
+}
+
+
+def _position(at: Sequence[float], selection: Selection) -> dict[str, Any]:
+    if selection.detectid is not None or selection.where is not None or selection.cutouts is not None:
+        raise InputError("`at=` measures in the shot files, and goes with no ids, `where=` or `cutouts=`.")
+    try:
+        ra, dec, wave = map(float, at)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"`at=` takes three numbers: RA and Dec in degrees, and Å; not {at}.") from error
+    if not (0 <= ra <= 360 and -90 <= dec <= 90):
+        raise InputError(f"RA {ra:g} and Dec {dec:g} are no position. Give both in degrees, RA first.")
+    if not WAVE_RANGE[0] <= wave <= WAVE_RANGE[1]:
+        raise InputError(
+            f"A line can be fitted at {WAVE_RANGE[0]:g} to {WAVE_RANGE[1]:g} Å, not at {wave:g}."
+        )
+    return {"ra": ra, "dec": dec, "wave": wave}
+
+
+def _stored_for(detectid: Array, source: Input, selection: Selection) -> dict[str, Array]:
+    """The stored scores of the catalog's lines at the position; a negative id stands for none."""
+    ids = np.unique(detectid[detectid >= 0])
+    if len(ids) == 0:
+        return {}
+    with select(ids if source is None else source, Selection(detectid=ids, root=selection.root)) as targets:
+        columns = stored_columns(targets)
+        rows = match(detectid, targets.detectid)
+    return {name: take(columns[name], rows) for name in ("stored_score", "published_score", PROBABILITY)}
+
+
+def _explained(card: Card, outcome: Outcome, position: dict[str, Any]) -> Card:
+    """A card with the status words that only a position needs."""
+    if outcome in _UNMEASURED:
+        return dataclasses.replace(card, status=f"unscored: {_UNMEASURED[outcome]}", **position)
+    if card.sn < SN_LIMIT:
+        faint = f"below the catalog's S/N of {SN_LIMIT}, where a score means little"
+        return dataclasses.replace(card, status="; ".join(filter(None, [faint, card.status])))
+    return card
+
+
+def read_position_cards(
+    at: Sequence[float],
+    source: Input,
+    selection: Selection,
+    model: ModelLike | None,
+    *,
+    maps: bool,
+    jobs: int | None,
+) -> list[Card]:
+    """Fit and score the line at (RA, Dec, wavelength). ``source`` may be a catalog with stored scores."""
+    position = _position(at, selection)
+    chosen = optional_model(model, Archive.find(selection.root, selection.shots).simulated)
+    measured = measure_positions(
+        position["ra"],
+        position["dec"],
+        position["wave"],
+        selection.shotid,
+        root=selection.root,
+        shots=selection.shots,
+        request=card_request(chosen),
+        jobs=jobs,
+    )
+    for reason in measured.unusable.values():
+        log.warning("%s", reason)
+    columns = measured.columns | _stored_for(measured.columns["detectid"], source, selection)
+    spectra = measured.spectrum, measured.spectrum_err
+    cards = make_cards(measured.cutouts, columns, spectra, chosen, maps=maps, jobs=jobs)
+    outcomes = map(Outcome, columns["outcome"])
+    return [_explained(card, outcome, position) for card, outcome in zip(cards, outcomes, strict=True)]

@@ -1,1 +1,0 @@
-"""Every public call, one module each."""
