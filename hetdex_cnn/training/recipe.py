@@ -174,7 +174,3 @@ def add_flips(rows: Array, group: Array, rng: np.random.Generator) -> tuple[Arra
         copies.append(np.resize(rng.permutation(small), min(len(large), growth * len(small)) - len(small)))
     extra = np.concatenate(copies)
     return np.r_[rows, extra], np.r_[np.zeros(len(rows), int), rng.integers(1, 4, len(extra))]
-
-
-MOST_SEEDS = 1000
-_OFFERED = ("paper", "fibers")

@@ -26,8 +26,15 @@ from hetdex_cnn.model.locate import load_model
 from hetdex_cnn.model.networks import Network, build
 from hetdex_cnn.model.on_torch import torch_device
 from hetdex_cnn.training.fitting import Examples, Fit, Fold
+from hetdex_cnn.training.recipe import Recipe, add_flips, configure
 
 log = logging.getLogger(__name__)
+
+MOST_SEEDS = 1000
+
+
+_OFFERED = ("paper", "fibers")
+
 
 _TURN_SECONDS = 1.0
 #: Workers take as long to start as they save on this many examples.
