@@ -11,7 +11,7 @@ from .cutouts.api import get_2Dimage as get_2Dimage
 from .cutouts.api import get_cutouts as get_cutouts
 from .cutouts.api import write_cutouts as write_cutouts
 from .cutouts.batch import Cutouts as Cutouts
-from .cutouts.selection import Selection as Selection
+from .cutouts.inputs import Selection as Selection
 from .cutouts.stored import StoredCutouts as StoredCutouts
 from .dee.api import dee_mean as dee_mean
 from .dee.api import dee_table as dee_table

@@ -124,7 +124,7 @@ def test_where_no_process_may_start_the_work_is_done_here(original, plain_scores
 @pytest.mark.parametrize(
     ("where", "error"),
     [
-        ("hetdex_cnn.cutouts.shot_pixels.cut", KeyError("a mistake of ours")),
+        ("hetdex_cnn.cutouts.tasks.cut", KeyError("a mistake of ours")),
         ("hetdex_cnn.survey.shots.ShotFile._open_tables", OSError(errno.EMFILE, "Too many open files")),
     ],
 )

@@ -10,6 +10,7 @@ from astropy.table import Table
 
 import hetdex_cnn
 from hetdex_cnn.cli.main import COMMANDS, cli
+from hetdex_cnn.cutouts.inputs import Rows
 from hetdex_cnn.labels import votes
 
 #: The commands whose library call has another name.
@@ -53,7 +54,9 @@ def test_each_option_changes_one_argument_of_the_library_call(name, monkeypatch)
     def spy(*arguments, **keywords):
         bound = signature.bind(*arguments, **keywords)
         bound.apply_defaults()
-        raise Called({key: value for key, value in bound.arguments.items() if key != "progress"})
+        given = bound.arguments | bound.arguments.pop("rows", {})
+        assert set(keywords) <= {*signature.parameters, *Rows.__annotations__}
+        raise Called({key: value for key, value in given.items() if key not in ("progress", "rows")})
 
     monkeypatch.setattr(owner, call, spy)
     command = cli.get_command(None, name)

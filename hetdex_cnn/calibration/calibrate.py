@@ -6,7 +6,7 @@ import dataclasses
 import logging
 import os
 import shutil
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -16,7 +16,7 @@ from hetdex_cnn.calibration.probability import labelled_calibration
 from hetdex_cnn.calibration.purity import FEWEST_FOR_A_RATE, reliability, wilson_interval
 from hetdex_cnn.calibration.sample import KINDS, Calibration, Probabilities
 from hetdex_cnn.calibration.stored import save_calibration
-from hetdex_cnn.core.aliases import Array, Ids, Input, PathLike, Progress, Shots, TableLike, no_progress
+from hetdex_cnn.core.aliases import Array, Ids, Input, PathLike, Progress, TableLike, no_progress
 from hetdex_cnn.core.arrays import groups
 from hetdex_cnn.core.drawing import (
     GREY,
@@ -30,14 +30,14 @@ from hetdex_cnn.core.drawing import (
 from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.core.provenance import provenance
 from hetdex_cnn.cutouts.batch import Cutouts
-from hetdex_cnn.cutouts.selection import Selection
+from hetdex_cnn.cutouts.inputs import Rows, Selection
+from hetdex_cnn.cutouts.stream import RunOptions
 from hetdex_cnn.labels.tables import read_labels
 from hetdex_cnn.labels.team import Classes
 from hetdex_cnn.model import folder as stored
 from hetdex_cnn.model.ensemble import Model, ModelLike
 from hetdex_cnn.model.inputs import fit_limits, standardise
 from hetdex_cnn.model.locate import load_model
-from hetdex_cnn.scoring.run import RunOptions
 from hetdex_cnn.survey.catalog import read_catalog
 from hetdex_cnn.survey.constants import regimes
 from hetdex_cnn.survey.selection import CUT_COLUMNS, cuts_passed
@@ -62,16 +62,11 @@ def calibrate(
     real_classes: Classes = None,
     false_classes: Classes = None,
     detectid: Ids = None,
-    shotid: Shots | None = None,
-    where: str | None = None,
-    root: PathLike | None = None,
-    shots: PathLike | None = None,
-    cutouts: Input = None,
-    selection: Selection | None = None,
     device: str | None = None,
     overwrite: bool = False,
     jobs: int | None = None,
     progress: Progress = no_progress,
+    **rows: Unpack[Rows],
 ) -> Model:
     """Write a copy of a model that is calibrated, so that its scores give probabilities.
 
@@ -100,8 +95,8 @@ def calibrate(
         A catalog of the same rows, if ``source`` is none. It tells which of them a release would keep.
     real_classes, false_classes
         Which values of a team's ``vis_class`` are real, and which false.
-    detectid, shotid, where, root, shots, cutouts, selection
-        Which rows to take, and where their pixels are: see `Selection`.
+    detectid, **rows
+        Which rows to take, and where their files lie: see `Selection`.
     device, jobs, progress
         As for `score`.
     overwrite
@@ -118,9 +113,7 @@ def calibrate(
     >>> model.card["calibration"]["measurements"]
     ['sn', 'wave', 'linewidth', 'chi2', 'continuum_sn', 'fiber_share', 'noise']
     """
-    chosen = Selection.of(
-        selection, detectid=detectid, shotid=shotid, where=where, root=root, shots=shots, cutouts=cutouts
-    )
+    chosen = Selection.of(detectid, rows)
     if output is None:
         raise InputError("`output=` must name the new model's folder.")
     inputs = [source, labels, scores, catalog, chosen, model or os.environ.get("HETDEX_CNN_MODEL")]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,22 +14,20 @@ import numpy as np
 
 from hetdex_cnn.calibration.sample import COLUMNS
 from hetdex_cnn.core.aliases import Array, Input, Progress, TableLike, no_progress
-from hetdex_cnn.core.arrays import first_few, match, take
+from hetdex_cnn.core.arrays import first_few, match
 from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.core.files import is_path, user_path
 from hetdex_cnn.core.provenance import model_facts, require_same_sky, settings_of
 from hetdex_cnn.core.status import MEANINGS, SCORE, UNSCORED, Note, count_bits, usable
 from hetdex_cnn.cutouts.batch import Cutouts, Request
-from hetdex_cnn.cutouts.inputs import select
-from hetdex_cnn.cutouts.places import CatalogRows
-from hetdex_cnn.cutouts.selection import Selection
-from hetdex_cnn.cutouts.stream import gather
-from hetdex_cnn.cutouts.targets import Targets
+from hetdex_cnn.cutouts.inputs import Selection, select
+from hetdex_cnn.cutouts.stream import RunOptions, gather
+from hetdex_cnn.cutouts.targets import Targets, overlaid
+from hetdex_cnn.cutouts.tasks import require_full_width, require_pixels
 from hetdex_cnn.labels.tables import Labels
 from hetdex_cnn.model.ensemble import Model, ModelLike
 from hetdex_cnn.model.folder import folds_of, other_seeds, trained_on
 from hetdex_cnn.model.locate import load_model, model_behind
-from hetdex_cnn.scoring.run import RunOptions
 from hetdex_cnn.scoring.tables import read_scores
 from hetdex_cnn.survey.catalog import Catalog, read_catalog
 from hetdex_cnn.survey.constants import redshift
@@ -37,6 +35,24 @@ from hetdex_cnn.survey.detections import DetectionFile, require_some
 from hetdex_cnn.survey.selection import CUT_COLUMNS
 
 log = logging.getLogger(__name__)
+
+
+#: What the detection pipeline measures of a line, and a random forest may use.
+FOREST_COLUMNS = (
+    "sn",
+    "chi2",
+    "chi2fib",
+    "wave",
+    "flux",
+    "flux_noise_1sigma",
+    "linewidth",
+    "continuum",
+    "apcor",
+    "weight",
+)
+
+
+_NUMBERS = tuple(dict.fromkeys([*COLUMNS, *FOREST_COLUMNS, "plya_classification"]))
 
 
 @dataclass
@@ -47,7 +63,7 @@ class Sample:
     labels: Labels
     #: For each cutout, its place in the arrays of ``labels``.
     index: Array
-    #: The measurements that a calibration uses; NaN where unknown.
+    #: Their shots and measurements; NaN where unknown.
     columns: dict[str, Array]
     #: How many labelled rows had no usable cutout, by cause.
     dropped: dict[str, int]
@@ -76,23 +92,27 @@ class Sample:
 
 
 @contextmanager
-def labelled_candidates(source: Input, labels: Labels, selection: Selection) -> Iterator[Targets]:
-    """The selected rows of an input that have a label. Their files are open until the block ends."""
+def labelled_rows(
+    source: Input, labels: Labels, selection: Selection, catalog: Catalog | None = None
+) -> Iterator[Targets]:
+    """The selected rows of an input that have a label. Their files are open until the block ends.
+
+    A number in their columns is the label table's, else that of ``catalog``, else the input's.
+    """
     wanted = selection.ids()
     detectid = labels.detectid if wanted is None else np.intersect1d(labels.detectid, wanted)
-    with select(source, dataclasses.replace(selection, detectid=detectid)) as targets:
+    with select(source, dataclasses.replace(selection, detectid=detectid), _NUMBERS) as targets:
+        if absent := np.count_nonzero(targets.row < 0):
+            log.info(
+                "%s labelled rows are not in %s, and are left out",
+                f"{absent:,}",
+                targets.sources.listing.name,
+            )
+        targets = targets[targets.row >= 0]
         if len(targets) == 0:
             raise InputError("No labelled row is in the selection.")
-        targets.check(Request())
-        yield targets
-
-
-def _measurements(targets: Targets, labels: Labels, index: Array) -> dict[str, Array]:
-    """The label table's own values, and else the input's."""
-    columns = targets.columns("shotid", *COLUMNS)
-    for name, own in CatalogRows(labels.table).numbers(COLUMNS, labels.row[index]).items():
-        columns[name] = np.where(np.isnan(own), columns[name], own)
-    return columns
+        tables = [read_catalog(labels.table, ()), *([] if catalog is None else [catalog])]
+        yield overlaid(targets, tables)
 
 
 def _count_unusable(cutouts: Cutouts) -> dict[str, int]:
@@ -111,9 +131,9 @@ def _count_unusable(cutouts: Cutouts) -> dict[str, int]:
 def load_sample(
     targets: Targets, labels: Labels, request: Request, jobs: int | None, progress: Progress = no_progress
 ) -> Sample:
-    """The cutouts of `labelled_candidates`, less those that are not usable."""
+    """The cutouts of `labelled_rows`, less those that are not usable."""
     index = match(targets.detectid, labels.detectid)
-    columns = _measurements(targets, labels, index)
+    columns = dict(targets.columns)
     cutouts = dataclasses.replace(gather(targets, request, jobs, None, progress), sn=columns["sn"])
     sample = Sample(cutouts, labels, index, columns, _count_unusable(cutouts))
     if sample.dropped:
@@ -121,24 +141,6 @@ def load_sample(
     if without_sn := np.count_nonzero(np.isnan(sample.sn)):
         log.warning("%s labelled rows have no S/N, so they belong to neither regime", f"{without_sn:,}")
     return sample
-
-
-#: What the detection pipeline measures of a line, and a random forest may use.
-FOREST_COLUMNS = (
-    "sn",
-    "chi2",
-    "chi2fib",
-    "wave",
-    "flux",
-    "flux_noise_1sigma",
-    "linewidth",
-    "continuum",
-    "apcor",
-    "weight",
-)
-
-
-_NUMBERS = tuple(dict.fromkeys([*COLUMNS, *FOREST_COLUMNS, "plya_classification"]))
 
 
 @dataclass
@@ -184,31 +186,24 @@ class Scored:
         return {name: values[self.held_out] for name, values in self.columns.items()}
 
 
-def _catalogs(targets: Targets, catalog: TableLike | None) -> list[Catalog]:
+def _catalogs(targets: Targets, named: Catalog | None) -> list[Catalog]:
     """The catalog that the user named, and the input if it is a table."""
-    listing = targets.places.listing
-    tables = [catalog, listing.table if isinstance(listing, CatalogRows) else None]
-    return [read_catalog(table, [*_NUMBERS, *CUT_COLUMNS]) for table in tables if table is not None]
+    own = targets.sources.catalog
+    return ([] if named is None else [named]) + ([] if own is None else [_with_cuts(own.table)])
+
+
+def _with_cuts(table: TableLike) -> Catalog:
+    return read_catalog(table, [*_NUMBERS, *CUT_COLUMNS])
 
 
 def _detection_file(targets: Targets) -> Path | None:
-    listing = targets.places.listing
+    listing = targets.sources.listing
     return listing.path if isinstance(listing, DetectionFile) else None
 
 
-def _columns(targets: Targets, labels: Labels, catalogs: Sequence[Catalog]) -> dict[str, Array]:
-    """Each target's numbers: the label table's, else a catalog's, else the input's; ``sn`` always."""
-    columns = targets.columns(*_NUMBERS)
-    for catalog in [*reversed(catalogs), read_catalog(labels.table, _NUMBERS)]:
-        for name, values in catalog.numbers_for(targets.detectid).items():
-            if name in columns:
-                columns[name] = np.where(np.isnan(values), columns[name], values)
-    shotid = targets.shotid
-    if labels.table.find("shotid") and not shotid.all():
-        own = CatalogRows(labels.table).numbers(["shotid"], labels.row)["shotid"]
-        shotid = take(own, match(targets.detectid, labels.detectid), 0)
-    known = {name: values for name, values in columns.items() if name == "sn" or np.isfinite(values).any()}
-    return known | {"shotid": shotid}
+def _known(columns: Mapping[str, Array]) -> dict[str, Array]:
+    """The columns that have some value; ``sn`` always."""
+    return {name: values for name, values in columns.items() if name == "sn" or np.isfinite(values).any()}
 
 
 def _unknown_split(name: str) -> Note:
@@ -241,15 +236,14 @@ def score_pixels(
     to_calibrate: bool,
 ) -> Scored:
     """Score the labelled rows with each model and, unless it is ``to_calibrate``, with its other seeds."""
-    with labelled_candidates(source, labels, selection) as targets:
+    named = None if catalog is None else _with_cuts(catalog)
+    with labelled_rows(source, labels, selection, named) as targets:
+        require_pixels(targets)
         if to_calibrate:
-            targets.require_full_width()
+            require_full_width(targets)
         models = [load_model(name, device=how.device, simulated=targets.simulated) for name in names]
         request = max((model.request for model in models), key=lambda request: request.needs_fibers)
-        catalogs = _catalogs(targets, catalog)
-        columns = _columns(targets, labels, catalogs)
         sample = load_sample(targets, labels, request, how.jobs, how.progress)
-    usable = match(sample.cutouts.detectid, targets.detectid)
     held_out, split_known, notes = _not_trained_on(models, sample.cutouts)
     notes += [Note(f"{n:,} labelled rows are left out: {cause}") for cause, n in sample.dropped.items()]
     cutouts, scores = sample.cutouts if held_out.all() else sample.cutouts[held_out], {}
@@ -262,14 +256,14 @@ def score_pixels(
     held_out[held_out] = scorable
     return Scored(
         labels=labels,
-        index=match(sample.cutouts.detectid, labels.detectid),
-        columns={name: values[usable] for name, values in columns.items()},
+        index=sample.index,
+        columns=_known(sample.columns),
         held_out=held_out,
         scores={name: values[:, scorable] for name, values in scores.items()},
         made_by={**models[0].facts, "simulated": cutouts.simulated, "simulation": cutouts.simulation},
         model=models[0],
         cutouts=cutouts if scorable.all() else cutouts[scorable],
-        catalogs=catalogs,
+        catalogs=_catalogs(targets, named),
         detection_file=_detection_file(targets),
         split_known=split_known,
         fold=folds_of(models[0], sample.cutouts),
@@ -296,21 +290,17 @@ def take_scores(
     table = next((table for table in read_scores(scores) if SCORE in table.columns), None)
     if table is None:
         raise InputError("`scores=` names no table with a CNN score.")
-    listed = selection.ids()
-    wanted = labels.detectid if listed is None else np.intersect1d(labels.detectid, listed)
-    require_some(match(wanted, table.detectid) >= 0, wanted, "the score tables")
-    listing = _own_table(scores, labels) if source is None else source
-    with select(listing, dataclasses.replace(selection, detectid=wanted)) as targets:
-        if len(targets) == 0:
-            raise InputError("No labelled row is in the selection.")
-        catalogs = _catalogs(targets, catalog)
-        columns = _columns(targets, labels, catalogs)
-        simulated = bool(targets.places.listing.simulated or labels.table.meta.get("simulated"))
+    require_some(match(labels.detectid, table.detectid) >= 0, labels.detectid, "the score tables")
+    named = None if catalog is None else _with_cuts(catalog)
+    with labelled_rows(
+        _own_table(scores, labels) if source is None else source, labels, selection, named
+    ) as targets:
+        simulated = bool(targets.sources.listing.simulated or labels.table.meta.get("simulated"))
         settings = (
             targets.origin["simulation"] or settings_of(table.provenance) or settings_of(labels.table.meta)
         )
     require_same_sky(
-        "These scores", bool(table.provenance.get("simulated")), targets.places.listing.name, simulated
+        "These scores", bool(table.provenance.get("simulated")), targets.sources.listing.name, simulated
     )
     score = table.for_ids(targets.detectid)[SCORE]
     scored = np.isfinite(score)
@@ -335,13 +325,13 @@ def take_scores(
     return Scored(
         labels=labels,
         index=match(targets.detectid[scored], labels.detectid),
-        columns={name: values[scored] for name, values in columns.items()},
+        columns=_known(targets[scored].columns),
         held_out=held_out,
         scores={model.name if model else "the given scores": score[scored][held_out][None]},
         made_by=made_by,
         model=model,
         cutouts=None,
-        catalogs=catalogs,
+        catalogs=_catalogs(targets, named),
         detection_file=_detection_file(targets),
         split_known=split_known,
         fold=fold,

@@ -14,6 +14,8 @@ else:
     Array = Any  # so that `--help` does not wait for numpy
 
 
+#: Arrays by name, with one entry for each row.
+Columns: TypeAlias = dict[str, Array]
 PathLike: TypeAlias = str | os.PathLike[str]
 #: A table as users give it: a path, an astropy Table, a DataFrame, a structured array or a dict of columns.
 TableLike: TypeAlias = Any

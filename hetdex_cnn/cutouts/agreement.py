@@ -12,7 +12,7 @@ import numpy as np
 
 from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.core.errors import InputError
-from hetdex_cnn.cutouts.places import is_known
+from hetdex_cnn.survey.catalog import is_known
 
 COMPARED = ("shotid", "sn", "ra", "dec", "wave")
 #: Å. Rounding, and the step from air to vacuum, stay well inside the first. A fit may end further than
@@ -26,10 +26,8 @@ _ROUNDING = 26
 #: Fewer rows than this may well all belong to large galaxies.
 _FEWEST_FOR_MOST = 10
 
-Columns = Mapping[str, Array]
 
-
-def _gap(name: str, ours: Columns, theirs: Columns) -> Array:
+def _gap(name: str, ours: Mapping[str, Array], theirs: Mapping[str, Array]) -> Array:
     """How far apart the values of a positive quantity are; NaN where one is missing or a placeholder."""
     if name not in ours or name not in theirs:
         return np.empty(0)
@@ -37,7 +35,7 @@ def _gap(name: str, ours: Columns, theirs: Columns) -> Array:
     return np.where((one > 0) & (other > 0), np.abs(one - other), np.nan)
 
 
-def _separation(ours: Columns, theirs: Columns) -> Array:
+def _separation(ours: Mapping[str, Array], theirs: Mapping[str, Array]) -> Array:
     """In arcsec, as long as it is small; less what rounding explains, if ours have only two decimals."""
     if not {"ra", "dec"} <= ours.keys() & theirs.keys():
         return np.empty(0)
@@ -52,7 +50,9 @@ def _most_exceed(gap: Array, limit: float) -> bool:
     return bool(np.count_nonzero(gap > limit) > np.count_nonzero(is_known(gap)) / 2)
 
 
-def _clashes(ours: Columns, theirs: Columns, own_positions: bool) -> dict[str, tuple[str, Array]]:
+def _clashes(
+    ours: Mapping[str, Array], theirs: Mapping[str, Array], own_positions: bool
+) -> dict[str, tuple[str, Array]]:
     """For each way to differ: the columns that show it, and the mask of the rows that differ so."""
     wave_gap, separation = _gap("wave", ours, theirs), _separation(ours, theirs)
     wave_limit = _NEAR_WAVE if _most_exceed(wave_gap, _NEAR_WAVE) else _ACROSS_THE_WINDOW
@@ -70,7 +70,12 @@ def _clashes(ours: Columns, theirs: Columns, own_positions: bool) -> dict[str, t
 
 
 def require_agreement(
-    detectid: Array, ours: Columns, theirs: Columns, *, names: tuple[str, str], own_positions: bool
+    detectid: Array,
+    ours: Mapping[str, Array],
+    theirs: Mapping[str, Array],
+    *,
+    names: tuple[str, str],
+    own_positions: bool,
 ) -> None:
     """Compare the `COMPARED` columns that two places have for the same ids. ``names`` are the places'.
 
@@ -89,7 +94,7 @@ def require_agreement(
             )
 
 
-def shown_to_be_the_same(ours: Columns, theirs: Columns) -> bool:
+def shown_to_be_the_same(ours: Mapping[str, Array], theirs: Mapping[str, Array]) -> bool:
     """Whether two places give most of their common rows the same shot, wavelength or S/N, to rounding."""
     limits = {"shotid": 0, "wave": _NEAR_WAVE, "sn": 0.051}
     gaps = {name: _gap(name, ours, theirs) for name in limits}

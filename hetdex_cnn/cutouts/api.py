@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, Unpack
 
 import numpy as np
 
-from hetdex_cnn.core.aliases import Array, Ids, Input, PathLike, Progress, Shots, no_progress
+from hetdex_cnn.core.aliases import Array, Ids, Input, PathLike, Progress, no_progress
 from hetdex_cnn.core.errors import InputError, OutputError
 from hetdex_cnn.core.outputs import new_file
 from hetdex_cnn.core.provenance import provenance
 from hetdex_cnn.core.status import Status, Summary
 from hetdex_cnn.cutouts.batch import HEIGHT, WIDTH, Cutouts, Request
 from hetdex_cnn.cutouts.extract import MOST_FIBERS, cut
-from hetdex_cnn.cutouts.inputs import select
-from hetdex_cnn.cutouts.selection import Selection
-from hetdex_cnn.cutouts.stream import Step, Stream, gather
-from hetdex_cnn.cutouts.writer import write_stream
+from hetdex_cnn.cutouts.inputs import Rows, Selection, select
+from hetdex_cnn.cutouts.stream import RunOptions, Stream, gather, nearest_request
+from hetdex_cnn.cutouts.tasks import Step, require_pixels
+from hetdex_cnn.cutouts.writer import STORED_COLUMNS, write_stream
 from hetdex_cnn.hdf5.files import new_hdf5
 from hetdex_cnn.survey.detections import DetectionFile
 from hetdex_cnn.survey.shots import ShotFile
@@ -32,17 +32,12 @@ def get_cutouts(
     width: int = WIDTH,
     height: int = HEIGHT,
     *,
-    shotid: Shots | None = None,
-    where: str | None = None,
-    root: PathLike | None = None,
-    shots: PathLike | None = None,
-    cutouts: Input = None,
-    selection: Selection | None = None,
     wave: bool = False,
     fibers: bool = False,
     jobs: int | None = None,
     scheduler: str | None = None,
     progress: Progress = no_progress,
+    **rows: Unpack[Rows],
 ) -> Cutouts:
     """Cut out the selected detections.
 
@@ -54,8 +49,8 @@ def get_cutouts(
     source
         A detection file (a path, or open in PyTables), stored cutouts, a catalog, ids, or hetdex_api's
         ``Detections``, whose current selection is taken.
-    detectid, shotid, where, root, shots, cutouts, selection
-        Which rows to take, and where their pixels lie: see `Selection`.
+    detectid, **rows
+        Which rows to take, and where their files lie: see `Selection`.
     width, height
         The columns (along wavelength) and rows of each image.
     wave
@@ -79,9 +74,7 @@ def get_cutouts(
     >>> hetdex_cnn.get_cutouts([3000000007, 5000000003], root="demo", fibers=True).fibers.shape
     (2, 4, 9, 100)
     """
-    selection = Selection.of(
-        selection, detectid=detectid, shotid=shotid, where=where, root=root, shots=shots, cutouts=cutouts
-    )
+    selection = Selection.of(detectid, rows)
     request = Request(height, width, wave, fiber_width=width if fibers else 0)
     with select(source, selection) as targets:
         return gather(targets, request, jobs, scheduler, progress)
@@ -92,18 +85,13 @@ def write_cutouts(
     output: PathLike,
     *,
     detectid: Ids = None,
-    shotid: Shots | None = None,
-    where: str | None = None,
-    root: PathLike | None = None,
-    shots: PathLike | None = None,
-    cutouts: Input = None,
-    selection: Selection | None = None,
     width: int = WIDTH,
     height: int = HEIGHT,
     overwrite: bool = False,
     jobs: int | None = None,
     scheduler: str | None = None,
     progress: Progress = no_progress,
+    **rows: Unpack[Rows],
 ) -> Summary:
     """Write ``/FiberImages`` and ``/Spec1D`` as get_spec2D does, in bounded memory.
 
@@ -114,8 +102,8 @@ def write_cutouts(
         ``Detections``, whose current selection is taken.
     output
         The HDF5 file to write. A row that fails stays zero there.
-    detectid, shotid, where, root, shots, cutouts, selection
-        Which rows to take, and where their pixels lie: see `Selection`.
+    detectid, **rows
+        Which rows to take, and where their files lie: see `Selection`.
     width, height
         The columns (along wavelength) and rows of each image.
     overwrite
@@ -138,16 +126,16 @@ def write_cutouts(
     2
     """
     start = time.monotonic()
-    selection = Selection.of(
-        selection, detectid=detectid, shotid=shotid, where=where, root=root, shots=shots, cutouts=cutouts
-    )
+    selection = Selection.of(detectid, rows)
     request = Request(height, width, wave=True, fiber_width=width)
     path = check_output(output, overwrite, inputs=[source, selection])
     if path.suffix.lower() not in (".h5", ".hdf5"):
         raise OutputError(f"{output}: cutouts are written as HDF5, so the name must end in .h5.")
-    with select(source, selection) as targets:
-        targets.check(request)
-        stream = Stream(targets, targets.pixels.fit(request), Step(), jobs, scheduler, progress)
+    with select(source, selection, STORED_COLUMNS, spectra=True) as targets:
+        require_pixels(targets, request)
+        stream = Stream(
+            targets, nearest_request(targets, request), Step(), RunOptions(None, jobs, scheduler, progress)
+        )
         record = provenance({"source": source, **vars(selection)}, **targets.origin, stored_as="cutouts")
         with new_file(path) as partial, new_hdf5(partial, record) as h5:
             summary = write_stream(h5, stream)

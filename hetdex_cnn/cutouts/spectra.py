@@ -11,9 +11,9 @@ import numpy as np
 from hetdex_cnn.core.aliases import Array, Progress, no_progress
 from hetdex_cnn.core.arrays import groups, match
 from hetdex_cnn.core.errors import InputError
-from hetdex_cnn.cutouts.places import is_known
-from hetdex_cnn.cutouts.targets import Targets
+from hetdex_cnn.cutouts.targets import Targets, described, require_in_files
 from hetdex_cnn.hdf5.ranges import RangeFile
+from hetdex_cnn.survey.catalog import is_known
 from hetdex_cnn.survey.constants import SPECTRUM_WAVE
 from hetdex_cnn.survey.paths import find_shot, shot_folders
 from hetdex_cnn.survey.spectra import BINS, Spectra, has_spectra
@@ -40,16 +40,16 @@ class TargetSpectra:
     def __init__(self, targets: Targets) -> None:
         self._targets = targets
         self._holders: list[_Holder] = []
-        stored = targets.places.stored
-        for source, positions, rows in [] if stored is None else stored.files_of(targets.rows_in(stored)):
+        stored = targets.sources.stored
+        for source, positions, rows in [] if stored is None else stored.files_of(targets.stored_row):
             with contextlib.ExitStack() as stack:
                 file = stack.enter_context(RangeFile(source))
                 stays_open = len(self._holders) < _MOST_KEPT_OPEN
                 if self._add(file, None if stays_open else source, positions, rows) and stays_open:
-                    targets.places.stack.push(stack.pop_all())
+                    targets.sources.stack.push(stack.pop_all())
         if not self._holders:
-            for file, positions in targets.describing_files():
-                self._add(file, None, positions, targets.rows_in(file)[positions])
+            for file, positions in targets.by_file:
+                self._add(file, None, positions, targets.file_row[positions])
 
     def _add(self, file: RangeFile, reopen: Any, positions: Array, rows: Array) -> bool:
         """Take a file's spectra, and say whether it has any."""
@@ -73,8 +73,8 @@ class TargetSpectra:
         """The name of their table, ``"Spectra"`` or ``"Spec1D"``. None at all, or both, are refused."""
         kinds = {holder.table.kind for holder in self._holders}
         if not kinds:
-            if self._targets.places.stored is None:
-                self._targets.require_in_files()
+            if self._targets.sources.stored is None:
+                require_in_files(self._targets)
             raise InputError(
                 "There are no 1D spectra: they come from a detection file's /Spectra, or from /Spec1D of "
                 "stored cutouts."
@@ -127,11 +127,11 @@ class TargetSpectra:
 
 def seeing_of(targets: Targets) -> Array:
     """The FWHM in arcsec: the input's own, else that in each target's shot file, else NaN."""
-    seeing = targets.columns("seeing")["seeing"]
+    seeing = described(targets, ["seeing"]).columns["seeing"].copy()
     if is_known(seeing).all():
         return seeing
-    for file, positions in targets.describing_files():
-        folders = shot_folders(file.path, targets.places.shots)
+    for file, positions in targets.by_file:
+        folders = shot_folders(file.path, targets.sources.shots)
         positions = positions[~is_known(seeing[positions])]
         for shot in groups(targets.shotid[positions]):
             path = find_shot(folders, int(targets.shotid[positions[shot[0]]]))

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -17,23 +16,13 @@ from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.core.provenance import common_settings, require_same_sky
 from hetdex_cnn.core.status import Status, flag, usable
 from hetdex_cnn.cutouts.batch import HEIGHT, WIDTH, Cutouts, Request, centre
-from hetdex_cnn.cutouts.places import Places, unknown_column
-from hetdex_cnn.cutouts.selection import Selection
-from hetdex_cnn.cutouts.shot_pixels import top_weights
-from hetdex_cnn.cutouts.source import Source
-from hetdex_cnn.cutouts.targets import Targets
-from hetdex_cnn.cutouts.tasks import Pixels, Report, Task
-from hetdex_cnn.survey.detections import require_some
-from hetdex_cnn.survey.paths import release_files
+from hetdex_cnn.survey.catalog import unknown_column
 from hetdex_cnn.tableio.read import read_table
-
-if TYPE_CHECKING:
-    from hetdex_cnn.core.workers import Workers
 
 ROWS_PER_TASK = 4096
 
 
-class StoredCutouts(Source, Pixels):
+class StoredCutouts(ABC):
     """Cutouts that were made earlier. A subclass gives ``name``, ``detectid``, ``shape`` and `read`."""
 
     name = "the cutouts"
@@ -58,7 +47,7 @@ class StoredCutouts(Source, Pixels):
         """What changes when these rows do. With None, their scores are not kept for a resumed run."""
         return None
 
-    def open(self, stack: ExitStack) -> None:
+    def open(self, stack: ExitStack) -> None:  # noqa: B027
         """Open what `read` needs, and leave it on ``stack``."""
 
     def rows_of(self, detectid: Array) -> Array:
@@ -77,45 +66,17 @@ class StoredCutouts(Source, Pixels):
         columns = {name: stored[name] for name in names if name in stored}
         if "wave" in names and "wave" not in columns and "wave" in self.holds:
             columns["wave"] = wave = np.empty(len(rows), np.float32)
-            for part in _in_stored_order(rows):
+            for part in in_stored_order(rows):
                 wave[part] = centre(self.read(rows[part], frozenset(["wave"]))["wave"], None, 1)[:, 0]
             wave[wave == 0] = np.nan  # as get_spec2D leaves a failure
         return columns
 
-    @property
-    def own_cutouts(self) -> StoredCutouts:
-        return self
-
-    def select(self, selection: Selection, stored: StoredCutouts | None, stack: ExitStack) -> Targets:
-        if stored is not None:
-            raise InputError(f"{self.name} holds cutouts itself, so `cutouts=` has no use with it.")
-        self.open(stack)
-        # Their ids may be mere row numbers, so only a survey that the user names describes them.
-        places = Places(
-            stack,
-            self,
-            lambda: release_files(selection.root),
-            self,
-            files_give_columns=selection.root is not None,
-        )
-        listed = selection.ids()
-        if listed is None:
-            targets = Targets.at_rows(self.detectid, places, np.arange(len(self.detectid)))
-        else:
-            targets = Targets(listed, places)
-            require_some(targets.has_pixels, listed, self.name)
-        if selection.shotid is not None:
-            targets = targets.in_shots(selection.shotids())
-        if selection.where is not None:
-            targets = targets[targets.has_pixels]
-            columns = {**self.facts(targets.rows_in(self)), "detectid": targets.detectid}
-            targets = targets[read_table(columns).meets(selection.where)]
-        return targets
-
-    def holds_rows(self, targets: Targets) -> Array:
-        return targets.rows_in(self) >= 0
+    def meets(self, where: str, rows: Array) -> Array:
+        """Which of some rows meet a condition on their `facts`."""
+        return read_table({**self.facts(rows), "detectid": self.ids_of(rows)}).meets(where)
 
     def fit(self, request: Request) -> Request:
+        """The nearest request that these cutouts can meet."""
         width = min(request.width, self.shape[1])
         return dataclasses.replace(
             request,
@@ -125,77 +86,32 @@ class StoredCutouts(Source, Pixels):
             fiber_width=min(request.fiber_width, width) if "fibers" in self.holds else 0,
         )
 
-    def check(self, targets: Targets, request: Request) -> None:
-        require_some(targets.has_pixels, targets.detectid, self.name)
-        if not request.needs_fibers or len(targets) == 0:
-            return
-        if "fibers" not in self.holds:
-            raise InputError(
-                f"This model needs single fibres, and {self.name} holds only their sum. Use shot files, "
-                "or cutouts with im_array, or a model of the paper's architecture."
-            )
-        if "weights" not in self.holds:
-            try:
-                targets.require_in_files()
-            except InputError as error:
-                raise InputError(
-                    f"This model needs the fibres' weights, which {self.name} lacks. {error}"
-                ) from error
-
-    def tasks(self, targets: Targets, request: Request, workers: Workers) -> Iterator[Task]:
-        held = np.flatnonzero(targets.has_pixels)
-        for part in _in_stored_order(targets.rows_in(self)[held]):
-            yield _StoredTask(held[part], self, targets[held[part]], self.fit(request))
-
-
-def _in_stored_order(rows: Array) -> Iterator[Array]:
-    """Indices into ``rows``, in blocks, so that the rows rise throughout."""
-    order = np.argsort(rows, kind="stable")
-    return (order[part] for part in blocks(len(rows), ROWS_PER_TASK))
-
-
-@dataclass
-class _StoredTask(Task):
-    positions: Array
-    stored: StoredCutouts
-    targets: Targets
-    request: Request
-
-    def __post_init__(self) -> None:
-        self.name, self.detectid = self.stored.name, self.targets.detectid
-        self._rows = self.targets.rows_in(self.stored)
-        self._weights_lie_elsewhere = self.request.needs_fibers and "weights" not in self.stored.holds
-
-    def key(self) -> object:
-        stamp = None if self._weights_lie_elsewhere else self.stored.stamp(self._rows)
-        return None if stamp is None else (stamp, self._rows, self.detectid)
-
-    def cut(self) -> tuple[Cutouts, Report]:
-        request, key = self.request, self.key()
+    def cut(self, rows: Array, detectid: Array, request: Request) -> Cutouts:
+        """The cutouts in some rising rows, for a request that has been through `fit`."""
         wanted = {"wave"} if request.wave else set()
         if request.fiber_width:
             wanted |= {"fibers", "weights"}
-        arrays = self.stored.read(self._rows, self.stored.holds & wanted)
-        status = np.array(arrays.get("status", np.zeros(len(self._rows))), np.int32)
-        cutouts = Cutouts(
-            self.detectid, native_pixels(arrays["images"], request.height, request.width), status
-        )
+        arrays = self.read(rows, self.holds & wanted)
+        status = np.array(arrays.get("status", np.zeros(len(rows))), np.int32)
+        cutouts = Cutouts(detectid, native_pixels(arrays["images"], request.height, request.width), status)
         if request.wave:
             cutouts.wave = native_pixels(arrays["wave"], None, request.width)
         if request.fiber_width:
             cutouts.fibers = native_pixels(arrays["fibers"], request.height, request.fiber_width)
-        if self._weights_lie_elsewhere:
-            cutouts.weights = top_weights(self.targets)
-            flag(status, ~cutouts.weights.any(axis=1), Status.MISSING)
-        elif "weights" in wanted and "weights" in arrays:
-            cutouts.weights = np.asarray(arrays["weights"], np.float32)
+            if "weights" in arrays:
+                cutouts.weights = np.asarray(arrays["weights"], np.float32)
         cutouts.mark_blanks()
         # Upstream pads with zeros at the detector's edge.
         window = centre(cutouts.images, HEIGHT, WIDTH)
         is_padded = ~(window[:, :, 0].any(axis=1) & window[:, :, -1].any(axis=1))
         flag(status, usable(status) & is_padded, Status.EDGE)
-        is_whole = not (status & Status.NO_SHOT.value).any()
-        return cutouts, Report(key if is_whole and key == self.key() else None)
+        return cutouts
+
+
+def in_stored_order(rows: Array) -> Iterator[Array]:
+    """Indices into ``rows``, in blocks, so that the rows rise throughout."""
+    order = np.argsort(rows, kind="stable")
+    return (order[part] for part in blocks(len(rows), ROWS_PER_TASK))
 
 
 def native_pixels(stored: Array, height: int | None, width: int) -> Array:

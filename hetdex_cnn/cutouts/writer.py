@@ -12,10 +12,10 @@ from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.core.arrays import run_starts
 from hetdex_cnn.core.status import Note, Status, Summary, usable
 from hetdex_cnn.cutouts.batch import TOP_FIBERS, Cutouts, Request
-from hetdex_cnn.cutouts.places import unknown_column
 from hetdex_cnn.cutouts.spectra import TargetSpectra
 from hetdex_cnn.cutouts.stored_hdf5 import CUTOUT_INFO, FIBER_IMAGES
 from hetdex_cnn.cutouts.stream import Stream
+from hetdex_cnn.survey.catalog import unknown_column
 
 #: The catalog columns that are stored with the cutouts, where the input has them.
 STORED_COLUMNS = (
@@ -96,10 +96,10 @@ class CutoutWriter:
 
 
 def write_stream(h5: Any, stream: Stream) -> Summary:
-    """Store a stream's cutouts in a new PyTables file, with their targets' catalog columns and spectra."""
+    """Store a stream's cutouts in a new PyTables file, with their targets' columns and spectra."""
     targets = stream.targets
     writer = CutoutWriter(h5, len(targets), stream.request)
-    measured, spectra = targets.columns("shotid", "sn", *STORED_COLUMNS), TargetSpectra(targets)
+    measured, spectra = targets.columns, TargetSpectra(targets)
     for positions, arrays in stream:
         columns = {name: values[positions] for name, values in measured.items()}
         writer.put(positions, Cutouts.of(arrays), columns, spectra.whole(positions) if spectra else None)

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Unpack
 
 import numpy as np
 
-from hetdex_cnn.core.aliases import Array, Ids, Input, PathLike, Progress, Shots, TableLike, no_progress
+from hetdex_cnn.core.aliases import Array, Ids, Input, PathLike, Progress, TableLike, no_progress
 from hetdex_cnn.core.arrays import match, take
 from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.core.files import user_path
 from hetdex_cnn.core.provenance import provenance
 from hetdex_cnn.core.status import DEE_MEAN
-from hetdex_cnn.cutouts.selection import Selection
+from hetdex_cnn.cutouts.inputs import Rows, Selection
 from hetdex_cnn.dee.inputs import read_lines, read_public_lines
 from hetdex_cnn.dee.maps import all_points, read_map, write_map
 from hetdex_cnn.dee.statistic import CUT, DeeSummary, Points, Spread, TeamCheck, spread_votes, team_agreement
@@ -54,16 +54,11 @@ def dee_table(
     real_classes: Classes = None,
     false_classes: Classes = None,
     detectid: Ids = None,
-    shotid: Shots | None = None,
-    where: str | None = None,
-    root: PathLike | None = None,
-    shots: PathLike | None = None,
-    cutouts: Input = None,
-    selection: Selection | None = None,
     seed: int = 0,
     overwrite: bool = False,
     jobs: int | None = None,
     progress: Progress = no_progress,
+    **rows: Unpack[Rows],
 ) -> Table:
     """Spread volunteers' votes over a catalog, as the ``dee_mean`` of House et al. 2024.
 
@@ -87,8 +82,8 @@ def dee_table(
         The team's verdicts, to check the cut against.
     real_classes, false_classes : list of int, optional
         What ``vis_class`` means, if those files are not from today's ``cls`` widget.
-    detectid, shotid, where, root, shots, cutouts, selection : optional
-        Which rows, and where their files are: see `Selection`.
+    detectid, **rows
+        Which rows to take, and where their files lie: see `Selection`.
     seed : int
         The same seed and ``jobs`` give the same map on one machine.
     overwrite : bool
@@ -114,9 +109,7 @@ def dee_table(
     """
     from astropy.table import Table
 
-    selection = Selection.of(
-        selection, detectid=detectid, shotid=shotid, where=where, root=root, shots=shots, cutouts=cutouts
-    )
+    selection = Selection.of(detectid, rows)
     inputs = [source, votes, spectra, selection, *each_table(team)]
     target = None if output is None else check_table_output(output, overwrite, [*inputs, map])
     folder = (

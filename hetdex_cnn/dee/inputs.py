@@ -10,8 +10,7 @@ import numpy as np
 from hetdex_cnn.core.aliases import Array, Input, PathLike, Progress
 from hetdex_cnn.core.arrays import drop_by_reason, match
 from hetdex_cnn.core.errors import InputError
-from hetdex_cnn.cutouts.inputs import select
-from hetdex_cnn.cutouts.selection import Selection
+from hetdex_cnn.cutouts.inputs import Selection, select
 from hetdex_cnn.cutouts.spectra import TargetSpectra
 from hetdex_cnn.cutouts.targets import Targets
 from hetdex_cnn.dee.statistic import NO_SN, sn_bin
@@ -40,7 +39,7 @@ class Lines:
 
 def read_lines(source: Input, selection: Selection, progress: Progress) -> Lines:
     """Lines with the spectra of their detection files, or of their stored cutouts."""
-    with select(source, selection) as targets:
+    with select(source, selection, ["wave"], spectra=True) as targets:
         stored = TargetSpectra(targets)
         kind = stored.kind
         sn, wave = _measurements(targets, "Give a catalog, with this as `cutouts=`")
@@ -54,7 +53,7 @@ def read_public_lines(source: Input, path: PathLike, selection: Selection, progr
     if selection.cutouts is not None:
         raise InputError("Give the spectra either as `spectra=` or as `cutouts=`.")
     public = PublicSpectra(path)
-    with select(source, selection) as targets:
+    with select(source, selection, ["wave"]) as targets:
         ids = targets.detectid
         sn, wave = _measurements(targets, "Of the public tables, give hetdex_sc2_detinfo")
         is_absent = match(ids, public.detectid) < 0
@@ -62,17 +61,17 @@ def read_public_lines(source: Input, path: PathLike, selection: Selection, progr
             raise InputError(f"None of the {len(ids):,} ids (the first is {ids[0]}) is in {public.path}.")
         reasons = {NO_SN: sn_bin(sn) == 0, f"no spectrum in {public.path.name}": is_absent}
         rows, without = _rows_to_read(targets, reasons)
-        simulated = public.simulated or targets.places.listing.simulated
+        simulated = public.simulated or targets.sources.listing.simulated
     spectra = public.around(ids[rows], wave[rows], progress)
     return Lines(ids, sn, wave, rows, spectra, without, EXTENSION, simulated)
 
 
 def _measurements(targets: Targets, advice: str) -> tuple[Array, Array]:
     """Each line's S/N and wavelength."""
-    columns = targets.columns("sn", "wave")
+    columns = {name: targets.columns[name] for name in ("sn", "wave")}
     for name, values in columns.items():
         if len(values) and np.isnan(values).all():
-            raise InputError(f"{targets.places.listing.name} records no {name}. {advice}.")
+            raise InputError(f"{targets.sources.listing.name} records no {name}. {advice}.")
     return columns["sn"], columns["wave"]
 
 
@@ -85,8 +84,8 @@ def _rows_to_read(targets: Targets, reasons: dict[str, Array]) -> tuple[Array, d
 
 
 def _warn_of_other_types(targets: Targets) -> None:
-    table = targets.places.catalog
-    if table is not None and table.find("source_type"):
-        rows = targets.rows_in(targets.places.listing)
-        if n := np.count_nonzero(table.text("source_type", lower=True)[rows[rows >= 0]] != b"lae"):
+    catalog = targets.sources.catalog
+    if catalog is not None and (kinds := catalog.read("source_type")) is not None:
+        n = np.count_nonzero(kinds[targets.row[targets.row >= 0]] != b"lae")
+        if n:
             log.warning("%s rows are not LAE candidates; the paper maps only those: use `where=`", f"{n:,}")

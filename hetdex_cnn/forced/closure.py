@@ -7,17 +7,19 @@ Scatter cannot be mended, and is refused.
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TypedDict
 
 import numpy as np
 
-from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.aliases import Array, Columns
 from hetdex_cnn.core.arrays import end_to_end
 from hetdex_cnn.core.errors import InputError
+from hetdex_cnn.cutouts.runner import SHOT_COST, Runner, ShotTask
 from hetdex_cnn.forced.footprint import STAMP_COLUMNS, STAMP_ROWS, Footprint
 from hetdex_cnn.forced.sites import ShotSky, Sites, filled
-from hetdex_cnn.forced.tasks import Arrays, ShotRunner, ShotTask
 from hetdex_cnn.instrument import sky
 from hetdex_cnn.instrument.extraction import BIN, Patches, Spectra
 from hetdex_cnn.instrument.psf import APERTURE
@@ -78,21 +80,23 @@ def _scaled(wave: Array) -> Array:
     return (np.clip(wave, 3500, 5500) - 4500) / 1000
 
 
-def closure_test(file: DetectionFile, paths: dict[int, str], runner: ShotRunner) -> Closure | None:
-    """Test a release in some of the shots whose files are ``paths``. Raises `InputError` if it fails.
+def closure_test(
+    file: DetectionFile, shots: Sequence[int], folders: Sequence[Path], runner: Runner
+) -> Closure | None:
+    """Test a release in some of its ``shots``. Raises `InputError` if it fails.
 
     The result is None if no shot that was tried can be used. The sample does not depend on a run's seed, so
     every run on these shots has the same scale.
     """
     rng = np.random.default_rng(0)
-    waiting = rng.permutation(sorted(paths)).tolist()
-    per_shot = -(-ROWS // min(SHOTS, len(paths)))
-    compared: list[Arrays] = []
+    waiting = rng.permutation(sorted(shots)).tolist()
+    per_shot = -(-ROWS // min(SHOTS, len(shots)))
+    compared: list[Columns] = []
     # Further shots are taken if the first are unusable, or have few detections.
     for _ in range(4):
         chosen, waiting = waiting[:SHOTS], waiting[SHOTS:]
-        tasks = [_task(file, shotid, paths[shotid], per_shot, rng) for shotid in chosen]
-        compared += [result for result, _ in runner.run(tasks) if result is not None]
+        tasks = [_task(file, shotid, folders, per_shot, rng) for shotid in chosen]
+        compared += [result for _, result, _ in runner.in_order(tasks) if result is not None]
         if sum(len(part["wave"]) for part in compared) >= ROWS / 2:
             break
     if not compared:
@@ -100,7 +104,9 @@ def closure_test(file: DetectionFile, paths: dict[int, str], runner: ShotRunner)
     return _judge(file, end_to_end(compared))
 
 
-def _task(file: DetectionFile, shotid: int, path: str, count: int, rng: np.random.Generator) -> ShotTask:
+def _task(
+    file: DetectionFile, shotid: int, folders: Sequence[Path], count: int, rng: np.random.Generator
+) -> ShotTask:
     rows = file.select(None, np.array([shotid]), None)
     assert rows is not None
     rows = np.sort(rng.permutation(rows)[:count])
@@ -118,12 +124,19 @@ def _task(file: DetectionFile, shotid: int, path: str, count: int, rng: np.rando
             table.rows_of(stored["detectid"], rows), stored["wavein"], lambda n: None
         )
     inputs = ("closure", list(stored.values()), counts, list(fibers.values()))
-    return ShotTask(path, functools.partial(_compare, path, stored, counts, fibers), inputs)
+    return ShotTask(
+        folders,
+        shotid,
+        ShotFibers,
+        functools.partial(_compare, stored, counts, fibers),
+        inputs,
+        4 * len(rows) + SHOT_COST,
+    )
 
 
-def _compare(path: str, stored: Arrays, counts: Array, fibers: Arrays) -> Arrays:
+def _compare(stored: Columns, counts: Array, fibers: Columns, file: ShotFibers) -> Columns:
     """For some detections of one shot: their ``wave``, each of `RATIOS`, and the mismatches."""
-    with ShotFibers(path) as file, np.errstate(all="ignore"):
+    with np.errstate(all="ignore"):
         file.require_planting()
         stored, counts, fibers = _on_held_fibers(file, stored, counts, fibers)
         view = ShotSky(file)
@@ -139,8 +152,8 @@ def _compare(path: str, stored: Arrays, counts: Array, fibers: Arrays) -> Arrays
 
 
 def _on_held_fibers(
-    file: ShotFibers, stored: Arrays, counts: Array, fibers: Arrays
-) -> tuple[Arrays, Array, Arrays]:
+    file: ShotFibers, stored: Columns, counts: Array, fibers: Columns
+) -> tuple[Columns, Array, Columns]:
     """The detections whose fibres are all in the shot file, which may hold only some amplifiers."""
     owner = np.repeat(np.arange(len(counts)), counts)
     is_held = np.bincount(owner, file.locate(fibers).fiber < 0, len(counts)) == 0
@@ -156,7 +169,7 @@ def _on_held_fibers(
     )
 
 
-def _compare_weights(view: ShotSky, sites: Sites, counts: Array, fibers: Arrays) -> Arrays:
+def _compare_weights(view: ShotSky, sites: Sites, counts: Array, fibers: Columns) -> Columns:
     site, spots = np.repeat(np.arange(len(sites)), counts), view.file.locate(fibers)
     ra, dec = (view.file.index[name][spots.fiber] for name in ("ra", "dec"))
     ours = view.psf.shares(sky.offsets(ra, dec, sites.ra[site], sites.dec[site])) * spots.is_found
@@ -168,7 +181,7 @@ def _compare_weights(view: ShotSky, sites: Sites, counts: Array, fibers: Arrays)
     return {"weight": their_sum / our_sum, "weight_mismatch": 1 - np.nan_to_num(shared)}
 
 
-def _compare_spectra(ours: Spectra, wave: Array, stored: Array) -> Arrays:
+def _compare_spectra(ours: Spectra, wave: Array, stored: Array) -> Columns:
     """Each stored spectrum's slope against ours, and what differs besides, in units of the error."""
     first = np.rint(wave / BIN) - ours.wave[:, 0] / BIN - stored.shape[1] // 2
     bins = first.astype(np.intp)[:, None] + np.arange(stored.shape[1])
@@ -213,7 +226,7 @@ def _smooth_scale(wave: Array, ratio: Array) -> tuple[Array, float]:
     return coefficients, float(np.quantile(np.abs(ratio / curve - 1), 0.68))
 
 
-def _judge(file: DetectionFile, compared: Arrays) -> Closure:
+def _judge(file: DetectionFile, compared: Columns) -> Closure:
     wave = compared["wave"]
     if len(wave) < _FEWEST_ROWS:
         raise InputError(

@@ -7,14 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.aliases import Array, Columns
 from hetdex_cnn.core.arrays import blocks
 from hetdex_cnn.core.status import STATUS, Status
 from hetdex_cnn.cutouts.batch import Cutouts, Request
-from hetdex_cnn.cutouts.stream import Step
+from hetdex_cnn.cutouts.tasks import Step
 from hetdex_cnn.forced.blank import NO_ID
 from hetdex_cnn.forced.sites import SITES_AT_ONCE, ShotSky, Sites, filled
-from hetdex_cnn.forced.tasks import Arrays
 from hetdex_cnn.instrument import sky
 from hetdex_cnn.instrument.extraction import BIN, Patches
 from hetdex_cnn.instrument.fit import SEARCH_WIDTH, fit_fixed_line
@@ -48,7 +47,7 @@ _STATUS = np.array(
 class KeepCutouts(Step):
     """The step that gives the cutouts themselves, under names that no fitted column has."""
 
-    def __call__(self, cutouts: Cutouts, jobs: int | None) -> Arrays:
+    def __call__(self, cutouts: Cutouts, jobs: int | None) -> Columns:
         arrays = cutouts.arrays()
         pixels = {
             f"cutout_{name}": arrays[name]
@@ -71,7 +70,7 @@ class Forcing:
     def key(self) -> tuple:
         return (self.request, self.step.key, self.refine, self.spectra)
 
-    def unmeasured(self, outcome: Array) -> Arrays:
+    def unmeasured(self, outcome: Array) -> Columns:
         """Rows without values, with the status that goes with each ``outcome``."""
         n = len(outcome)
         no_cutout = self.step(Cutouts.empty(np.array([NO_ID]), self.request, Status.MISSING), 1)
@@ -83,22 +82,21 @@ class Forcing:
         return columns
 
 
-def force_shot(path: str, ra: Array, dec: Array, wave: Array, forcing: Forcing) -> Arrays:
+def force_shot(file: ShotFibers, ra: Array, dec: Array, wave: Array, forcing: Forcing) -> Columns:
     """Columns for those of the places that the shot covers, and their indices as ``covered``."""
-    with ShotFibers(path) as file:
-        view = ShotSky(file)
-        sites = view.sites(ra, dec, wave, REFINE_REACH + REFINE_RADIUS if forcing.refine else APERTURE)
-        covered = np.flatnonzero(sites.covered)
-        covered = covered[np.argsort(sites.fiber[covered, 0], kind="stable")]  # neighbours share their reads
-        columns = forcing.unmeasured(np.full(len(covered), Outcome.MASKED))
-        for part in blocks(len(covered), SITES_AT_ONCE):
-            some = sites[covered[part]]
-            raw = view.raw_patches(some)
-            clear = np.flatnonzero(~_is_masked(view, some, raw))
-            if len(clear):
-                for name, values in _measure(view, some[clear], raw[clear], forcing).items():
-                    columns[name][part.start + clear] = values
-        return columns | {"covered": covered}
+    view = ShotSky(file)
+    sites = view.sites(ra, dec, wave, REFINE_REACH + REFINE_RADIUS if forcing.refine else APERTURE)
+    covered = np.flatnonzero(sites.covered)
+    covered = covered[np.argsort(sites.fiber[covered, 0], kind="stable")]  # neighbours share their reads
+    columns = forcing.unmeasured(np.full(len(covered), Outcome.MASKED))
+    for part in blocks(len(covered), SITES_AT_ONCE):
+        some = sites[covered[part]]
+        raw = view.raw_patches(some)
+        clear = np.flatnonzero(~_is_masked(view, some, raw))
+        if len(clear):
+            for name, values in _measure(view, some[clear], raw[clear], forcing).items():
+                columns[name][part.start + clear] = values
+    return columns | {"covered": covered}
 
 
 def _is_masked(view: ShotSky, sites: Sites, raw: Patches) -> Array:
@@ -111,7 +109,7 @@ def _is_masked(view: ShotSky, sites: Sites, raw: Patches) -> Array:
     return nearest_is_lost | ((shares * at_centre).sum(axis=1) > 0.5 * shares.sum(axis=1))
 
 
-def _measure(view: ShotSky, sites: Sites, raw: Patches, forcing: Forcing) -> Arrays:
+def _measure(view: ShotSky, sites: Sites, raw: Patches, forcing: Forcing) -> Columns:
     if forcing.refine:
         measured = measure(view.psf, filled(raw), sites.wave, REFINE_RADIUS)
     else:
@@ -129,7 +127,7 @@ def _measure(view: ShotSky, sites: Sites, raw: Patches, forcing: Forcing) -> Arr
     return columns
 
 
-def _fitted_columns(sites: Sites, measured: Measurement) -> Arrays:
+def _fitted_columns(sites: Sites, measured: Measurement) -> Columns:
     """The free fit or, where that found no line or wandered off to another, a fit of the flux alone."""
     fit = measured.fit
     is_a_line = (fit.flux > 0) & (fit.linewidth > 1) & (fit.linewidth < 50) & np.isfinite(fit.sn)

@@ -3,32 +3,32 @@
 from __future__ import annotations
 
 import functools
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.core.aliases import Array, PathLike, Progress, no_progress
+from hetdex_cnn.core.aliases import Array, Columns, PathLike
 from hetdex_cnn.core.arrays import blocks, end_to_end, groups
-from hetdex_cnn.core.resume import FinishedWork
 from hetdex_cnn.core.status import STATUS
-from hetdex_cnn.core.workers import Workers
 from hetdex_cnn.cutouts.batch import Cutouts, Request
+from hetdex_cnn.cutouts.runner import SHOT_COST, Runner, ShotTask
+from hetdex_cnn.cutouts.stream import RunOptions
 from hetdex_cnn.forced.blank import NO_ID, KnownSources
 from hetdex_cnn.forced.fit import Forcing, KeepCutouts, Outcome, force_shot
-from hetdex_cnn.forced.tasks import Arrays, ShotRunner, ShotTask
 from hetdex_cnn.instrument import sky
+from hetdex_cnn.survey.catalog import FIELDS, Catalog
 from hetdex_cnn.survey.constants import SPECTRUM_WAVE
 from hetdex_cnn.survey.detections import DetectionFile
+from hetdex_cnn.survey.fibers import ShotFibers
 from hetdex_cnn.survey.paths import find_shot, parse_shotid
 from hetdex_cnn.survey.pointings import SHOT_RADIUS, Archive
 
 #: The fit needs 6 Å of spectrum on each side of a line.
 WAVE_RANGE = (SPECTRUM_WAVE[0] + 6, SPECTRUM_WAVE[-1] - 6)
 _POSITIONS_PER_TASK = 1024
-#: Starting workers takes as long as measuring this many positions; opening a shot, as this many.
-_WORTH_WORKERS, _SHOT_COST = 1500, 40
+#: Measuring a position costs as much as cutting out this many detections.
+_COST = 2
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,14 @@ class Positions:
     dec: Array
     wave: Array
     shotid: Array
+
+    @classmethod
+    def of(cls, catalog: Catalog) -> Positions:
+        """Those of a table's rows."""
+        ra, dec = catalog.table.positions()
+        catalog.table.require(*FIELDS["wave"].aliases)
+        columns = catalog.numbers(["wave", "shotid"], np.arange(len(ra)))
+        return cls(ra, dec, columns["wave"].astype(float), columns.get("shotid", np.zeros(len(ra), np.int64)))
 
     def __len__(self) -> int:
         return len(self.ra)
@@ -59,7 +67,7 @@ class Measured:
 
     #: ``row``, ``shotid``, ``detectid``, ``outcome``, ``cnn_status``, the `FITTED` columns, and whatever else
     #: the `Forcing` asks for.
-    columns: Arrays
+    columns: Columns
     simulated: bool
     #: The shot files that could not be used, each with the reason.
     unusable: dict[str, str]
@@ -106,38 +114,30 @@ def measure_positions(
     only = None if shotid is None else np.array([parse_shotid(shot) for shot in np.atleast_1d(shotid)])
     positions = Positions(ra, dec, wave, np.zeros(len(ra), np.int64))
     forcing = Forcing(request or Request(), KeepCutouts(), refine, spectra)
-    return measure_all(positions, Archive.find(root, shots), forcing, only=only, jobs=jobs)
+    return measure_all(positions, Archive.find(root, shots), forcing, only, RunOptions(jobs=jobs))
 
 
 def measure_all(
     positions: Positions,
     archive: Archive,
     forcing: Forcing,
-    *,
-    only: Array | None = None,
-    jobs: int | None = None,
-    scheduler: str | None = None,
-    saved: FinishedWork | None = None,
-    progress: Progress = no_progress,
+    only: Array | None,
+    options: RunOptions,
 ) -> Measured:
     """Measure ``positions``. Those that name no shot are looked for in every shot, or in those ``only``."""
     pairs, unplaced = _pair_with_shots(positions, archive, only)
-    pieces = [
-        (shotid, rows[part])
+    tasks = {
+        _task(archive, shotid, positions, rows[part], forcing): rows[part]
         for shotid, rows in pairs.items()
         for part in blocks(len(rows), _POSITIONS_PER_TASK)
-    ]
-    tasks = [_task(archive, shotid, positions, rows, forcing) for shotid, rows in pieces]
-    total = sum(len(rows) for _, rows in pieces)
-    if jobs is None and (len(tasks) == 1 or total + _SHOT_COST * len(tasks) < _WORTH_WORKERS):
-        jobs = 1
-
+    }
+    total, work = sum(map(len, tasks.values())), sum(task.cost for task in tasks) * (len(tasks) > 1)
     parts = []
     done = reused = 0
-    with Workers(jobs, scheduler) as workers, ExitStack() as stack:
-        catalogs = [stack.enter_context(DetectionFile(path)) for path in archive.detections]
-        runner = ShotRunner(workers, saved)
-        for (shotid, rows), (result, was_saved) in zip(pieces, runner.run(tasks), strict=True):
+    with Runner(work, options.jobs, options.scheduler, options.saved) as runner:
+        catalogs = [runner.enter_context(DetectionFile(path)) for path in archive.detections]
+        for task, result, was_saved in runner.run(tasks):
+            shotid, rows = task.shotid, tasks[task]
             done += len(rows)
             if result is None:
                 result = forcing.unmeasured(np.full(len(rows), Outcome.NO_SHOT))
@@ -146,7 +146,7 @@ def measure_all(
                 result["detectid"] = _catalog_ids(catalogs, shotid, positions, rows, result)
             parts.append(result | {"row": rows, "shotid": np.full(len(rows), shotid)})
             reused += len(rows) if was_saved else 0
-            progress(done, total)
+            options.progress(done, total)
     return Measured(
         _in_order(positions, parts, forcing), archive.simulated, unplaced | runner.unusable, reused
     )
@@ -179,15 +179,20 @@ def _pair_with_shots(
 
 
 def _task(archive: Archive, shotid: int, positions: Positions, rows: Array, forcing: Forcing) -> ShotTask:
-    path = str(find_shot(archive.folders, shotid))
-    where = (positions.ra[rows], positions.dec[rows], positions.wave[rows])
-    return ShotTask(
-        path, functools.partial(force_shot, path, *where, forcing), ("positions", where, forcing.key)
+    where: dict[str, Any] = {
+        "ra": positions.ra[rows],
+        "dec": positions.dec[rows],
+        "wave": positions.wave[rows],
+    }
+    work, inputs = (
+        functools.partial(force_shot, **where, forcing=forcing),
+        (list(where.values()), forcing.key),
     )
+    return ShotTask(archive.folders, shotid, ShotFibers, work, inputs, _COST * len(rows) + SHOT_COST)
 
 
 def _catalog_ids(
-    catalogs: list[DetectionFile], shotid: int, positions: Positions, rows: Array, fitted: Arrays
+    catalogs: list[DetectionFile], shotid: int, positions: Positions, rows: Array, fitted: Columns
 ) -> Array:
     """The catalog's line at each fitted position or, failing that, at the one that was asked for."""
     if not len(rows):
@@ -199,7 +204,7 @@ def _catalog_ids(
     )
 
 
-def _in_order(positions: Positions, parts: list[Arrays], forcing: Forcing) -> Arrays:
+def _in_order(positions: Positions, parts: list[Columns], forcing: Forcing) -> Columns:
     """The shots' rows, with one more for each position that has none, by position and then by shot."""
     has_row = np.zeros(len(positions), bool)
     for part in parts:

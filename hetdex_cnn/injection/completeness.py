@@ -82,11 +82,11 @@ def completeness(
     >>> bool(0 < kept(flux=1.5e-16, f50=1.1e-16, wave=4500) <= 1)
     True
     """
+    from hetdex_cnn.cutouts.stream import RunOptions
     from hetdex_cnn.injection.report import write_completeness_report
     from hetdex_cnn.injection.selection import Rule, measure_selection
     from hetdex_cnn.injection.stored import Injections
     from hetdex_cnn.model.locate import load_model
-    from hetdex_cnn.scoring.run import RunOptions
 
     folder = OutputFolder(output, overwrite, [FILE], inputs=[injected, release, model])
     injections = Injections.read(injected)

@@ -9,29 +9,31 @@ import numbers
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Unpack
 
 import numpy as np
 
-from hetdex_cnn.core.aliases import Array, Ids, Input, PathLike, Progress, Shots, no_progress
+from hetdex_cnn.core.aliases import Array, Ids, Input, PathLike, Progress, no_progress
 from hetdex_cnn.core.arrays import blocks
 from hetdex_cnn.core.errors import InputError, OutputError
 from hetdex_cnn.core.outputs import new_file
 from hetdex_cnn.core.provenance import provenance
 from hetdex_cnn.core.resume import FinishedWork
 from hetdex_cnn.core.status import Note, Summary
-from hetdex_cnn.core.workers import Workers
-from hetdex_cnn.cutouts.inputs import select
-from hetdex_cnn.cutouts.selection import Selection
+from hetdex_cnn.cutouts.inputs import Rows, Selection, select
+from hetdex_cnn.cutouts.runner import SHOT_COST, Runner, ShotTask
 from hetdex_cnn.cutouts.targets import Targets
+from hetdex_cnn.cutouts.tasks import require_pixels
 from hetdex_cnn.forced.blank import KnownSources
 from hetdex_cnn.forced.closure import Closure, Scale, closure_test, describe
-from hetdex_cnn.forced.tasks import ShotRunner, ShotTask
 from hetdex_cnn.hdf5.files import new_hdf5
-from hetdex_cnn.injection.lines import REQUEST, Shot, Trials, plant_lines
+from hetdex_cnn.injection.lines import Shot, Trials, plant_lines
 from hetdex_cnn.injection.stored import InjectionWriter
 from hetdex_cnn.survey.detections import DetectionFile
+from hetdex_cnn.survey.fibers import ShotFibers
 from hetdex_cnn.survey.paths import find_shot, shot_folders
 from hetdex_cnn.tableio.overwrite import check_output
 
@@ -39,6 +41,8 @@ from hetdex_cnn.tableio.overwrite import check_output
 _TRIALS_PER_TASK = 1500
 #: Opening a shot costs as much as several trials, so in a large run a shot gets this many or none.
 _LUMP = 25
+#: A trial costs as much as cutting out this many detections.
+_COST = 8
 
 
 @dataclass(frozen=True)
@@ -46,37 +50,35 @@ class InputShot:
     """A shot of the input: how many of the input's rows it has, and its release's files and scale."""
 
     shotid: int
-    path: str
+    folders: list[Path]
     rows: int
     lines: DetectionFile
     continua: list[DetectionFile]
     scale: Scale
 
-    def task(self, work: Callable[..., Trials], *arguments: object) -> ShotTask:
+    def task(self, n: int, seed: list[int]) -> ShotTask:
+        """The task that plants ``n`` lines in it."""
         known = KnownSources.read(self.shotid, [self.lines], self.continua)
-        shot = Shot(self.shotid, self.path, known, self.scale)
-        inputs = (work.__name__, dataclasses.astuple(dataclasses.replace(shot, path="")), arguments)
-        return ShotTask(self.path, functools.partial(work, shot, *arguments), inputs)
+        work = functools.partial(plant_lines, shot=Shot(self.shotid, known, self.scale), n=n, seed=seed)
+        inputs = (dataclasses.astuple(work.keywords["shot"]), n, seed)
+        return ShotTask(self.folders, self.shotid, ShotFibers, work, inputs, _COST * n + SHOT_COST)
 
 
-def tested_shots(targets: Targets, runner: ShotRunner) -> tuple[list[InputShot], list[Closure]]:
+def tested_shots(targets: Targets, runner: Runner) -> tuple[list[InputShot], list[Closure]]:
     """The targets' shots, and the closure test of each release. One with no usable shot is left out."""
     shots, closures = [], []
     for file, positions in targets.by_file:
-        folders = shot_folders(file.path, targets.places.shots)
+        folders = shot_folders(file.path, targets.sources.shots)
         rows = Counter(targets.shotid[positions].tolist())
-        paths = {shotid: str(find_shot(folders, shotid).absolute()) for shotid in sorted(rows)}
-        closure = closure_test(file, paths, runner)
+        closure = closure_test(file, list(rows), folders, runner)
         if closure is None:
             continue
         closures.append(closure)
         scale = Scale(tuple(closure["sn_scale"]), int(targets.detectid[positions[0]]))
         continua = [
-            targets.places.stack.enter_context(DetectionFile(path)) for path in _continuum_files(file)
+            targets.sources.stack.enter_context(DetectionFile(path)) for path in _continuum_files(file)
         ]
-        shots += [
-            InputShot(shotid, path, rows[shotid], file, continua, scale) for shotid, path in paths.items()
-        ]
+        shots += [InputShot(shotid, folders, rows[shotid], file, continua, scale) for shotid in sorted(rows)]
     if not shots:
         raise InputError(
             f"None of the shots that were tried can be used. {next(iter(runner.unusable.values()))}"
@@ -85,17 +87,17 @@ def tested_shots(targets: Targets, runner: ShotRunner) -> tuple[list[InputShot],
 
 
 def plant_in_shots(
-    shots: list[InputShot], n: int, seed: int, runner: ShotRunner
+    shots: list[InputShot], n: int, seed: int, runner: Runner
 ) -> Iterator[tuple[Trials, bool]]:
     """Plant ``n`` lines in proportion to the shots' rows. Says of each task whether it was saved."""
-    shots = [shot for shot in shots if shot.path not in runner.unusable]
+    shots = [shot for shot in shots if str(find_shot(shot.folders, shot.shotid)) not in runner.unusable]
     counts = _share_out(n, [shot.rows for shot in shots], np.random.default_rng([seed, 1]))
     tasks = [
-        shot.task(plant_lines, part.stop - part.start, [seed, 1, shot.shotid, part.start])
+        shot.task(part.stop - part.start, [seed, 1, shot.shotid, part.start])
         for shot, count in zip(shots, counts.tolist(), strict=True)
         for part in blocks(count, _TRIALS_PER_TASK)
     ]
-    return ((trials, was_saved) for trials, was_saved in runner.run(tasks) if trials is not None)
+    return ((trials, was_saved) for _, trials, was_saved in runner.in_order(tasks) if trials is not None)
 
 
 def _continuum_files(file: DetectionFile) -> list[str]:
@@ -128,15 +130,11 @@ def inject(
     n: int = 10_000,
     seed: int = 0,
     detectid: Ids = None,
-    shotid: Shots | None = None,
-    where: str | None = None,
-    root: PathLike | None = None,
-    shots: PathLike | None = None,
-    selection: Selection | None = None,
     overwrite: bool = False,
     jobs: int | None = None,
     scheduler: str | None = None,
     progress: Progress = no_progress,
+    **rows: Unpack[Rows],
 ) -> Summary:
     """Plant trial lines in the shots of a catalog's rows, and search for them as the pipeline would.
 
@@ -153,14 +151,12 @@ def inject(
         The trial lines in all. About half are detected.
     seed
         The same seed gives the same trials, whatever the number of workers.
-    detectid, shotid, where, root, shots, selection
-        Which rows, and where their files are: see `Selection`.
+    detectid, **rows
+        Which rows to take, and where their files lie: see `Selection`.
     overwrite
         Replace ``output`` if it exists.
-    jobs
-        The cores to use. The default is all that the allocation allows.
-    scheduler
-        The address of a Dask scheduler, whose workers then do the work.
+    jobs, scheduler
+        As for `score`.
     progress
         Called with the trials done and the total.
 
@@ -175,7 +171,7 @@ def inject(
     40
     """
     start = time.monotonic()
-    selection = Selection.of(selection, detectid=detectid, shotid=shotid, where=where, root=root, shots=shots)
+    selection = Selection.of(detectid, rows)
     if isinstance(n, bool) or not isinstance(n, numbers.Integral) or not 1 <= n <= MOST_TRIALS:
         raise InputError(f"`n=` must be a whole number from 1 to {MOST_TRIALS:,}, not {n!r}.")
     if not isinstance(seed, numbers.Integral) or seed < 0:
@@ -185,9 +181,8 @@ def inject(
         raise OutputError(f"{output}: injections are written as HDF5, so the name must end in .h5.")
 
     saved, counts = FinishedWork(path), Counter[str]()
-    with select(source, selection) as targets, Workers(jobs, scheduler) as workers:
+    with select(source, selection) as targets, Runner(_COST * n, jobs, scheduler, saved) as runner:
         _require_shots(targets)
-        runner = ShotRunner(workers, saved)
         try:
             usable, closures = tested_shots(targets, runner)
         except InputError:
@@ -199,9 +194,9 @@ def inject(
             writer = InjectionWriter(h5, n, closures)
             for trials, was_saved in plant_in_shots(usable, n, seed, runner):
                 writer.put(trials)
-                rows = trials["trials"]
+                made = trials["trials"]
                 counts.update(
-                    tried=len(rows), detected=int(rows["detected"].sum()), reused=len(rows) * was_saved
+                    tried=len(made), detected=int(made["detected"].sum()), reused=len(made) * was_saved
                 )
                 progress(counts["tried"], n)
             if not counts["tried"]:
@@ -226,11 +221,11 @@ def inject(
 
 
 def _require_shots(targets: Targets) -> None:
-    if targets.places.stored is not None:
+    if targets.sources.stored is not None:
         raise InputError(
-            f"{targets.places.stored.name} holds cutouts, and lines are planted in whole shots. Give a "
+            f"{targets.sources.stored.name} holds cutouts, and lines are planted in whole shots. Give a "
             "detection file or a catalog."
         )
     if not len(targets):
         raise InputError("No row is selected, so there is no shot to plant in.")
-    targets.check(REQUEST)
+    require_pixels(targets)

@@ -52,7 +52,6 @@ class Shot:
     """What a worker needs to know of a shot."""
 
     shotid: int
-    path: str
     known: KnownSources
     scale: Scale
 
@@ -139,21 +138,20 @@ _BRIGHTNESS = np.array([0.3, 0.5, 0.8, 1.3, 2.2, 5.3])
 _FAINTER = np.array([0.0, 0.15, 0.43, 0.70, 0.88, 1.0])
 
 
-def plant_lines(shot: Shot, n: int, seed: list[int]) -> Trials:
+def plant_lines(file: ShotFibers, shot: Shot, n: int, seed: list[int]) -> Trials:
     """``n`` trial lines at random blank places of a shot."""
     rng = np.random.default_rng(seed)
     wave = rng.uniform(*WAVES, n)
     width = np.exp(rng.uniform(np.log(WIDTHS[0]), np.log(WIDTHS[1]), n))
     brightness = np.exp(np.interp(rng.random(n), _FAINTER, np.log(_BRIGHTNESS)))
-    with ShotFibers(shot.path) as file:
-        view = ShotSky(file)
-        ra, dec, ifu = blank_places(view, shot.known, wave, rng)
-        return end_to_end(
-            [
-                plant_at(shot, view, sites, width[rows], brightness[rows], rng)
-                for rows, sites in batches(view, ra, dec, wave, ifu)
-            ]
-        )
+    view = ShotSky(file)
+    ra, dec, ifu = blank_places(view, shot.known, wave, rng)
+    return end_to_end(
+        [
+            plant_at(shot, view, sites, width[rows], brightness[rows], rng)
+            for rows, sites in batches(view, ra, dec, wave, ifu)
+        ]
+    )
 
 
 def plant_at(

@@ -19,15 +19,15 @@ from hetdex_cnn.core.errors import InputError, ModelError
 from hetdex_cnn.core.files import require_file, user_path
 from hetdex_cnn.core.provenance import UNKNOWN, fit_behind
 from hetdex_cnn.core.status import PROBABILITY, SCORE, Note, Summary
-from hetdex_cnn.cutouts.inputs import select
-from hetdex_cnn.cutouts.selection import Selection
+from hetdex_cnn.cutouts.inputs import Selection, select
 from hetdex_cnn.cutouts.stored_hdf5 import CUTOUT_INFO
+from hetdex_cnn.cutouts.stream import RunOptions
 from hetdex_cnn.hdf5.ranges import RangeFile
 from hetdex_cnn.injection.function import Completeness, Curve
 from hetdex_cnn.injection.stored import Injections
 from hetdex_cnn.instrument.limits import flux_limit
 from hetdex_cnn.model.ensemble import Model
-from hetdex_cnn.scoring.run import RunOptions, score_targets
+from hetdex_cnn.scoring.run import score_targets
 from hetdex_cnn.survey.constants import SN_LIMIT, redshift
 
 #: The fewest detected lines that give a function, and the number that gives it to about two points.
@@ -169,10 +169,10 @@ def measure_selection(
             f"{injections.path} has too few detected lines: {count:,}, where {FEWEST_LINES} are needed and "
             f"{ADVISED_LINES:,} advised. Inject again, with `n=10000`."
         )
-    with select(injections.path, Selection(trials["detectid"][detected])) as targets:
+    with select(injections.path, Selection(trials["detectid"][detected]), COLUMNS) as targets:
         values, notes = score_targets(targets, model, [], options, Summary())[SCORE], []
         if rule.column == PROBABILITY:
-            columns = targets.columns(*COLUMNS) | _fiber_columns(injections, targets.detectid)
+            columns = dict(targets.columns) | _fiber_columns(injections, targets.detectid)
             calibration = calibration_for(model, model.facts | targets.origin)
             probabilities = calibration.probabilities(values, columns, rule.cuts)
             values, notes = probabilities.values, probabilities.notes

@@ -163,6 +163,10 @@ def _picked_by(table: UserTable) -> Array:
 
 def _labelled_rows(origin: str, ids: Array, label: Array, soft: bool) -> Array:
     """The first labelled row of each id, by rising id. Labels that are wrong or that conflict are refused."""
+    if set(np.unique(label[~np.isnan(label)]).tolist()) == {-1, 1}:
+        raise InputError(
+            f"{origin}: the labels are -1 and 1, and -1 stands for no label. Write 0 for a false row."
+        )
     rows = np.flatnonzero(~np.isnan(label) & (label != -1))
     if len(rows) == 0:
         raise InputError(f"{origin} has no labelled rows.")

@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from astropy.table import Column, MaskedColumn, Table
+from astropy.table import Table
 
 from hetdex_cnn.core.aliases import Array
-from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.core.status import DEE_MEAN, PROBABILITY, SCATTER, SCORE, STATUS, UPSTREAM_SCORE, Note
 from hetdex_cnn.release.passing import P_CNN
 from hetdex_cnn.survey.catalog import FIELDS, Catalog, Field
@@ -43,37 +42,24 @@ def selected_columns(catalog: Catalog, scores: Mapping[str, Array], rows: Array)
     return {P_CNN if name == SCORE else name: columns[name][rows] for name in columns if name not in _SPENT}
 
 
-def carried_columns(catalog: Catalog, names: Sequence[str], rows: Array) -> list[Column]:
-    """Further columns of the input's selected rows, with their types, nulls, units and descriptions."""
-    table, columns = catalog.table, []
+def carried_names(catalog: Catalog, names: Sequence[str]) -> list[str]:
+    """The table's own names of the columns to carry over, less those that a release has anyway."""
     held = [name for name in catalog.columns if name not in _SPENT]
-    already_there = {table.find(*FIELDS[name].aliases or (name,)) for name in held}
-    for name in dict.fromkeys(table.require(name) for name in names):
-        if name in already_there and name.lower() in held:
-            continue
-        values = table.raw(name)[rows]
-        if values.dtype.kind in "OU":
-            values = table.text(name)[rows]
-        if not name.isascii():
-            raise InputError(
-                f"FITS cannot hold a column named {name!r}. Rename it, or leave it out of `keep=`."
-            )
-        kind = MaskedColumn if np.ma.is_masked(values) else Column
-        description = table.descriptions.get(name, "From the input catalog")
-        columns.append(kind(values, name, unit=table.units.get(name), description=description))
-    return columns
+    already_there = {catalog.table.find(*FIELDS[name].aliases or (name,)) for name in held}
+    own = dict.fromkeys(catalog.table.require(name) for name in names)
+    return [name for name in own if not (name in already_there and name.lower() in held)]
 
 
-def catalog_table(columns: Mapping[str, Array], carried: Sequence[Column], meta: Mapping[str, Any]) -> Table:
+def catalog_table(
+    columns: Mapping[str, Array], carried: Mapping[str, Array], meta: Mapping[str, Any]
+) -> Table:
     """Our columns, with units and descriptions, then the ``carried`` ones."""
-    table = Table(dict(columns), meta=dict(meta), copy=False)
-    for column in table.itercols():
-        field = (FIELDS | _OURS).get(column.name, Field("Added by a plugin"))
-        column.unit, column.description = field.unit, field.description
-    for column in carried:
-        # FITS ignores the case of names. The public catalog's RA is the source's, and ours the detection's.
-        is_taken = column.name.lower() in map(str.lower, table.colnames)
-        table.add_column(column, name=f"{column.name}_input" if is_taken else column.name, copy=False)
+    table = Table({**columns, **carried}, meta=dict(meta), copy=False)
+    for name in columns:
+        field = (FIELDS | _OURS).get(name, Field("Added by a plugin"))
+        table[name].unit, table[name].description = field.unit, field.description
+    for name in carried:
+        table[name].description = table[name].description or "From the input catalog"
     return table
 
 

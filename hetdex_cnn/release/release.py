@@ -66,7 +66,7 @@ def assemble(
     if criteria.min_dee_mean is not None and DEE_MEAN not in joined.columns:
         catalog.table.refuse_renamed(DEE_MEAN)
     columns = products.selected_columns(catalog, joined.columns, candidates.keep)
-    carried = products.carried_columns(catalog, keep, candidates.keep)
+    carried = products.carried_names(catalog, keep)
     if np.isnan(columns[P_CNN]).all():
         raise InputError(f"None of the {len(columns[P_CNN]):,} selected rows has a score.")
     notes = joined.notes + _selection_notes(catalog, candidates, columns)
@@ -107,7 +107,10 @@ def assemble(
         "notes": notes + passing.notes + gaps,
         "tables": {name: len(table["detectid"]) for name, table in joinable.items()},
     }
-    table, shots = products.catalog_table(columns, carried, record), None
+    table, shots = (
+        products.catalog_table(columns, catalog.carried(carried, candidates.keep, columns), record),
+        None,
+    )
     if probabilities:
         expected = expectation.Expected(probabilities, columns, passing)
         summary[expected.key], doubts = expected.summary(calibrated, criteria.purity)

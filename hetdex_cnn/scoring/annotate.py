@@ -7,35 +7,29 @@ import time
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
-from hetdex_cnn.core.aliases import Array, Ids, Input, PathLike, Progress, Shots, TableLike, no_progress
+from hetdex_cnn.core.aliases import Array, Ids, PathLike, Progress, TableLike, no_progress
 from hetdex_cnn.core.errors import HetdexCnnError, InputError
 from hetdex_cnn.core.files import is_path
 from hetdex_cnn.core.provenance import NO_MODEL, UNKNOWN, provenance
 from hetdex_cnn.core.resume import FinishedWork
 from hetdex_cnn.core.status import PROBABILITY, SCORE, STATUS, Note, Summary, is_rough
 from hetdex_cnn.cutouts.api import release_closed_files
-from hetdex_cnn.cutouts.catalogs import require_fit_to_file, targets_at
-from hetdex_cnn.cutouts.inputs import open_stored
-from hetdex_cnn.cutouts.selection import Selection
+from hetdex_cnn.cutouts.inputs import Rows, Selection, open_stored, targets_at
+from hetdex_cnn.cutouts.stored import StoredCutouts
 from hetdex_cnn.cutouts.stored_hdf5 import open_hdf5_cutouts
-from hetdex_cnn.cutouts.targets import Targets
+from hetdex_cnn.cutouts.stream import RunOptions
+from hetdex_cnn.cutouts.targets import Sources, Targets, require_fit_to_file
+from hetdex_cnn.cutouts.tasks import require_full_width
 from hetdex_cnn.hdf5.column_writer import ColumnWriter
 from hetdex_cnn.model.ensemble import Model, ModelLike
 from hetdex_cnn.model.locate import load_model, model_behind
 from hetdex_cnn.scoring.annotation import Annotation, take_finished
 from hetdex_cnn.scoring.columns import CatalogColumn, ExtraColumns, load_columns
-from hetdex_cnn.scoring.run import (
-    RunOptions,
-    check_columns,
-    choose_model,
-    estimate_column,
-    note_drift,
-    score_targets,
-)
+from hetdex_cnn.scoring.run import check_columns, choose_model, estimate_column, note_drift, score_targets
 from hetdex_cnn.scoring.tables import read_scores
 from hetdex_cnn.survey.detections import DetectionFile, require_some
 
@@ -69,6 +63,9 @@ class FileRun:
     def _origin(self) -> dict[str, Any]:
         return {"simulated": self.file.simulated, "simulation": self.file.simulation}
 
+    def _sources(self, stored: StoredCutouts | None) -> Sources:
+        return Sources(self.file, stored, self.selection.root, self.selection.shots, self.stack)
+
     def _targets_with_pixels(self) -> Targets:
         """The selected rows. Their pixels are where the user says; else in the file itself, if it holds
         cutouts; else in the shot files.
@@ -77,7 +74,7 @@ class FileRun:
         if cutouts is None and self.selection.shots is None:
             cutouts = open_hdf5_cutouts(self.file.path)
         stored = None if cutouts is None else open_stored(cutouts, self.stack)
-        return targets_at(self.file, self._selected, self.selection, stored, self.stack)
+        return targets_at(self.file, self._selected, self._sources(stored))
 
     def score(self, model_name: ModelLike | None, options: RunOptions) -> None:
         """Score the selected rows that lack a value; with ``overwrite``, all of them."""
@@ -85,8 +82,8 @@ class FileRun:
         if len(targets) == 0 and len(self.file):
             self.summary.notes.append(Note.warning("no row is in the selection"))
             return
-        targets.require_full_width()
-        rows = targets.rows_in(self.file)
+        require_full_width(targets)
+        rows = targets.row
 
         def lacks_a_value() -> Array:
             names = [SCORE, *(column.name for column in self.extras.from_pixels)]
@@ -128,7 +125,7 @@ class FileRun:
 
     @functools.cached_property
     def _every_row(self) -> Targets:
-        return targets_at(self.file, None, self.selection, None, self.stack)
+        return targets_at(self.file, None, self._sources(None))
 
     def _finish(self, model: Model | None, has_new_probability: bool = False) -> None:
         """Make the columns that depend on all the file's scores, and count the selected rows."""
@@ -172,12 +169,6 @@ def annotate(
     model: ModelLike | None = None,
     detectid: Ids = None,
     *,
-    shotid: Shots | None = None,
-    where: str | None = None,
-    root: PathLike | None = None,
-    shots: PathLike | None = None,
-    cutouts: Input = None,
-    selection: Selection | None = None,
     scores: TableLike = None,
     add: str | Iterable[str] = (),
     remove: bool = False,
@@ -188,6 +179,7 @@ def annotate(
     jobs: int | None = None,
     scheduler: str | None = None,
     progress: Progress = no_progress,
+    **rows: Unpack[Rows],
 ) -> Summary:
     """Add ``cnn_score`` and ``cnn_status`` to a detection file's ``/Detections``, in place.
 
@@ -200,14 +192,12 @@ def annotate(
         The detection file. It must be closed, in this program too.
     model
         A registered name, a model's folder or a `Model`. `load_model` says which is the default.
-    detectid, shotid, where, root, shots, cutouts, selection
-        Which rows to take, and where their pixels lie: see `Selection`.
+    detectid, **rows
+        Which rows to take, and where their files lie: see `Selection`.
     scores
         Take finished columns from a table, a list of tables or a folder of them, and cut no pixels.
     add
         Further columns: ``"prob"``, ``"uncertainty"``, or a plugin's.
-    device
-        A torch device, such as ``"cuda"``. The default is the CPU.
     remove
         Take our columns out again.
     recover
@@ -217,12 +207,8 @@ def annotate(
         Score again the rows that have a score. With another model, replace the whole column.
     lock
         False for a file system that has no locks. No other program may then have the file open.
-    jobs
-        The cores to use. The default is all that the allocation allows.
-    scheduler
-        The address of a Dask scheduler, whose workers then do the work.
-    progress
-        Called with the rows done and the total.
+    device, jobs, scheduler, progress
+        As for `score`.
 
     Returns
     -------
@@ -236,9 +222,7 @@ def annotate(
     (True, 'synthetic')
     """
     start = time.monotonic()
-    selection = Selection.of(
-        selection, detectid=detectid, shotid=shotid, where=where, root=root, shots=shots, cutouts=cutouts
-    )
+    selection = Selection.of(detectid, rows)
     extras = load_columns(add)
     _require_one_job(path, selection, scores, extras, remove, recover)
     release_closed_files()

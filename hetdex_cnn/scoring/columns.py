@@ -110,6 +110,11 @@ class ExtraColumns:
     def names(self) -> list[str]:
         return [column.name for column in (*self.from_pixels, *self.from_catalog)]
 
+    @property
+    def measurements(self) -> list[str]:
+        """The catalog's columns that they need."""
+        return [name for column in self.from_catalog for name in column.measurements]
+
     def check(self, model: Model, sn: Array, selected: bool, jobs: int | None) -> None:
         """`Column.check`, for each."""
         for column in (*self.from_pixels, *self.from_catalog):

@@ -16,7 +16,7 @@ from hetdex_cnn.core.aliases import Array, PathLike
 from hetdex_cnn.core.files import user_path
 from hetdex_cnn.core.provenance import RECORD
 from hetdex_cnn.core.status import MEANINGS, NOT_LINES, STATUS, Status, count_bits, usable
-from hetdex_cnn.cutouts.inputs import open_source
+from hetdex_cnn.cutouts.inputs import stored_cutouts
 from hetdex_cnn.cutouts.stored import StoredCutouts
 from hetdex_cnn.hdf5.files import is_hdf5, open_hdf5
 from hetdex_cnn.hdf5.ranges import RangeFile
@@ -106,7 +106,7 @@ def _cutouts(stored: StoredCutouts) -> Description:
 
 def _table(path: Path) -> Description:
     table = read_table(path)
-    scores = model_columns(table, keep_rough=True)
+    scores = model_columns(table, on_record=False)
     counts = _status_counts(scores[STATUS], is_continuum_id(table.ids())) if scores else {}
     record = table.meta if "package_version" in table.meta else {}
     return {"kind": "table", "rows": len(table.ids()), "columns": table.names, **counts, "provenance": record}
@@ -139,5 +139,5 @@ def info(path: PathLike) -> dict[str, Any]:
     description = _hdf5(path) if is_hdf5(path) else _archive(path)
     if "kind" in description:
         return description
-    stored = open_source(path).own_cutouts
+    stored = stored_cutouts(path)
     return _table(path) if stored is None else _cutouts(stored) | description

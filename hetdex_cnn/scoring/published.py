@@ -6,7 +6,7 @@ import numpy as np
 
 from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.core.status import UPSTREAM_SCORE, Note, is_rough
-from hetdex_cnn.cutouts.targets import Targets
+from hetdex_cnn.cutouts.targets import Targets, described
 from hetdex_cnn.model.ensemble import Model
 from hetdex_cnn.scoring.tables import SAME
 
@@ -15,7 +15,7 @@ _NAMES = ("p_cnn", UPSTREAM_SCORE)
 
 def published_scores(targets: Targets) -> Array:
     """The input's published scores, with NaN where it has none. Exactly 1 and exactly 0 mean unscored."""
-    public, internal = targets.columns(*_NAMES).values()
+    public, internal = map(described(targets, _NAMES).columns.__getitem__, _NAMES)
     published = np.where(np.isnan(public), internal, public)
     return np.where((published > 0) & (published < 1), published, np.nan)
 
@@ -30,8 +30,10 @@ def _rounding(published: Array) -> float:
 
 def compare_with_published(targets: Targets, model: Model, score: Array, status: Array) -> list[Note]:
     """For the collaboration's weights on a catalog that has their scores: how many of ours agree."""
-    catalog = targets.places.catalog
-    is_theirs = catalog is not None and catalog.find(*_NAMES) and "model_sha256" not in catalog.meta
+    catalog = targets.sources.catalog
+    is_theirs = (
+        catalog is not None and catalog.table.find(*_NAMES) and "model_sha256" not in catalog.table.meta
+    )
     if not (is_theirs and model.is_collaborations):
         return []
     published = published_scores(targets)

@@ -9,35 +9,25 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.core.aliases import Array, Progress, no_progress
+from hetdex_cnn.core.aliases import Array, Columns
 from hetdex_cnn.core.errors import InputError
-from hetdex_cnn.core.resume import FinishedWork, fingerprint
+from hetdex_cnn.core.resume import fingerprint
 from hetdex_cnn.core.status import PROBABILITY, SCORE, STATUS, Note, Status, Summary, is_rough, usable
-from hetdex_cnn.cutouts.batch import Cutouts, Request
-from hetdex_cnn.cutouts.stream import Columns, Step, Stream
-from hetdex_cnn.cutouts.targets import Targets
+from hetdex_cnn.cutouts.batch import Cutouts
+from hetdex_cnn.cutouts.stream import RunOptions, Stream
+from hetdex_cnn.cutouts.targets import Targets, described
+from hetdex_cnn.cutouts.tasks import Step, require_pixels
 from hetdex_cnn.model.ensemble import Model, ModelLike
 from hetdex_cnn.model.inputs import DRIFT_SHARE
 from hetdex_cnn.model.locate import load_model
 from hetdex_cnn.scoring.columns import CatalogColumn, Column, ColumnEstimate, CutoutColumn
 
 
-@dataclass(frozen=True)
-class RunOptions:
-    """How a run is carried out. None of it changes a score."""
-
-    device: str | None = None
-    jobs: int | None = None
-    scheduler: str | None = None
-    progress: Progress = no_progress
-    saved: FinishedWork | None = None
-
-
 def choose_model(targets: Targets, model: ModelLike | None, device: str | None) -> Model:
     """The model for these targets. An input with no pixels is refused first."""
-    targets.check(Request())
+    require_pixels(targets)
     chosen = load_model(model, device=device, simulated=targets.simulated)
-    targets.check(chosen.request)
+    require_pixels(targets, chosen.request)
     return chosen
 
 
@@ -81,10 +71,7 @@ def score_targets(
     """The columns of `Scoring`, row for row. ``summary`` learns of reused rows and of missing files."""
     columns = {SCORE: np.empty(len(targets), np.float32), STATUS: np.empty(len(targets), np.int32)}
     columns |= {column.name: np.empty(len(targets), np.float32) for column in extras}
-    step = Scoring(model, extras)
-    stream = Stream(
-        targets, model.request, step, options.jobs, options.scheduler, options.progress, options.saved
-    )
+    stream = Stream(targets, model.request, Scoring(model, extras), options)
     for positions, piece in stream:
         for name, values in piece.items():
             columns[name][positions] = values
@@ -101,7 +88,8 @@ def estimate_column(
     """A column that depends on the scores, row for row. ``made_by`` is the scores' provenance."""
     score = scores[SCORE]
     is_scored = np.isfinite(score) & ~is_rough(scores[STATUS])
-    measured = (targets if is_scored.all() else targets[is_scored]).columns(*column.measurements)
+    scored = described(targets if is_scored.all() else targets[is_scored], column.measurements)
+    measured = {name: scored.columns[name] for name in column.measurements}
     estimate = column.estimate(model, score[is_scored], measured, made_by)
     return estimate._replace(values=_spread(column, estimate.values, is_scored))
 

@@ -5,35 +5,27 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
-from hetdex_cnn.core.aliases import Array, Ids, Input, PathLike, Progress, Shots, no_progress
+from hetdex_cnn.core.aliases import Array, Columns, Ids, Input, PathLike, Progress, no_progress
 from hetdex_cnn.core.arrays import blocks
-from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.core.provenance import provenance
 from hetdex_cnn.core.resume import FinishedWork
 from hetdex_cnn.core.status import SCORE, STATUS, Summary
 from hetdex_cnn.cutouts.batch import HEIGHT, WIDTH, Cutouts, centre
-from hetdex_cnn.cutouts.inputs import open_source, select
-from hetdex_cnn.cutouts.selection import Selection
+from hetdex_cnn.cutouts.inputs import Rows, Selection, open_input, select
 from hetdex_cnn.cutouts.stored import ROWS_PER_TASK, native_pixels
 from hetdex_cnn.cutouts.stored_arrays import as_images
-from hetdex_cnn.cutouts.stream import Columns
+from hetdex_cnn.cutouts.stream import RunOptions
 from hetdex_cnn.model.ensemble import ModelLike
 from hetdex_cnn.model.inputs import require_size
 from hetdex_cnn.model.locate import load_model
 from hetdex_cnn.scoring.columns import ExtraColumns, load_columns
 from hetdex_cnn.scoring.published import compare_with_published
-from hetdex_cnn.scoring.run import (
-    RunOptions,
-    check_columns,
-    choose_model,
-    estimate_column,
-    note_drift,
-    score_targets,
-)
+from hetdex_cnn.scoring.run import check_columns, choose_model, estimate_column, note_drift, score_targets
+from hetdex_cnn.survey.catalog import Catalog
 from hetdex_cnn.tableio.overwrite import check_table_output
 from hetdex_cnn.tableio.write import write_table
 
@@ -96,18 +88,13 @@ def _score(
     refine: bool,
 ) -> tuple[Columns, dict[str, Any], Summary]:
     """The score table's columns and provenance, and the summary of the run."""
-    try:
-        opened = open_source(source)
-    except InputError:
-        # A table with no ids may hold positions. Asking only now spares every catalog a second reading.
-        from hetdex_cnn.scoring.positions import as_positions, score_positions
+    opened = open_input(source)
+    if isinstance(opened, Catalog) and opened.is_positions:
+        from hetdex_cnn.scoring.positions import score_positions
 
-        positions = as_positions(source)
-        if positions is None:
-            raise
-        return score_positions(positions, model, selection, extras, options, refine)
+        return score_positions(opened, model, selection, extras, options, refine)
     summary = Summary()
-    with select(opened, selection) as targets:
+    with select(opened, selection, extras.measurements) as targets:
         chosen = choose_model(targets, model, options.device)
         extras.check(chosen, targets.sn, selection.chooses_rows, options.jobs)
         asked = {"source": source, **vars(selection), "add": extras.names or None}
@@ -131,18 +118,13 @@ def score(
     model: ModelLike | None = None,
     detectid: Ids = None,
     *,
-    shotid: Shots | None = None,
-    where: str | None = None,
-    root: PathLike | None = None,
-    shots: PathLike | None = None,
-    cutouts: Input = None,
-    selection: Selection | None = None,
     refine: bool = True,
     add: str | Iterable[str] = (),
     device: str | None = None,
     jobs: int | None = None,
     scheduler: str | None = None,
     progress: Progress = no_progress,
+    **rows: Unpack[Rows],
 ) -> Table:
     """Score detections, and return the table.
 
@@ -154,8 +136,8 @@ def score(
         ``wave``, perhaps ``shotid``, and no ``detectid``.
     model
         A registered name, a model's folder or a `Model`. `load_model` says which is the default.
-    detectid, shotid, where, root, shots, cutouts, selection
-        Which rows to take, and where their pixels lie: see `Selection`.
+    detectid, **rows
+        Which rows to take, and where their files lie: see `Selection`.
     refine
         For positions: move each to the best S/N within about 1″ and 6 Å, as the pipeline does.
     add
@@ -173,8 +155,8 @@ def score(
     -------
     astropy.table.Table
         ``detectid``, ``cnn_score``, ``cnn_status`` and the added columns, for each selected id in order.
-        Positions get a row for each shot that covers them, with the fit there. Its ``meta`` is the
-        provenance.
+        Positions get a row for each shot that covers them, with the fit there and their own columns. Its
+        ``meta`` is the provenance.
 
     Examples
     --------
@@ -184,9 +166,7 @@ def score(
     """
     from astropy.table import Table
 
-    selection = Selection.of(
-        selection, detectid=detectid, shotid=shotid, where=where, root=root, shots=shots, cutouts=cutouts
-    )
+    selection = Selection.of(detectid, rows)
     options = RunOptions(device, jobs, scheduler, progress)
     columns, record, summary = _score(source, model, selection, load_columns(add), options, refine)
     for note in summary.notes:
@@ -200,12 +180,6 @@ def write_scores(
     model: ModelLike | None = None,
     *,
     detectid: Ids = None,
-    shotid: Shots | None = None,
-    where: str | None = None,
-    root: PathLike | None = None,
-    shots: PathLike | None = None,
-    cutouts: Input = None,
-    selection: Selection | None = None,
     refine: bool = True,
     add: str | Iterable[str] = (),
     overwrite: bool = False,
@@ -213,35 +187,18 @@ def write_scores(
     jobs: int | None = None,
     scheduler: str | None = None,
     progress: Progress = no_progress,
+    **rows: Unpack[Rows],
 ) -> Summary:
     """Score detections as `score` does, and write the table. A killed run resumes where it stopped.
 
     Parameters
     ----------
-    source
-        A detection file (a path, or open in PyTables), stored cutouts, a catalog, ids, or hetdex_api's
-        ``Detections``, whose current selection is taken. Or a table of positions, with ``ra``, ``dec``,
-        ``wave``, perhaps ``shotid``, and no ``detectid``.
     output
         The table to write, in the format of its extension.
-    model
-        A registered name, a model's folder or a `Model`. `load_model` says which is the default.
-    detectid, shotid, where, root, shots, cutouts, selection
-        Which rows to take, and where their pixels lie: see `Selection`.
-    refine
-        For positions: move each to the best S/N within about 1″ and 6 Å, as the pipeline does.
-    add
-        Further columns: ``"prob"``, ``"uncertainty"``, or a plugin's.
-    device
-        A torch device, such as ``"cuda"``. The default is the CPU.
     overwrite
         Replace ``output`` if it exists.
-    jobs
-        The cores to use. The default is all that the allocation allows.
-    scheduler
-        The address of a Dask scheduler, whose workers then do the work.
-    progress
-        Called with the rows done and the total.
+    source, model, detectid, refine, add, device, jobs, scheduler, progress, **rows
+        As for `score`.
 
     Returns
     -------
@@ -255,9 +212,7 @@ def write_scores(
     True
     """
     start = time.monotonic()
-    selection = Selection.of(
-        selection, detectid=detectid, shotid=shotid, where=where, root=root, shots=shots, cutouts=cutouts
-    )
+    selection = Selection.of(detectid, rows)
     path = check_table_output(output, overwrite, [source, selection])
     saved = FinishedWork(path)
     options = RunOptions(device, jobs, scheduler, progress, saved)

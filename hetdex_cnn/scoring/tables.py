@@ -38,7 +38,7 @@ from hetdex_cnn.core.status import (
     is_rough,
     usable,
 )
-from hetdex_cnn.survey.catalog import Catalog, open_catalog
+from hetdex_cnn.survey.catalog import Catalog, holds_scored_positions, read_catalog
 from hetdex_cnn.survey.detections import require_some
 from hetdex_cnn.tableio.table import UserTable
 from hetdex_cnn.tableio.write import tables_in
@@ -83,7 +83,7 @@ class _Parts:
 
 
 def read_scores(
-    sources: Any, progress: Progress = no_progress, check: Callable[[UserTable], None] | None = None
+    sources: Any, progress: Progress = no_progress, check: Callable[[Catalog], None] | None = None
 ) -> list[Scores]:
     """The CNN's columns and ``dee_mean``, as far as the tables (or folders of tables) hold them.
 
@@ -97,8 +97,8 @@ def read_scores(
         raise InputError("`scores=` names no table.")
     cnn, dee = _Parts(), _Parts()
     for done, source in enumerate(tables, start=1):
-        table = open_catalog(source)
-        ids, columns = table.ids(), model_columns(table)
+        catalog = read_catalog(source, ())
+        table, ids, columns = catalog.table, catalog.detectid, model_columns(catalog.table)
         if columns:
             cnn.add(ids, columns, table)
         if table.find(DEE_MEAN):
@@ -107,7 +107,7 @@ def read_scores(
             table.refuse_renamed(SCORE, UPSTREAM_SCORE, "p_cnn", DEE_MEAN)
             raise InputError(f"{table.origin} has no column {SCORE}, {UPSTREAM_SCORE}, p_cnn or {DEE_MEAN}.")
         if check is not None:
-            check(table)
+            check(catalog)
         progress(done, len(tables))
     return [_merge(parts, modelled=parts is cnn) for parts in (cnn, dee) if parts.ids]
 
@@ -141,20 +141,25 @@ def _read_score(table: UserTable, name: str) -> Array:
     return precise.astype(np.float32)
 
 
-def model_columns(table: UserTable, *, keep_rough: bool = False) -> dict[str, Array]:
+def model_columns(table: UserTable, *, on_record: bool = True) -> dict[str, Array]:
     """The table's ``cnn_`` columns, with score and status made to agree; none if it has no score.
 
-    What is read here goes on the record, so a narrow cutout's rough score counts as none.
+    What goes ``on_record`` must be a detection's own score, at the cutout's full width.
     """
     name = table.find(SCORE, UPSTREAM_SCORE, "p_cnn")
     if name is None:
         return {}
+    if on_record and holds_scored_positions(table):
+        raise InputError(
+            f"{table.origin} holds the scores of positions, which are not those of the detections near "
+            f"them. Run `hetdex-cnn score` on its detectids."
+        )
     score = _read_score(table, name)
     table.refuse_renamed(STATUS)
     status = np.zeros(len(score), np.int32)
     if table.find(STATUS):
         status = np.nan_to_num(table.measured(STATUS)).astype(np.int32)
-    if not keep_rough and (rough := is_rough(status) & ~np.isnan(score)).any():
+    if on_record and (rough := is_rough(status) & ~np.isnan(score)).any():
         if rough.sum() == np.count_nonzero(~np.isnan(score)):
             raise InputError(f"{table.origin} has only rough scores. {WHY_NOT_ROUGH}")
         log.warning("%s: %s rough scores are left out. %s", table.origin, f"{rough.sum():,}", WHY_NOT_ROUGH)

@@ -150,6 +150,14 @@ class UserTable:
         """`text`, as str."""
         return np.char.decode(self.text(*aliases), "utf-8", "replace")
 
+    @property
+    def has_positions(self) -> bool:
+        return bool(self.find(*sky.RA_NAMES) or any(name.endswith(".ra") for name in self.names))
+
+    @property
+    def row_numbers(self) -> Array:
+        return np.arange(len(self))
+
     def positions(self) -> tuple[Array, Array]:
         """Right ascension and declination in degrees, from any of the columns that `sky` knows."""
         return sky.positions(self)

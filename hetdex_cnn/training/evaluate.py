@@ -5,20 +5,20 @@ from __future__ import annotations
 import dataclasses
 import json
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
 from hetdex_cnn.calibration.labelled import Scored, score_pixels, take_scores
 from hetdex_cnn.calibration.probability import calibration_for
 from hetdex_cnn.calibration.purity import reliability
-from hetdex_cnn.core.aliases import Array, Ids, Input, PathLike, Progress, Shots, TableLike, no_progress
+from hetdex_cnn.core.aliases import Array, Ids, Input, PathLike, Progress, TableLike, no_progress
 from hetdex_cnn.core.errors import InputError, ModelError
 from hetdex_cnn.core.provenance import model_facts, provenance
 from hetdex_cnn.core.status import SCORE, Note
-from hetdex_cnn.cutouts.inputs import select
-from hetdex_cnn.cutouts.selection import Selection
-from hetdex_cnn.cutouts.stream import gather
+from hetdex_cnn.cutouts.inputs import Rows, Selection, select
+from hetdex_cnn.cutouts.stream import RunOptions, gather
+from hetdex_cnn.cutouts.targets import overlaid
 from hetdex_cnn.labels.tables import read_labels
 from hetdex_cnn.labels.team import Classes
 from hetdex_cnn.model.ensemble import ModelLike
@@ -26,7 +26,6 @@ from hetdex_cnn.model.folder import trained_on
 from hetdex_cnn.model.gradcam import grad_cam
 from hetdex_cnn.model.uncertainty import subsample
 from hetdex_cnn.scoring.columns import Uncertainty
-from hetdex_cnn.scoring.run import RunOptions
 from hetdex_cnn.scoring.tables import read_scores
 from hetdex_cnn.survey.catalog import read_catalog
 from hetdex_cnn.survey.constants import redshift, regimes
@@ -50,16 +49,11 @@ def evaluate(
     real_classes: Classes = None,
     false_classes: Classes = None,
     detectid: Ids = None,
-    shotid: Shots | None = None,
-    where: str | None = None,
-    root: PathLike | None = None,
-    shots: PathLike | None = None,
-    cutouts: Input = None,
-    selection: Selection | None = None,
     device: str | None = None,
     overwrite: bool = False,
     jobs: int | None = None,
     progress: Progress = no_progress,
+    **rows: Unpack[Rows],
 ) -> dict[str, Any]:
     """Measure models, or finished scores, against labels, on rows that were not trained on.
 
@@ -86,8 +80,8 @@ def evaluate(
         ``"uncertainty"`` adds figure C.1, at 1,000 scorings for each of up to 13,000 rows.
     real_classes, false_classes
         Which values of a team's ``vis_class`` are real, and which false.
-    detectid, shotid, where, root, shots, cutouts, selection
-        Which rows to take, and where their pixels are: see `Selection`.
+    detectid, **rows
+        Which rows to take, and where their files lie: see `Selection`.
     device, jobs, progress
         As for `score`.
     overwrite
@@ -107,9 +101,7 @@ def evaluate(
     >>> low < metrics["combined"]["auc"] < high
     True
     """
-    chosen = Selection.of(
-        selection, detectid=detectid, shotid=shotid, where=where, root=root, shots=shots, cutouts=cutouts
-    )
+    chosen = Selection.of(detectid, rows)
     inputs = [source, labels, scores, catalog, confirmed, chosen]
     files = ["metrics.json", *OPTIONAL_FIGURES]
     folder = None if output is None else OutputFolder(output, overwrite, files, inputs=inputs)
@@ -223,25 +215,23 @@ def _confirmed(
     source: Input, selection: Selection, confirmed: TableLike, scores: Any, scored: Scored, jobs: int | None
 ) -> tuple[Array, Array, Array]:
     """Score, S/N and redshift of those of an all-real sample that have a score and were not trained on."""
-    table = read_catalog(confirmed, ["sn", "wave"])
-    ids = np.unique(table.columns["detectid"])
-    columns = {name: np.full(len(ids), np.nan) for name in ("sn", "wave")}
-    if scores is None and scored.model is not None:
-        with select(source, dataclasses.replace(selection, detectid=ids, shotid=None, where=None)) as targets:
-            batch, columns = gather(targets, scored.model.request, jobs), targets.columns("sn", "wave")
-        score, seen = scored.model.predict(batch, jobs)[0], trained_on(scored.model, batch)
-        score = score if seen is None else np.where(seen, np.nan, score)
-    else:
-        score = next(one for one in read_scores(scores) if SCORE in one.columns).for_ids(ids)[SCORE]
-    for catalog in [*scored.catalogs, table]:
-        for name, values in catalog.numbers_for(ids).items():
-            if name in columns:
-                columns[name] = np.where(np.isnan(values), columns[name], values)
+    table = read_catalog(confirmed, ())
+    chosen = dataclasses.replace(selection, detectid=np.unique(table.detectid), shotid=None, where=None)
+    with select(table if source is None else source, chosen, ["wave"]) as targets:
+        columns = overlaid(targets, [table, *scored.catalogs]).columns
+        if scores is None and scored.model is not None:
+            batch = gather(targets, scored.model.request, jobs)
+            score, seen = scored.model.predict(batch, jobs)[0], trained_on(scored.model, batch)
+            score = score if seen is None else np.where(seen, np.nan, score)
+        else:
+            finished = next(one for one in read_scores(scores) if SCORE in one.columns)
+            score = np.where(targets.row >= 0, finished.for_ids(targets.detectid)[SCORE], np.nan)
     keep = np.isfinite(score)
     if not keep.all():
         scored.notes.append(
             Note(
-                f"{np.count_nonzero(~keep):,} confirmed sources were trained on or unscored, and are left out"
+                f"{np.count_nonzero(~keep):,} confirmed sources were trained on, unscored or not in the "
+                f"input, and are left out"
             )
         )
     return score[keep], columns["sn"][keep], redshift(columns["wave"])[keep]

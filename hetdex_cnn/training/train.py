@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Unpack
 
-from hetdex_cnn.calibration.labelled import labelled_candidates, load_sample
+from hetdex_cnn.calibration.labelled import labelled_rows, load_sample
 from hetdex_cnn.calibration.probability import calibrate_on_labels
-from hetdex_cnn.core.aliases import Ids, Input, PathLike, Progress, Shots, TableLike, no_progress
+from hetdex_cnn.core.aliases import Ids, Input, PathLike, Progress, TableLike, no_progress
 from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.core.provenance import provenance
 from hetdex_cnn.core.resume import FinishedWork
-from hetdex_cnn.cutouts.selection import Selection
+from hetdex_cnn.cutouts.inputs import Rows, Selection
 from hetdex_cnn.injection.stored import refuse_as_training
 from hetdex_cnn.labels.tables import read_labels
 from hetdex_cnn.labels.team import Classes
@@ -43,16 +43,11 @@ def train(
     real_classes: Classes = None,
     false_classes: Classes = None,
     detectid: Ids = None,
-    shotid: Shots | None = None,
-    where: str | None = None,
-    root: PathLike | None = None,
-    shots: PathLike | None = None,
-    cutouts: Input = None,
-    selection: Selection | None = None,
     device: str | None = None,
     overwrite: bool = False,
     jobs: int | None = None,
     progress: Progress = no_progress,
+    **rows: Unpack[Rows],
 ) -> Model:
     """Train an ensemble, write its folder, and return it. A killed run's finished folds are reused.
 
@@ -83,8 +78,8 @@ def train(
         A model whose weights to start from. The card's ``tuning`` then compares the two on the test rows.
     real_classes, false_classes
         For a team's file, the values of ``vis_class`` that mean real and false: see `make_labels`.
-    detectid, shotid, where, root, shots, cutouts, selection
-        Which rows to take, and where their pixels are: see `Selection`.
+    detectid, **rows
+        Which rows to take, and where their files lie: see `Selection`.
     device
         A torch device. The default is a GPU if there is one.
     overwrite
@@ -106,9 +101,7 @@ def train(
     >>> len(model.networks)
     2
     """
-    selection = Selection.of(
-        selection, detectid=detectid, shotid=shotid, where=where, root=root, shots=shots, cutouts=cutouts
-    )
+    selection = Selection.of(detectid, rows)
     folder = OutputFolder(output, overwrite, CONTENTS, inputs=[source, labels, init, selection])
     for given in (source, labels, selection.cutouts):
         refuse_as_training(given)
@@ -125,7 +118,7 @@ def train(
         plan = make_plan(
             arch=arch, recipe=recipe, settings=settings, seed=seed, seeds=seeds, init=init, device=runs_on
         )
-        with labelled_candidates(source, labelled, selection) as targets:
+        with labelled_rows(source, labelled, selection) as targets:
             sample = load_sample(targets, labelled, plan.untrained.request, jobs)
         training = run_training(plan, sample, checkpoints, jobs, progress)
 

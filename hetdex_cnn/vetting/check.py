@@ -5,18 +5,17 @@ from __future__ import annotations
 import json
 import logging
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
 from hetdex_cnn.core import plugins
-from hetdex_cnn.core.aliases import Array, Ids, Input, PathLike, Progress, Shots, no_progress
+from hetdex_cnn.core.aliases import Array, Ids, Input, PathLike, Progress, no_progress
 from hetdex_cnn.core.arrays import first_few
 from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.core.provenance import provenance
 from hetdex_cnn.core.status import usable
-from hetdex_cnn.cutouts.inputs import select
-from hetdex_cnn.cutouts.selection import Selection
+from hetdex_cnn.cutouts.inputs import Rows, Selection, select
 from hetdex_cnn.cutouts.stream import gather
 from hetdex_cnn.model.ensemble import ModelLike
 from hetdex_cnn.model.gradcam import Explanation, grad_cam
@@ -64,7 +63,7 @@ def _cards_of_ids(
         if selection.detectid is None:
             raise InputError("Name the ids to check, or a position with `at=`.")
         source = selection.ids()
-    with select(source, selection) as targets:
+    with select(source, selection, spectra=True) as targets:
         if not 0 < len(targets) <= MOST_CARDS:
             raise InputError(
                 f"{len(targets):,} rows are selected. Check 1 to {MOST_CARDS:,}; `score` takes any number."
@@ -88,18 +87,13 @@ def check(
     output: PathLike | None = None,
     model: ModelLike | None = None,
     *,
-    at: Sequence[float] | None = None,
+    at: Sequence[Any] | None = None,
     maps: bool = False,
     detectid: Ids = None,
-    shotid: Shots | None = None,
-    where: str | None = None,
-    root: PathLike | None = None,
-    shots: PathLike | None = None,
-    cutouts: Input = None,
-    selection: Selection | None = None,
     overwrite: bool = False,
     jobs: int | None = None,
     progress: Progress = no_progress,
+    **rows: Unpack[Rows],
 ) -> list[Card]:
     """Score a few candidates, and gather all that is known of each.
 
@@ -113,12 +107,13 @@ def check(
     model
         As for `load_model`. If there is no default model, the cards hold only the stored scores.
     at
-        In place of ids: RA and Dec in degrees, and a wavelength in Å. The line there is measured and
-        scored in each shot that covers it.
+        In place of ids: RA, Dec and a wavelength in Å, in any spelling that a table may have. ``"z=2.5"``
+        stands for Lyman-alpha at that redshift. The line there is measured and scored in each shot that
+        covers it.
     maps
         Whether to add Grad-CAM++ maps to the cards.
-    detectid, shotid, where, root, shots, cutouts, selection
-        Which rows to take, and where their pixels are: see `Selection`.
+    detectid, **rows
+        Which rows to take, and where their files lie: see `Selection`.
     overwrite
         Write into a folder that is not empty, over any card of the same name.
     jobs
@@ -137,9 +132,7 @@ def check(
     >>> card.detectid, 0 < card.cnn_score < 1
     (3000000007, True)
     """
-    selection = Selection.of(
-        selection, detectid=detectid, shotid=shotid, where=where, root=root, shots=shots, cutouts=cutouts
-    )
+    selection = Selection.of(detectid, rows)
     folder = check_card_folder(output, overwrite, model, [source, selection])
     if at is None:
         cards = _cards_of_ids(source, selection, model, maps, jobs)
@@ -185,16 +178,11 @@ def explain(
     model: ModelLike | None = None,
     *,
     detectid: Ids = None,
-    shotid: Shots | None = None,
-    where: str | None = None,
-    root: PathLike | None = None,
-    shots: PathLike | None = None,
-    cutouts: Input = None,
-    selection: Selection | None = None,
     device: str | None = None,
     overwrite: bool = False,
     jobs: int | None = None,
     progress: Progress = no_progress,
+    **rows: Unpack[Rows],
 ) -> Explanation:
     """Grad-CAM++ maps of both convolutional layers, for each selected detection.
 
@@ -206,8 +194,8 @@ def explain(
         A folder for the result, as ``gradcam.npz``, and for pictures of the first rows.
     model
         As for `load_model`.
-    detectid, shotid, where, root, shots, cutouts, selection
-        Which rows to take, and where their pixels are: see `Selection`.
+    detectid, **rows
+        Which rows to take, and where their files lie: see `Selection`.
     device
         A torch device for the scores. The maps are always computed on the CPU.
     overwrite
@@ -226,12 +214,10 @@ def explain(
     >>> hetdex_cnn.explain([3000000007, 3000000008], root="demo").conv2.shape
     (2, 9, 40)
     """
-    selection = Selection.of(
-        selection, detectid=detectid, shotid=shotid, where=where, root=root, shots=shots, cutouts=cutouts
-    )
+    selection = Selection.of(detectid, rows)
     files = ["gradcam.npz", "gradcam.png", "spectra.png"]
     folder = check_card_folder(output, overwrite, model, [source, selection], files)
-    with select(source, selection) as targets:
+    with select(source, selection, spectra=True) as targets:
         if not 0 < len(targets) <= MOST_ROWS:
             raise InputError(f"{len(targets):,} rows are selected. Select 1 to {MOST_ROWS:,} to explain.")
         chosen = choose_model(targets, model, device)
@@ -259,12 +245,7 @@ def plot(
     model: ModelLike | None = None,
     *,
     maps: bool = True,
-    shotid: Shots | None = None,
-    where: str | None = None,
-    root: PathLike | None = None,
-    shots: PathLike | None = None,
-    cutouts: Input = None,
-    selection: Selection | None = None,
+    **rows: Unpack[Rows],
 ) -> Figure:
     """One detection's card: its cutout, brightest fibres, spectrum, measurements and score.
 
@@ -278,8 +259,8 @@ def plot(
         As for `load_model`.
     maps
         Whether to add the Grad-CAM++ maps.
-    shotid, where, root, shots, cutouts, selection
-        Where its pixels are: see `Selection`.
+    **rows
+        Which rows to take, and where their files lie: see `Selection`.
 
     Returns
     -------
@@ -292,10 +273,8 @@ def plot(
     """
     if np.size(detectid) != 1:
         raise InputError("plot draws one detection. `check` and `explain` take several.")
-    selection = Selection.of(
-        selection, detectid=detectid, shotid=shotid, where=where, root=root, shots=shots, cutouts=cutouts
-    )
-    with select(source, selection) as targets:
+    selection = Selection.of(detectid, rows)
+    with select(source, selection, spectra=True) as targets:
         if len(targets) == 0:
             raise InputError(f"{detectid} is not in the selection.")
         return read_cards(targets, choose_model(targets, model, None), maps=maps, jobs=1)[0].figure()

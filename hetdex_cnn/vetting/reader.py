@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,11 +16,11 @@ from hetdex_cnn.core.errors import InputError, ModelError
 from hetdex_cnn.core.provenance import SIMULATED_MARK
 from hetdex_cnn.core.status import MEANINGS, PROBABILITY, SCORE, STATUS, UNSCORED, Status, usable
 from hetdex_cnn.cutouts.batch import HEIGHT, Cutouts, Request, centre
-from hetdex_cnn.cutouts.inputs import select
-from hetdex_cnn.cutouts.selection import Selection
+from hetdex_cnn.cutouts.inputs import Selection, open_input, select
 from hetdex_cnn.cutouts.spectra import TargetSpectra, seeing_of
 from hetdex_cnn.cutouts.stream import gather
-from hetdex_cnn.cutouts.targets import Targets
+from hetdex_cnn.cutouts.targets import Place, Targets, described, require_in_files
+from hetdex_cnn.cutouts.tasks import require_pixels
 from hetdex_cnn.forced.fit import Outcome
 from hetdex_cnn.forced.positions import WAVE_RANGE, measure_positions
 from hetdex_cnn.model.ensemble import Model, ModelLike
@@ -30,8 +30,10 @@ from hetdex_cnn.model.locate import load_model
 from hetdex_cnn.scoring.published import published_scores
 from hetdex_cnn.scoring.run import estimate_column
 from hetdex_cnn.scoring.tables import unit_interval
-from hetdex_cnn.survey.constants import SN_LIMIT, is_continuum_id
+from hetdex_cnn.survey.catalog import FIELDS, Catalog
+from hetdex_cnn.survey.constants import LYMAN_ALPHA, SN_LIMIT, is_continuum_id
 from hetdex_cnn.survey.pointings import Archive
+from hetdex_cnn.tableio.read import read_table
 from hetdex_cnn.vetting.card import Card
 
 log = logging.getLogger(__name__)
@@ -42,13 +44,14 @@ MEASURED = ("ra", "dec", "wave", "linewidth", "flux", "sn", "chi2")
 
 def stored_scores(targets: Targets) -> dict[str, Array]:
     """The input's own ``stored_score`` and ``published_score``, NaN where it has none."""
-    stored = unit_interval(targets.columns(SCORE)[SCORE])
+    stored = unit_interval(described(targets, [SCORE]).columns[SCORE])
     return {"stored_score": stored, "published_score": published_scores(targets)}
 
 
 def stored_columns(targets: Targets) -> dict[str, Array]:
     """`stored_scores`, with the input's ``cnn_prob`` and ``cnn_status``."""
-    return stored_scores(targets) | targets.columns(PROBABILITY, STATUS)
+    columns = described(targets, [PROBABILITY, STATUS]).columns
+    return stored_scores(targets) | {name: columns[name] for name in (PROBABILITY, STATUS)}
 
 
 def optional_model(model: ModelLike | None, simulated: bool) -> Model | None:
@@ -69,30 +72,27 @@ def card_request(model: Model | None) -> Request:
 
 def is_list_of_ids(targets: Targets) -> bool:
     """Whether the input was ids and nothing else."""
-    catalog = targets.places.catalog
-    return catalog is not None and len(set(catalog.names) - {SIMULATED_MARK}) == 1
+    catalog = targets.sources.catalog
+    return catalog is not None and len(set(catalog.table.names) - {SIMULATED_MARK}) == 1
 
 
 def can_have_pixels(targets: Targets) -> bool:
     """Whether there are stored cutouts or detection files in which to look for the targets."""
-    return targets.places.stored is not None or targets.places.has_files()
+    return targets.sources.stored is not None or bool(targets.sources.files)
 
 
 def is_unknown(targets: Targets) -> Array:
     """The mask of the ids that nothing describes. To be in a bare list of ids is not enough."""
-    unknown = np.ones(len(targets), bool)
-    if not is_list_of_ids(targets):
-        unknown &= targets.rows_in(targets.places.listing) < 0
-    if unknown.any() and can_have_pixels(targets):
-        unknown &= ~targets.has_pixels
+    unknown = (targets.row < 0) | (is_list_of_ids(targets) & ~targets.has_pixels)
     return unknown & ~is_continuum_id(targets.detectid)
 
 
 def not_found(targets: Targets) -> str:
     """The words for an unknown id: the places that were searched for it."""
-    places = targets.places
-    searched = [] if is_list_of_ids(targets) else [places.listing]
-    searched += places.open_files if places.stored is None else [places.stored]
+    sources = targets.sources
+    searched: Sequence[Place] = [sources.listing]
+    if is_list_of_ids(targets):
+        searched = sources.files if sources.stored is None else [sources.stored]
     return "not in " + ", ".join(dict.fromkeys(place.name for place in searched))
 
 
@@ -101,20 +101,18 @@ def require_some_known(targets: Targets) -> None:
     if not is_unknown(targets).all():
         return
     if is_list_of_ids(targets) and not can_have_pixels(targets):
-        targets.require_in_files()  # which says that there is no survey to look in
+        require_in_files(targets)  # which says that there is no survey to look in
     raise InputError(f"{first_few(targets.detectid, 20)}: {not_found(targets)}.")
 
 
 def _cutouts(targets: Targets, model: Model | None, jobs: int | None) -> Cutouts:
     """The public release has no pixels, but its spectra and scores are still worth a card."""
-    if is_continuum_id(targets.detectid).all() and not (
-        can_have_pixels(targets) and targets.has_pixels.any()
-    ):
+    if targets.not_lines.all():
         return Cutouts.empty(targets.detectid, card_request(model), Status.MISSING)
     try:
-        targets.check(Request())
+        require_pixels(targets)
     except InputError as error:
-        if targets.places.shots is not None:  # the user has named a folder, and wants to hear of a slip
+        if targets.sources.shots is not None:  # the user has named a folder, and wants to hear of a slip
             raise
         log.warning("there are no cutouts. %s", error)
         missing = Cutouts.empty(targets.detectid, card_request(model), Status.NO_SHOT)
@@ -125,7 +123,9 @@ def _cutouts(targets: Targets, model: Model | None, jobs: int | None) -> Cutouts
 def read_cards(targets: Targets, model: Model | None, *, maps: bool, jobs: int | None) -> list[Card]:
     """A card for each target, scored by ``model`` unless that is None."""
     cutouts = _cutouts(targets, model, jobs)
-    columns = targets.columns("shotid", *MEASURED) | stored_columns(targets) | {"seeing": seeing_of(targets)}
+    columns = (
+        dict(described(targets, MEASURED).columns) | stored_columns(targets) | {"seeing": seeing_of(targets)}
+    )
     spectra = TargetSpectra(targets)
     if spectra.uncorrected:
         log.warning("the spectra of %s lack the correction in wdcor.txt", first_few(spectra.uncorrected))
@@ -236,15 +236,28 @@ _UNMEASURED = {
 }
 
 
-def _position(at: Sequence[float], selection: Selection) -> dict[str, Any]:
+def _as_column(value: Any) -> Any:
+    return value.reshape(1) if hasattr(value, "unit") else [value]
+
+
+def _position(at: Sequence[Any], selection: Selection) -> dict[str, Any]:
     if selection.detectid is not None or selection.where is not None or selection.cutouts is not None:
         raise InputError("`at=` measures in the shot files, and goes with no ids, `where=` or `cutouts=`.")
-    try:
-        ra, dec, wave = map(float, at)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"`at=` takes three numbers: RA and Dec in degrees, and Å; not {at}.") from error
+    words = list(at) if isinstance(at, Iterable) else []
+    if len(words) == 2:  # a SkyCoord, and a wavelength
+        columns = {"coord": words[0].reshape(1) if hasattr(words[0], "icrs") else [None]}
+    elif len(words) == 3:
+        columns = {name: _as_column(word) for name, word in zip(("ra", "dec"), words, strict=False)}
+    else:
+        raise InputError(f"`at=` takes RA, Dec, and a wavelength in Å or z=REDSHIFT; not {at}.")
+    is_redshift = isinstance(words[-1], str) and words[-1].lower().startswith("z=")
+    table = read_table({**columns, "wave": _as_column(words[-1][2:] if is_redshift else words[-1])})
+    table.origin = "`at=`"
+    (ra,), (dec,) = table.positions()
+    (wave,) = table.measured("wave", dtype=np.float64, unit=FIELDS["wave"].unit)
+    wave = LYMAN_ALPHA * (1 + wave) if is_redshift else wave
     if not (0 <= ra <= 360 and -90 <= dec <= 90):
-        raise InputError(f"RA {ra:g} and Dec {dec:g} are no position. Give both in degrees, RA first.")
+        raise InputError(f"RA {ra:g} and Dec {dec:g} are no position. Give RA first.")
     if not WAVE_RANGE[0] <= wave <= WAVE_RANGE[1]:
         raise InputError(
             f"A line can be fitted at {WAVE_RANGE[0]:g} to {WAVE_RANGE[1]:g} Å, not at {wave:g}."
@@ -257,7 +270,10 @@ def _stored_for(detectid: Array, source: Input, selection: Selection) -> dict[st
     ids = np.unique(detectid[detectid >= 0])
     if len(ids) == 0:
         return {}
-    with select(ids if source is None else source, Selection(detectid=ids, root=selection.root)) as targets:
+    opened = open_input(ids if source is None else source)
+    if isinstance(opened, Catalog) and not opened.is_positions and np.all(opened.rows_of(ids) < 0):
+        opened = ids
+    with select(opened, Selection(detectid=ids, root=selection.root)) as targets:
         columns = stored_columns(targets)
         rows = match(detectid, targets.detectid)
     return {name: take(columns[name], rows) for name in ("stored_score", "published_score", PROBABILITY)}
@@ -274,7 +290,7 @@ def _explained(card: Card, outcome: Outcome, position: dict[str, Any]) -> Card:
 
 
 def read_position_cards(
-    at: Sequence[float],
+    at: Sequence[Any],
     source: Input,
     selection: Selection,
     model: ModelLike | None,

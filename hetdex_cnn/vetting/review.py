@@ -6,20 +6,21 @@ import logging
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Unpack
 
 import numpy as np
 
-from hetdex_cnn.core.aliases import Array, Ids, Input, PathLike, Progress, Shots, no_progress
+from hetdex_cnn.core.aliases import Array, Ids, Input, PathLike, Progress, no_progress
 from hetdex_cnn.core.arrays import first_few
 from hetdex_cnn.core.errors import InputError, OutputError
 from hetdex_cnn.core.outputs import new_file
 from hetdex_cnn.core.provenance import provenance
 from hetdex_cnn.core.status import SCORE, Summary
-from hetdex_cnn.cutouts.inputs import select
-from hetdex_cnn.cutouts.selection import Selection
+from hetdex_cnn.cutouts.inputs import Rows, Selection, select
+from hetdex_cnn.cutouts.stream import RunOptions
 from hetdex_cnn.cutouts.targets import Targets
 from hetdex_cnn.model.ensemble import ModelLike
-from hetdex_cnn.scoring.run import RunOptions, choose_model, score_targets
+from hetdex_cnn.scoring.run import choose_model, score_targets
 from hetdex_cnn.tableio.overwrite import check_output
 from hetdex_cnn.vetting.card import Card
 from hetdex_cnn.vetting.page import write_review_page
@@ -209,15 +210,10 @@ def review(
     reviewer: str | None = None,
     seed: int = 0,
     detectid: Ids = None,
-    shotid: Shots | None = None,
-    where: str | None = None,
-    root: PathLike | None = None,
-    shots: PathLike | None = None,
-    cutouts: Input = None,
-    selection: Selection | None = None,
     overwrite: bool = False,
     jobs: int | None = None,
     progress: Progress = no_progress,
+    **rows: Unpack[Rows],
 ) -> ReviewPage:
     """Write a page for vetting candidates: one HTML file, which needs no server and no network.
 
@@ -250,8 +246,8 @@ def review(
         The reviewer's name. By default the page asks for it.
     seed
         The same seed gives the same sample and order.
-    detectid, shotid, where, root, shots, cutouts, selection
-        Which rows to pick from, and where their pixels are: see `Selection`.
+    detectid, **rows
+        Which rows to take, and where their files lie: see `Selection`.
     overwrite
         Replace the page if it exists.
     jobs
@@ -269,15 +265,13 @@ def review(
     >>> len(page.cards), page.picked_by
     (20, 'doubtful')
     """
-    selection = Selection.of(
-        selection, detectid=detectid, shotid=shotid, where=where, root=root, shots=shots, cutouts=cutouts
-    )
+    selection = Selection.of(detectid, rows)
     path = check_output(output, overwrite, inputs=[source, selection])
     if path.suffix.lower() not in (".html", ".htm"):
         raise OutputError(f"The page's name must end in .html, for a browser to open it: {output} does not.")
     picking = Picking(pick or ("doubtful" if between is None else "range"), n, between, threshold)
     rng = np.random.default_rng(seed)
-    with select(source, selection) as selected:
+    with select(source, selection, spectra=True) as selected:
         is_list = selection.detectid is not None or is_list_of_ids(selected)
         if is_list and pick is None and between is None:
             picking = replace(picking, way="list")
@@ -285,10 +279,10 @@ def review(
         if picking.way != "list":
             candidates = _viewable(candidates)
         if picking.needs_scores:
-            rows = picking.by_score(_scores_to_pick_by(candidates, model, jobs, progress), rng)
+            picks = picking.by_score(_scores_to_pick_by(candidates, model, jobs, progress), rng)
         else:
-            rows = picking.without_scores(len(candidates), rng)
-        picked = candidates[rng.permutation(rows) if shuffle else rows]
+            picks = picking.without_scores(len(candidates), rng)
+        picked = candidates[rng.permutation(picks) if shuffle else picks]
         scores_anew = model is not None or maps or np.isnan(_own_scores(picked)).any()
         chosen = optional_model(model, picked.simulated) if scores_anew else None
         cards = read_cards(picked, chosen, maps=maps, jobs=jobs)
