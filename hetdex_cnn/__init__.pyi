@@ -4,7 +4,7 @@ from .core.errors import HetdexCnnError as HetdexCnnError
 from .core.errors import InputError as InputError
 from .core.errors import ModelError as ModelError
 from .core.errors import OutputError as OutputError
-from .core.status import Note as Note
+from .core.notes import Note as Note
 from .core.status import Status as Status
 from .core.status import Summary as Summary
 from .cutouts.api import get_2Dimage as get_2Dimage

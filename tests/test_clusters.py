@@ -95,7 +95,9 @@ def test_a_local_worker_that_dies_costs_nothing(survey, ids, whole):
 
     def kill(done, total):
         if done and not killed:
-            killed.extend(p for p in psutil.Process().children() if "hetdex_cnn.core.workers" in " ".join(p.cmdline()))
+            killed.extend(
+                p for p in psutil.Process().children() if "hetdex_cnn.core.workers" in " ".join(p.cmdline())
+            )
             killed[0].kill()
 
     same_scores(hetdex_cnn.score(ids, root=survey, jobs=2, progress=kill), whole)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
 import os
 import shutil
 from typing import Any, Unpack
@@ -28,6 +27,7 @@ from hetdex_cnn.core.drawing import (
     save,
 )
 from hetdex_cnn.core.errors import InputError
+from hetdex_cnn.core.notes import tell
 from hetdex_cnn.core.provenance import provenance
 from hetdex_cnn.cutouts.batch import Cutouts
 from hetdex_cnn.cutouts.inputs import Rows, Selection
@@ -42,8 +42,6 @@ from hetdex_cnn.survey.catalog import read_catalog
 from hetdex_cnn.survey.constants import regimes
 from hetdex_cnn.survey.selection import CUT_COLUMNS, cuts_passed
 from hetdex_cnn.tableio.overwrite import OutputFolder
-
-log = logging.getLogger(__name__)
 
 #: Trained rows that no test rows stand for may simply be left out, if they are under this share of the
 #: sample.
@@ -135,8 +133,6 @@ def calibrate(
         )
     else:
         scored = take_scores(source, fair, chosen, scores, model, catalog)
-    for note in scored.notes:
-        log.log(note.level, "%s", note)
     nameless = Model(scored.made_by["model"], [], {"model_sha256": scored.made_by["model_sha256"]})
     _write(folder, scored.model or nameless, _from_labels(scored, chosen.where), scored.cutouts, options)
     return load_model(folder.path)
@@ -181,7 +177,7 @@ def _fair_weights(scored: Scored) -> Array:
                 f"The model trained on {is_lost.sum():,} of these rows, and without them the others are no "
                 f"fair sample. Calibrate on shots that it has not trained on."
             )
-        log.info("%s rows are left out, with the shots that the model trained on", f"{np.sum(weight == 0):,}")
+        tell(f"{np.sum(weight == 0):,} rows are left out, with the shots that the model trained on")
     return weight
 
 

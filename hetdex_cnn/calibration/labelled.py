@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,8 +16,9 @@ from hetdex_cnn.core.aliases import Array, Input, Progress, TableLike, no_progre
 from hetdex_cnn.core.arrays import first_few, match
 from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.core.files import is_path, user_path
+from hetdex_cnn.core.notes import tell, warn
 from hetdex_cnn.core.provenance import model_facts, require_same_sky, settings_of
-from hetdex_cnn.core.status import MEANINGS, SCORE, UNSCORED, Note, count_bits, usable
+from hetdex_cnn.core.status import MEANINGS, SCORE, UNSCORED, count_bits, usable
 from hetdex_cnn.cutouts.batch import Cutouts, Request
 from hetdex_cnn.cutouts.inputs import Selection, select
 from hetdex_cnn.cutouts.stream import RunOptions, gather
@@ -33,9 +33,6 @@ from hetdex_cnn.survey.catalog import Catalog, read_catalog
 from hetdex_cnn.survey.constants import redshift
 from hetdex_cnn.survey.detections import DetectionFile, require_some
 from hetdex_cnn.survey.selection import CUT_COLUMNS
-
-log = logging.getLogger(__name__)
-
 
 #: What the detection pipeline measures of a line, and a random forest may use.
 FOREST_COLUMNS = (
@@ -103,11 +100,7 @@ def labelled_rows(
     detectid = labels.detectid if wanted is None else np.intersect1d(labels.detectid, wanted)
     with select(source, dataclasses.replace(selection, detectid=detectid), _NUMBERS) as targets:
         if absent := np.count_nonzero(targets.row < 0):
-            log.info(
-                "%s labelled rows are not in %s, and are left out",
-                f"{absent:,}",
-                targets.sources.listing.name,
-            )
+            tell(f"{absent:,} labelled rows are not in {targets.sources.listing.name}, and are left out")
         targets = targets[targets.row >= 0]
         if len(targets) == 0:
             raise InputError("No labelled row is in the selection.")
@@ -124,7 +117,7 @@ def _count_unusable(cutouts: Cutouts) -> dict[str, int]:
         raise InputError(f"No labelled row has a usable cutout: {causes}.")
     if unusable.any():
         ids = first_few(cutouts.detectid[unusable])
-        log.warning("labelled rows without a usable cutout are left out (%s): %s", causes, ids)
+        warn(f"labelled rows without a usable cutout are left out ({causes}): {ids}")
     return counts
 
 
@@ -139,7 +132,7 @@ def load_sample(
     if sample.dropped:
         sample = sample[usable(cutouts.status)]
     if without_sn := np.count_nonzero(np.isnan(sample.sn)):
-        log.warning("%s labelled rows have no S/N, so they belong to neither regime", f"{without_sn:,}")
+        warn(f"{without_sn:,} labelled rows have no S/N, so they belong to neither regime")
     return sample
 
 
@@ -166,7 +159,6 @@ class Scored:
     split_known: bool
     #: For each row, its fold in the first model's training, as `folds_of` gives it.
     fold: Array | None
-    notes: list[Note]
 
     @property
     def score(self) -> Array:
@@ -206,23 +198,24 @@ def _known(columns: Mapping[str, Array]) -> dict[str, Array]:
     return {name: values for name, values in columns.items() if name == "sn" or np.isfinite(values).any()}
 
 
-def _unknown_split(name: str) -> Note:
-    return Note.warning(f"the rows that {name} trained on are unknown; any that are here flatter the result")
+def _warn_of_unknown_split(name: str) -> None:
+    warn(f"the rows that {name} trained on are unknown; any that are here flatter the result")
 
 
-def _not_trained_on(models: Sequence[Model], cutouts: Cutouts) -> tuple[Array, bool, list[Note]]:
-    """The rows that no model trained on; whether that is known of every model; and what to say of it."""
+def _not_trained_on(models: Sequence[Model], cutouts: Cutouts) -> tuple[Array, bool]:
+    """The rows that no model trained on, and whether that is known of every model."""
     splits = [trained_on(model, cutouts) for model in models]
-    notes = [_unknown_split(model.name) for model, rows in zip(models, splits, strict=True) if rows is None]
-    is_known, seen = not notes, np.zeros(len(cutouts), bool)
-    for rows in splits:
-        if rows is not None:
+    seen = np.zeros(len(cutouts), bool)
+    for model, rows in zip(models, splits, strict=True):
+        if rows is None:
+            _warn_of_unknown_split(model.name)
+        else:
             seen |= rows
     if seen.all():
         raise InputError(f"All {len(seen):,} labelled rows were trained on, so none is left.")
     if seen.any():
-        notes.append(Note(f"{seen.sum():,} rows that were trained on are left out"))
-    return ~seen, is_known, notes
+        tell(f"{seen.sum():,} rows that were trained on are left out")
+    return ~seen, all(rows is not None for rows in splits)
 
 
 def score_pixels(
@@ -244,8 +237,7 @@ def score_pixels(
         models = [load_model(name, device=how.device, simulated=targets.simulated) for name in names]
         request = max((model.request for model in models), key=lambda request: request.needs_fibers)
         sample = load_sample(targets, labels, request, how.jobs, how.progress)
-    held_out, split_known, notes = _not_trained_on(models, sample.cutouts)
-    notes += [Note(f"{n:,} labelled rows are left out: {cause}") for cause, n in sample.dropped.items()]
+    held_out, split_known = _not_trained_on(models, sample.cutouts)
     cutouts, scores = sample.cutouts if held_out.all() else sample.cutouts[held_out], {}
     for number, model in enumerate(models, start=1):
         is_namesake = [other.name for other in models].count(model.name) > 1
@@ -267,7 +259,6 @@ def score_pixels(
         detection_file=_detection_file(targets),
         split_known=split_known,
         fold=folds_of(models[0], sample.cutouts),
-        notes=notes,
     )
 
 
@@ -314,14 +305,13 @@ def take_scores(
     if model is not None and not (simulated or model.card.get("simulated")):
         ids = targets.detectid[scored]
         no_pixels = Cutouts(ids, np.zeros((len(ids), 0, 0)), np.zeros(len(ids), np.int32))
-        held_out, split_known, notes = _not_trained_on([model], no_pixels)
+        held_out, split_known = _not_trained_on([model], no_pixels)
         fold = folds_of(model, no_pixels)
     else:
-        held_out, split_known, notes = np.ones(scored.sum(), bool), False, [_unknown_split("the model")]
+        held_out, split_known = np.ones(scored.sum(), bool), False
+        _warn_of_unknown_split("the model")
     if not scored.all():
-        notes.append(
-            Note.warning(f"{np.count_nonzero(~scored):,} labelled rows have no score, and are left out")
-        )
+        warn(f"{np.count_nonzero(~scored):,} labelled rows have no score, and are left out")
     return Scored(
         labels=labels,
         index=match(targets.detectid[scored], labels.detectid),
@@ -335,5 +325,4 @@ def take_scores(
         detection_file=_detection_file(targets),
         split_known=split_known,
         fold=fold,
-        notes=notes,
     )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,6 +13,7 @@ from hetdex_cnn.calibration.sample import COLUMNS, Calibration
 from hetdex_cnn.calibration.stored import calibration_of, save_calibration
 from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.core.errors import InputError, ModelError
+from hetdex_cnn.core.notes import tell
 from hetdex_cnn.core.provenance import PROBABILITY_FIT, UNKNOWN, settings_of
 from hetdex_cnn.core.status import PROBABILITY
 from hetdex_cnn.scoring.columns import CatalogColumn, ColumnEstimate
@@ -21,8 +21,6 @@ from hetdex_cnn.scoring.columns import CatalogColumn, ColumnEstimate
 if TYPE_CHECKING:
     from hetdex_cnn.labels.tables import Labels
     from hetdex_cnn.model.ensemble import Model
-
-log = logging.getLogger(__name__)
 
 
 class ForeignScoresError(ModelError):
@@ -105,5 +103,5 @@ def calibrate_on_labels(
             raise InputError(f"Of its labels, {labels.why_not_calibrate}.")
         return save_calibration(labelled_calibration(score, labels, rows, columns, origin), folder)
     except InputError as error:
-        log.info('the model has no calibration for `add="prob"`. %s', error)
+        tell(f'the model has no calibration for `add="prob"`. {error}')
         return None

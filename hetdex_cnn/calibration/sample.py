@@ -19,7 +19,7 @@ from hetdex_cnn.calibration.curve import REFITS, Curve, chance, loss
 from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.core.arrays import groups
 from hetdex_cnn.core.errors import InputError, ModelError
-from hetdex_cnn.core.status import Note
+from hetdex_cnn.core.notes import Note
 from hetdex_cnn.core.threads import one_blas_thread
 from hetdex_cnn.survey.constants import SN_LIMIT, SN_SPLIT
 

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import functools
-import logging
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
-log = logging.getLogger(__name__)
+from hetdex_cnn.core.notes import warn
 
 SOURCES, MODELS, COLUMNS = "hetdex_cnn.sources", "hetdex_cnn.models", "hetdex_cnn.columns"
 
@@ -38,4 +37,4 @@ def load(group: str, name: str) -> Any:
 
 
 def warn_broken(entry: EntryPoint, error: BaseException) -> None:
-    log.warning("plugin %r (%s) is broken and was skipped: %r", entry.name, entry.value, error)
+    warn(f"plugin {entry.name!r} ({entry.value}) is broken and was skipped: {error!r}")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import logging
 import os
 import zipfile
 from collections.abc import Callable, Mapping
@@ -16,9 +15,8 @@ import numpy as np
 from hetdex_cnn.core.aliases import Array, PathLike
 from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.core.files import make_shared_folder
+from hetdex_cnn.core.notes import warn
 from hetdex_cnn.version import VERSION
-
-log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
@@ -89,7 +87,7 @@ class FinishedWork:
             np.savez(self._path(key), **arrays)
         except OSError as error:
             self._writable = False
-            log.warning("%s: %s, so this run cannot be resumed if it is killed", self.folder, error.strerror)
+            warn(f"{self.folder}: {error.strerror}, so this run cannot be resumed if it is killed")
 
     def discard(self, *, everything: bool = True) -> None:
         """Remove all the pieces, or only those that this run asked for."""

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import enum
-import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from hetdex_cnn.core.aliases import Array
-from hetdex_cnn.core.errors import printable
+from hetdex_cnn.core.notes import Note, collecting
 
 SCORE, STATUS, DEE_MEAN = "cnn_score", "cnn_status", "dee_mean"
 PROBABILITY, SCATTER = "cnn_prob", "cnn_score_err"
@@ -81,28 +83,6 @@ def count_bits(status: Array) -> dict[Status, int]:
     return {bit: n for bit, n in counts.items() if n}
 
 
-class Note(str):
-    """A remark on a run. It is its own text, and has a level.
-
-    Attributes
-    ----------
-    level : int
-        ``logging.INFO``, or ``logging.WARNING`` for what the user should act on.
-    """
-
-    level: int
-
-    def __new__(cls, text: str, level: int = logging.INFO) -> Note:
-        note = super().__new__(cls, printable(text))
-        note.level = level
-        return note
-
-    @classmethod
-    def warning(cls, text: str) -> Note:
-        """A note of the level ``logging.WARNING``."""
-        return cls(text, logging.WARNING)
-
-
 @dataclass
 class Summary:
     """What a run did.
@@ -145,3 +125,12 @@ class Summary:
     def complete(self) -> bool:
         """False if some input file was missing or unreadable."""
         return not self.missing and Status.NO_SHOT not in self.counts
+
+
+@contextmanager
+def summarised() -> Iterator[Summary]:
+    """A `Summary` of the block, whose notes and seconds fill themselves in."""
+    start = time.monotonic()
+    with collecting() as notes:
+        yield (summary := Summary(notes=notes))
+    summary.seconds = time.monotonic() - start

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import logging
 import os
 import pickle
 import subprocess
@@ -25,9 +24,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from hetdex_cnn.core.errors import HetdexCnnError, InputError
+from hetdex_cnn.core.notes import warn
 from hetdex_cnn.core.threads import allowed_cores, start_thread
-
-log = logging.getLogger(__name__)
 
 _ENVIRONMENT = {
     **dict.fromkeys(
@@ -274,7 +272,7 @@ class Workers(ExitStack):
                 return
         if self._client:
             raise InputError(f"The Dask workers cannot run hetdex_cnn: {_cause(lost)}")
-        log.warning("worker processes cannot start here (%s), so this one does the work", _cause(lost))
+        warn(f"worker processes cannot start here ({_cause(lost)}), so this one does the work")
         self.run_here = True
 
     def _submit(self, task: Callable[[], Any]) -> Future:
@@ -307,5 +305,5 @@ def _connect(address: str, stack: ExitStack) -> Any:
     except (OSError, ValueError) as error:
         raise InputError(f"No Dask scheduler answers at {address}: {error}") from error
     if not client.nthreads():
-        log.warning("the scheduler at %s has no workers yet; waiting for one", address)
+        warn(f"the scheduler at {address} has no workers yet; waiting for one")
     return client

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 from typing import Any, TypeVar, Unpack
 
@@ -12,7 +11,7 @@ from hetdex_cnn.core.aliases import Array, Ids, Input, PathLike, Progress, no_pr
 from hetdex_cnn.core.errors import InputError, OutputError
 from hetdex_cnn.core.outputs import new_file
 from hetdex_cnn.core.provenance import provenance
-from hetdex_cnn.core.status import Status, Summary
+from hetdex_cnn.core.status import Status, Summary, summarised
 from hetdex_cnn.cutouts.batch import HEIGHT, WIDTH, Cutouts, Request
 from hetdex_cnn.cutouts.extract import MOST_FIBERS, cut
 from hetdex_cnn.cutouts.inputs import Rows, Selection, select
@@ -125,21 +124,19 @@ def write_cutouts(
     >>> hetdex_cnn.write_cutouts([3000000007, 5000000003], "two_cutouts.h5", root="demo").good
     2
     """
-    start = time.monotonic()
     selection = Selection.of(detectid, rows)
     request = Request(height, width, wave=True, fiber_width=width)
     path = check_output(output, overwrite, inputs=[source, selection])
     if path.suffix.lower() not in (".h5", ".hdf5"):
         raise OutputError(f"{output}: cutouts are written as HDF5, so the name must end in .h5.")
-    with select(source, selection, STORED_COLUMNS, spectra=True) as targets:
+    with summarised() as summary, select(source, selection, STORED_COLUMNS, spectra=True) as targets:
         require_pixels(targets, request)
         stream = Stream(
             targets, nearest_request(targets, request), Step(), RunOptions(None, jobs, scheduler, progress)
         )
         record = provenance({"source": source, **vars(selection)}, **targets.origin, stored_as="cutouts")
         with new_file(path) as partial, new_hdf5(partial, record) as h5:
-            summary = write_stream(h5, stream)
-    summary.seconds = time.monotonic() - start
+            write_stream(h5, stream, summary)
     return summary
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import logging
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -20,6 +19,7 @@ from hetdex_cnn.core.aliases import Array, Ids, Input, PathLike, Shots
 from hetdex_cnn.core.arrays import match, take
 from hetdex_cnn.core.errors import HetdexCnnError, InputError
 from hetdex_cnn.core.files import is_path, require_file, user_path
+from hetdex_cnn.core.notes import warn
 from hetdex_cnn.cutouts.agreement import COMPARED
 from hetdex_cnn.cutouts.stored import StoredCutouts
 from hetdex_cnn.cutouts.stored_hdf5 import is_hdf5_input
@@ -31,8 +31,6 @@ from hetdex_cnn.survey.detections import DetectionFile, DetectionIndex, require_
 from hetdex_cnn.survey.paths import parse_shotid, release_files, root_above
 from hetdex_cnn.tableio.cells import MISSING
 from hetdex_cnn.tableio.read import read_table
-
-log = logging.getLogger(__name__)
 
 
 def _read_typed_id(source: Any) -> Any:
@@ -202,7 +200,7 @@ def select(
         else:
             targets = _of_table(opened, stored, selection, listed, columns, spectra, stack)
         if len(targets) == 0:
-            log.warning("no row is in the selection")
+            warn("no row is in the selection")
         yield targets
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
@@ -14,12 +13,11 @@ from typing import Any, NamedTuple, TypeVar
 from hetdex_cnn.core.aliases import Columns
 from hetdex_cnn.core.arrays import blocks
 from hetdex_cnn.core.errors import InputError
+from hetdex_cnn.core.notes import warn
 from hetdex_cnn.core.resume import FinishedWork, file_stamp, fingerprint, read_unchanged
 from hetdex_cnn.core.threads import one_blas_thread, side_by_side
 from hetdex_cnn.core.workers import Workers
 from hetdex_cnn.survey.paths import find_shot
-
-log = logging.getLogger(__name__)
 
 #: Work is counted in rows to cut. Opening a shot costs as much as this many; starting workers, as this many.
 SHOT_COST, _WORTH_WORKERS = 40, 3000
@@ -187,7 +185,7 @@ class Runner(ExitStack):
             if outcome.problem and columns is None:
                 self.note_unusable(*outcome.problem)
             elif outcome.problem:
-                log.warning("%s", outcome.problem[1])
+                warn(outcome.problem[1])
             if columns is not None:
                 columns = columns if then is None else then(task, columns)
                 if self._saved is not None and outcome.key is not None:
@@ -233,4 +231,4 @@ class Runner(ExitStack):
         if name not in self.unusable:
             self.unusable[name] = reason
             if len(self.unusable) <= _MOST_WARNINGS:
-                log.warning("%s", reason)
+                warn(reason)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import re
 import zipfile
@@ -15,13 +14,12 @@ from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.core.arrays import first_few
 from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.core.files import require_file
+from hetdex_cnn.core.notes import warn
 from hetdex_cnn.core.resume import file_stamp
 from hetdex_cnn.core.status import Status
 from hetdex_cnn.cutouts.batch import Cutouts
 from hetdex_cnn.cutouts.stored import StoredCutouts
 from hetdex_cnn.tableio.cells import as_ids
-
-log = logging.getLogger(__name__)
 
 _ONE_TO_A_FILE = re.compile(r"(\d{1,18})\.(?:.*\.)?npy|imsum2D_(\d{1,18})\.txt")
 #: The arrays that we read of an ``.npz``, and our names for them. Of two for one name, the later wins.
@@ -119,7 +117,7 @@ class FileCutouts(StoredCutouts):
                 arrays["status"][i] = Status.NO_SHOT
         bad = [self._paths[row] for row in rows[arrays["status"] > 0]]
         if bad:
-            log.warning("%s files are not cutouts of shape %s: %s", len(bad), self.shape, first_few(bad, 3))
+            warn(f"{len(bad)} files are not cutouts of shape {self.shape}: {first_few(bad, 3)}")
         return arrays
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import logging
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ import numpy as np
 from hetdex_cnn.core.aliases import Array, Columns
 from hetdex_cnn.core.arrays import blocks, first_few, groups
 from hetdex_cnn.core.errors import InputError
+from hetdex_cnn.core.notes import warn
 from hetdex_cnn.core.resume import file_stamp, fingerprint
 from hetdex_cnn.core.status import WHY_NOT_ROUGH, Status, flag
 from hetdex_cnn.core.workers import Workers
@@ -27,8 +27,6 @@ from hetdex_cnn.cutouts.targets import Targets, in_files, require_in_files
 from hetdex_cnn.survey.detections import DetectionFile, require_some
 from hetdex_cnn.survey.paths import holds_shots, release_files, shot_folders, shot_name
 from hetdex_cnn.survey.shots import ShotFile
-
-log = logging.getLogger(__name__)
 
 #: Fixed, so that a resumed run has the same tasks whatever its number of workers.
 PIXELS_PER_TASK = 1024 * 900
@@ -252,11 +250,10 @@ def _workers_can_search(file: DetectionFile, workers: Workers) -> bool:
     """Whether each task should find its own fibres. If not, this process finds them for all."""
     finder = file.fiber_finder
     if finder.is_stale or (not finder.is_indexed and finder.nrows > _SLOW_TO_SCAN):
-        log.warning(
-            "%s: the index of /Fibers is stale or missing, so every run scans all %s of its rows. Rebuild it "
-            "in PyTables: with Fibers.cols.detectid, call remove_index() and create_csindex()",
-            file.path,
-            f"{finder.nrows:,}",
+        warn(
+            f"{file.path}: the index of /Fibers is stale or missing, so every run scans all "
+            f"{finder.nrows:,} of its rows. Rebuild it in PyTables: with Fibers.cols.detectid, call "
+            f"remove_index() and create_csindex()"
         )
     is_searchable = finder.is_indexed and file.fiber_table.is_raw
     return is_searchable and workers.all_agree(functools.partial(file_stamp, file.path.absolute()))

@@ -10,7 +10,8 @@ import numpy as np
 
 from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.core.arrays import run_starts
-from hetdex_cnn.core.status import Note, Status, Summary, usable
+from hetdex_cnn.core.notes import warn
+from hetdex_cnn.core.status import Status, Summary, usable
 from hetdex_cnn.cutouts.batch import TOP_FIBERS, Cutouts, Request
 from hetdex_cnn.cutouts.spectra import TargetSpectra
 from hetdex_cnn.cutouts.stored_hdf5 import CUTOUT_INFO, FIBER_IMAGES
@@ -95,7 +96,7 @@ class CutoutWriter:
         return info["status"]
 
 
-def write_stream(h5: Any, stream: Stream) -> Summary:
+def write_stream(h5: Any, stream: Stream, summary: Summary) -> None:
     """Store a stream's cutouts in a new PyTables file, with their targets' columns and spectra."""
     targets = stream.targets
     writer = CutoutWriter(h5, len(targets), stream.request)
@@ -103,12 +104,11 @@ def write_stream(h5: Any, stream: Stream) -> Summary:
     for positions, arrays in stream:
         columns = {name: values[positions] for name, values in measured.items()}
         writer.put(positions, Cutouts.of(arrays), columns, spectra.whole(positions) if spectra else None)
-    summary = Summary(missing=list(stream.unreadable), not_lines=int(np.count_nonzero(targets.not_lines)))
+    summary.missing, summary.not_lines = list(stream.unreadable), int(np.count_nonzero(targets.not_lines))
     summary.tally(writer.finish(len(targets)))
     for name in spectra.uncorrected:
         text = f"/Spec1D lacks hetdex_api's flux correction: put its wdcor.txt beside {name} to apply that"
-        summary.notes.append(Note.warning(text))
-    return summary
+        warn(text)
 
 
 def _write_rows(table: Any, positions: Array, **columns: Array | None) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Unpack
 
@@ -12,6 +11,7 @@ from hetdex_cnn.core.aliases import Array, Ids, Input, PathLike, Progress, Table
 from hetdex_cnn.core.arrays import match, take
 from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.core.files import user_path
+from hetdex_cnn.core.notes import tell, warn
 from hetdex_cnn.core.provenance import provenance
 from hetdex_cnn.core.status import DEE_MEAN
 from hetdex_cnn.cutouts.inputs import Rows, Selection
@@ -31,7 +31,6 @@ if TYPE_CHECKING:
     from astropy.table import Table
     from numpy.typing import ArrayLike
 
-log = logging.getLogger(__name__)
 
 #: How many sources ``vote_next.csv`` lists.
 VOTE_NEXT = 1000
@@ -132,15 +131,15 @@ def dee_table(
         lines = read_public_lines(source, spectra, selection, progress)
     notes = [] if spectra is None else [_ALREADY_CUT]
     for note in notes:
-        log.warning(note)
+        warn(note)
     if saved:
         saved.require_unchanged(lines)
-        log.info("%s is used as it is, without refitting", map)
+        tell(f"{map} is used as it is, without refitting")
     ids, points = all_points(lines, saved)
     dee_prob, unknown = read_dee_prob(vote_table, np.concatenate([ids, lines.detectid]))
     mapped_votes, own_votes = np.split(dee_prob, [len(ids)])
     if unknown:
-        log.warning("%s voted ids are not among the sources, so their votes are not used", f"{unknown:,}")
+        warn(f"{unknown:,} voted ids are not among the sources, so their votes are not used")
     spread = spread_votes(points, mapped_votes, lines.without, seed, jobs, progress)
 
     options = {"source": source, "votes": votes, "spectra": spectra, "map": map, "seed": seed}
@@ -181,7 +180,7 @@ def _columns(detectid: Array, dee_prob: Array, at: Array, points: Points, spread
 def _team_check(columns: dict[str, Array], verdicts: TeamLabels) -> list[TeamCheck]:
     at = match(verdicts.detectid, columns["detectid"])
     if not (at >= 0).any():
-        log.warning("the team has reviewed none of these sources")
+        warn("the team has reviewed none of these sources")
     return team_agreement(columns[DEE_MEAN][at[at >= 0]], verdicts.label[at >= 0] == 0)
 
 

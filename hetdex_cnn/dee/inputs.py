@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,13 +9,12 @@ import numpy as np
 from hetdex_cnn.core.aliases import Array, Input, PathLike, Progress
 from hetdex_cnn.core.arrays import drop_by_reason, match
 from hetdex_cnn.core.errors import InputError
+from hetdex_cnn.core.notes import warn
 from hetdex_cnn.cutouts.inputs import Selection, select
 from hetdex_cnn.cutouts.spectra import TargetSpectra
 from hetdex_cnn.cutouts.targets import Targets
 from hetdex_cnn.dee.statistic import NO_SN, sn_bin
 from hetdex_cnn.survey.spectra import EXTENSION, PublicSpectra
-
-log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -88,4 +86,4 @@ def _warn_of_other_types(targets: Targets) -> None:
     if catalog is not None and (kinds := catalog.read("source_type")) is not None:
         n = np.count_nonzero(kinds[targets.row[targets.row >= 0]] != b"lae")
         if n:
-            log.warning("%s rows are not LAE candidates; the paper maps only those: use `where=`", f"{n:,}")
+            warn(f"{n:,} rows are not LAE candidates; the paper maps only those: use `where=`")

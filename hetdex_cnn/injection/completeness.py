@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import logging
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,6 +10,7 @@ import numpy as np
 from hetdex_cnn.core.aliases import PathLike, Progress, no_progress
 from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.core.files import is_path, user_path
+from hetdex_cnn.core.notes import collecting
 from hetdex_cnn.core.provenance import provenance
 from hetdex_cnn.injection.function import Completeness
 from hetdex_cnn.survey.constants import SN_LIMIT
@@ -21,7 +21,6 @@ from hetdex_cnn.tableio.write import write_table
 if TYPE_CHECKING:
     from hetdex_cnn.model.ensemble import ModelLike
 
-log = logging.getLogger(__name__)
 
 FILE = "completeness.fits"
 #: The FITS keywords of the function's description and of the closure test's result.
@@ -92,10 +91,10 @@ def completeness(
     injections = Injections.read(injected)
     chosen = load_model(model, device=device, simulated=injections.simulated)
     rule = Rule.of(chosen, threshold, release, weights)
-    measured = measure_selection(injections, chosen, rule, sn_cut, RunOptions(device, jobs, None, progress))
-    for note in measured.notes:
-        log.log(note.level, "%s", note)
-
+    with collecting() as notes:
+        measured = measure_selection(
+            injections, chosen, rule, sn_cut, RunOptions(device, jobs, None, progress)
+        )
     options = {
         "injected": injected,
         "threshold": threshold,
@@ -111,7 +110,7 @@ def completeness(
             partial / FILE,
             record | {_DESCRIPTION: description, _CLOSURE: json.dumps(injections.closures)},
         )
-        write_completeness_report(partial, measured, injections.closures, record)
+        write_completeness_report(partial, measured, injections.closures, record, notes)
     return load_completeness(folder.path)
 
 

@@ -7,7 +7,6 @@ import functools
 import json
 import numbers
 import os
-import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,10 +18,11 @@ import numpy as np
 from hetdex_cnn.core.aliases import Array, Ids, Input, PathLike, Progress, no_progress
 from hetdex_cnn.core.arrays import blocks
 from hetdex_cnn.core.errors import InputError, OutputError
+from hetdex_cnn.core.notes import tell, warn
 from hetdex_cnn.core.outputs import new_file
 from hetdex_cnn.core.provenance import provenance
 from hetdex_cnn.core.resume import FinishedWork
-from hetdex_cnn.core.status import Note, Summary
+from hetdex_cnn.core.status import Summary, summarised
 from hetdex_cnn.cutouts.inputs import Rows, Selection, select
 from hetdex_cnn.cutouts.runner import SHOT_COST, Runner, ShotTask
 from hetdex_cnn.cutouts.targets import Targets
@@ -170,7 +170,6 @@ def inject(
     >>> hetdex_cnn.inject("demo/hdr5/detect/detect_hdr5.h5", "forty_trials.h5", n=40, jobs=1).rows
     40
     """
-    start = time.monotonic()
     selection = Selection.of(detectid, rows)
     if isinstance(n, bool) or not isinstance(n, numbers.Integral) or not 1 <= n <= MOST_TRIALS:
         raise InputError(f"`n=` must be a whole number from 1 to {MOST_TRIALS:,}, not {n!r}.")
@@ -181,7 +180,11 @@ def inject(
         raise OutputError(f"{output}: injections are written as HDF5, so the name must end in .h5.")
 
     saved, counts = FinishedWork(path), Counter[str]()
-    with select(source, selection) as targets, Runner(_COST * n, jobs, scheduler, saved) as runner:
+    with (
+        summarised() as summary,
+        select(source, selection) as targets,
+        Runner(_COST * n, jobs, scheduler, saved) as runner,
+    ):
         _require_shots(targets)
         try:
             usable, closures = tested_shots(targets, runner)
@@ -203,21 +206,15 @@ def inject(
                 saved.discard(everything=False)
                 raise InputError(f"No trial could be made. {next(iter(runner.unusable.values()), '')}")
             writer.finish()
+        for closure in closures:
+            tell(describe(closure))
+        if lost := n - counts["tried"]:
+            warn(f"{lost:,} of the {n:,} lines fell in unusable shots, or found no blank sky")
     saved.discard()
     progress(n, n)
-    notes = [Note(describe(closure)) for closure in closures]
-    if lost := n - counts["tried"]:
-        notes.append(
-            Note.warning(f"{lost:,} of the {n:,} lines fell in unusable shots, or found no blank sky")
-        )
-    return Summary(
-        rows=counts["tried"],
-        good=counts["detected"],
-        reused=counts["reused"],
-        missing=list(runner.unusable),
-        notes=notes,
-        seconds=time.monotonic() - start,
-    )
+    summary.rows, summary.good, summary.reused = counts["tried"], counts["detected"], counts["reused"]
+    summary.missing = list(runner.unusable)
+    return summary
 
 
 def _require_shots(targets: Targets) -> None:

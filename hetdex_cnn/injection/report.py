@@ -177,7 +177,11 @@ def _closure_section(closures: Sequence[Closure]) -> Section:
 
 @own_style()
 def write_completeness_report(
-    folder: Path, measured: MeasuredSelection, closures: Sequence[Closure], record: Mapping[str, Any]
+    folder: Path,
+    measured: MeasuredSelection,
+    closures: Sequence[Closure],
+    record: Mapping[str, Any],
+    notes: Sequence[str],
 ) -> None:
     """``report.html`` and ``figures/``."""
     function = measured.function
@@ -214,4 +218,4 @@ def write_completeness_report(
         ),
         _closure_section(closures),
     ]
-    write_page(folder, "Completeness", record, measured.notes, sections)
+    write_page(folder, "Completeness", record, notes, sections)

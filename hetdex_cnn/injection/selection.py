@@ -17,8 +17,9 @@ from hetdex_cnn.core.aliases import Array, PathLike
 from hetdex_cnn.core.arrays import match
 from hetdex_cnn.core.errors import InputError, ModelError
 from hetdex_cnn.core.files import require_file, user_path
+from hetdex_cnn.core.notes import tell, warn
 from hetdex_cnn.core.provenance import UNKNOWN, fit_behind
-from hetdex_cnn.core.status import PROBABILITY, SCORE, Note, Summary
+from hetdex_cnn.core.status import PROBABILITY, SCORE, Summary
 from hetdex_cnn.cutouts.inputs import Selection, select
 from hetdex_cnn.cutouts.stored_hdf5 import CUTOUT_INFO
 from hetdex_cnn.cutouts.stream import RunOptions
@@ -140,7 +141,6 @@ class MeasuredSelection:
     #: What each of the detected lines counts for.
     kept: Array
     is_cut: bool
-    notes: list[Note]
 
 
 def _fiber_columns(injections: Injections, detectid: Array) -> dict[str, Array]:
@@ -170,12 +170,14 @@ def measure_selection(
             f"{ADVISED_LINES:,} advised. Inject again, with `n=10000`."
         )
     with select(injections.path, Selection(trials["detectid"][detected]), COLUMNS) as targets:
-        values, notes = score_targets(targets, model, [], options, Summary())[SCORE], []
+        values = score_targets(targets, model, [], options, Summary())[SCORE]
         if rule.column == PROBABILITY:
             columns = dict(targets.columns) | _fiber_columns(injections, targets.detectid)
             calibration = calibration_for(model, model.facts | targets.origin)
             probabilities = calibration.probabilities(values, columns, rule.cuts)
-            values, notes = probabilities.values, probabilities.notes
+            values = probabilities.values
+            for note in probabilities.notes:
+                tell(note)
     kept = rule.apply(values, trials["wave"][detected])
 
     lines = {
@@ -192,10 +194,7 @@ def measure_selection(
         kept_curve, Curve.fit(lines, detected), str(rule), sn_cut, float(np.median(lines["seeing"]))
     )
     if count < ADVISED_LINES:
-        notes.append(
-            Note.warning(
-                f"only {count:,} trial lines were detected, so the errors are wide; {ADVISED_LINES:,} are "
-                "advised"
-            )
+        warn(
+            f"only {count:,} trial lines were detected, so the errors are wide; {ADVISED_LINES:,} are advised"
         )
-    return MeasuredSelection(function, lines, detected, kept, rule.is_cut, notes)
+    return MeasuredSelection(function, lines, detected, kept, rule.is_cut)

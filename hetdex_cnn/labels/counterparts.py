@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -13,13 +12,12 @@ import numpy as np
 from hetdex_cnn.core.aliases import Array, TableLike
 from hetdex_cnn.core.arrays import drop_by_reason
 from hetdex_cnn.core.errors import InputError
+from hetdex_cnn.core.notes import tell, warn
 from hetdex_cnn.survey.catalog import Catalog
 from hetdex_cnn.survey.constants import redshift
 from hetdex_cnn.tableio.names import plain
 from hetdex_cnn.tableio.read import UserTable, read_table
 from hetdex_cnn.tableio.sky import RA_NAMES
-
-log = logging.getLogger(__name__)
 
 RedshiftKind: TypeAlias = Literal["specz", "photoz"]
 
@@ -91,7 +89,7 @@ def _vouched_for(other: UserTable, name: str, n_rows: int) -> Array:
     good, counts = drop_by_reason(bad, np.ones(n_rows, bool))
     if counts:
         by_flag = ", ".join(f"{n:,} by {flag}" for flag, n in counts.items())
-        log.info("%s flags some redshifts as bad, and they confirm nothing: %s", other.origin, by_flag)
+        tell(f"{other.origin} flags some redshifts as bad, and they confirm nothing: {by_flag}")
     return good
 
 
@@ -120,7 +118,7 @@ def _confirmed(catalog: Catalog, other: UserTable, agrees: Callable[[Array, Arra
     confirmed = np.zeros(len(catalog), bool)
     confirmed[ours[agrees(wave[ours].astype(float), theirs)]] = True
     if not confirmed.any():
-        log.warning("%s confirms no detection; %s lie near one", other.origin, len(np.unique(ours)))
+        warn(f"{other.origin} confirms no detection; {len(np.unique(ours))} lie near one")
     return confirmed
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -12,6 +11,7 @@ import numpy as np
 from hetdex_cnn.core.aliases import Array, PathLike, TableLike
 from hetdex_cnn.core.arrays import drop_by_reason, match, take
 from hetdex_cnn.core.errors import InputError
+from hetdex_cnn.core.notes import warn
 from hetdex_cnn.core.provenance import provenance
 from hetdex_cnn.labels import counterparts
 from hetdex_cnn.labels.tables import BY_EYE
@@ -26,7 +26,6 @@ from hetdex_cnn.tableio.write import write_table
 if TYPE_CHECKING:
     from astropy.table import Table
 
-log = logging.getLogger(__name__)
 
 KEEP_AT, THROW_BACK_AT = np.float32(0.7), np.float32(0.1)
 
@@ -226,7 +225,7 @@ def _dee_prob(lines: Catalog, votes: TableLike | None) -> Array:
         return np.full(len(lines), np.nan, np.float32)
     dee_prob, unknown = read_dee_prob(open_catalog(votes), lines.columns["detectid"])
     if unknown:
-        log.warning("%s voted ids are not in %s", f"{unknown:,}", lines.table.origin)
+        warn(f"{unknown:,} voted ids are not in {lines.table.origin}")
     return dee_prob
 
 
@@ -234,7 +233,7 @@ def _team_label(lines: Catalog, verdicts: TeamLabels | None) -> Array | None:
     if verdicts is None:
         return None
     if unknown := np.count_nonzero(match(verdicts.detectid, lines.columns["detectid"]) < 0):
-        log.warning("%s reviewed ids are not in %s", f"{unknown:,}", lines.table.origin)
+        warn(f"{unknown:,} reviewed ids are not in {lines.table.origin}")
     return take(verdicts.label, match(lines.columns["detectid"], verdicts.detectid))
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,6 +11,7 @@ import numpy as np
 from hetdex_cnn.core.aliases import Array, TableLike
 from hetdex_cnn.core.arrays import first_few, match
 from hetdex_cnn.core.errors import InputError
+from hetdex_cnn.core.notes import warn
 from hetdex_cnn.labels.team import (
     PICKED_BY,
     PICKS,
@@ -26,8 +26,6 @@ from hetdex_cnn.labels.team import (
 from hetdex_cnn.labels.votes import DEE_PROB_NAMES, read_dee_prob
 from hetdex_cnn.survey.catalog import open_catalog
 from hetdex_cnn.tableio.table import UserTable
-
-log = logging.getLogger(__name__)
 
 #: The column that is 1 where `label` chose a row because it was clear. Unlike a keyword, it survives CSV.
 BY_EYE = "chosen_by_eye"
@@ -102,11 +100,9 @@ class Labels:
                 f"{self.why_not_calibrate}. Use a random sample, or all the votes."
             )
         if not fair.all():
-            log.warning("%s: some labels do not calibrate: %s", self.table.origin, self.why_not_calibrate)
+            warn(f"{self.table.origin}: some labels do not calibrate: {self.why_not_calibrate}")
         if self.kind == "team" and UNKNOWN_PICK in self.picked_by:
-            log.warning(
-                "%s does not say how its rows were picked: they are taken as random", self.table.origin
-            )
+            warn(f"{self.table.origin} does not say how its rows were picked: they are taken as random")
         columns = {name: getattr(self, name)[fair] for name in ("detectid", "label", "row", "picked_by")}
         return dataclasses.replace(self, **columns)
 
@@ -171,7 +167,7 @@ def _labelled_rows(origin: str, ids: Array, label: Array, soft: bool) -> Array:
     if len(rows) == 0:
         raise InputError(f"{origin} has no labelled rows.")
     if len(rows) < len(ids):
-        log.warning("%s: %s rows have no label, and are left out", origin, f"{len(ids) - len(rows):,}")
+        warn(f"{origin}: {len(ids) - len(rows):,} rows have no label, and are left out")
     valid = (label >= 0) & (label <= 1) if soft else (label == 0) | (label == 1)
     if len(wrong := rows[~valid[rows]]):
         raise InputError(
@@ -181,5 +177,5 @@ def _labelled_rows(origin: str, ids: Array, label: Array, soft: bool) -> Array:
     if len(clash := np.unique(ids[rows][label[rows] != label[rows[first]][group]])):
         raise InputError(f"{origin} has conflicting labels for {len(clash):,} ids: {first_few(clash)}.")
     if len(first) < len(rows):
-        log.warning("%s: %s repeated rows are used once", origin, f"{len(rows) - len(first):,}")
+        warn(f"{origin}: {len(rows) - len(first):,} repeated rows are used once")
     return rows[first]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,6 +11,7 @@ from hetdex_cnn.core.aliases import Array, PathLike
 from hetdex_cnn.core.arrays import match, take
 from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.core.files import require_file
+from hetdex_cnn.core.notes import warn
 from hetdex_cnn.core.provenance import provenance
 from hetdex_cnn.labels.counting import KEEP, Tally, tally
 from hetdex_cnn.labels.export import read_export
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 
     from hetdex_cnn.tableio.table import UserTable
 
-log = logging.getLogger(__name__)
 
 FEWEST_VOTES = 10
 #: The share of "keep" votes, under the names that the collaboration's files give it.
@@ -46,9 +45,7 @@ def read_dee_prob(table: UserTable, detectid: Array) -> tuple[Array, int]:
         )
     distinct, group, count = np.unique(ids[voted], return_inverse=True, return_counts=True)
     if len(distinct) < voted.sum():
-        log.warning(
-            "%s: %s ids are repeated, and get the mean of their votes", table.origin, (count > 1).sum()
-        )
+        warn(f"{table.origin}: {(count > 1).sum()} ids are repeated, and get the mean of their votes")
     means = (np.bincount(group, values[voted], len(distinct)) / count).astype(np.float32)
     return take(means, match(detectid, distinct)), int(np.count_nonzero(match(distinct, detectid) < 0))
 

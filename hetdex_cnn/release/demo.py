@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import logging
 from pathlib import Path
 
 import numpy as np
 
 from hetdex_cnn.core.aliases import PathLike, Progress, no_progress
 from hetdex_cnn.core.drawing import save
+from hetdex_cnn.core.notes import tell
 from hetdex_cnn.core.outputs import new_file
 from hetdex_cnn.core.status import SCORE
 from hetdex_cnn.model.gallery import gallery
@@ -18,8 +18,6 @@ from hetdex_cnn.scoring.tables import read_scores
 from hetdex_cnn.survey.paths import release_files
 from hetdex_cnn.synthetic.simulate import simulate
 from hetdex_cnn.vetting.check import explain
-
-log = logging.getLogger(__name__)
 
 _SHOWN, _COLUMNS = 15, 5
 
@@ -52,11 +50,11 @@ def demo(
     >>> paths = hetdex_cnn.demo("another_demo")  # doctest: +SKIP
     """
     survey = simulate(folder, seed=seed, shots=shots, overwrite=overwrite, jobs=jobs, progress=progress)
-    log.info("simulated %s candidates, of which %s are real", f"{survey.candidates:,}", f"{survey.real:,}")
+    tell(f"simulated {survey.candidates:,} candidates, of which {survey.real:,} are real")
     root, files = survey.root, release_files(survey.root)
     for path in files:
         summary = annotate(path, jobs=jobs)
-        log.info("annotated %s: %s of %s rows scored", path.relative_to(root), summary.good, summary.rows)
+        tell(f"annotated {path.relative_to(root)}: {summary.good} of {summary.rows} rows scored")
 
     (scores,) = read_scores(files)
     ranked = scores.detectid[np.argsort(-scores.columns[SCORE])][: np.isfinite(scores.columns[SCORE]).sum()]

@@ -21,7 +21,7 @@ from hetdex_cnn.calibration.sample import KINDS, Probabilities
 from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.core.arrays import groups
 from hetdex_cnn.core.errors import InputError
-from hetdex_cnn.core.status import Note
+from hetdex_cnn.core.notes import Note, tell, warn
 from hetdex_cnn.release.passing import P_CNN, Criteria, Passing
 from hetdex_cnn.survey.constants import LYMAN_ALPHA, regimes
 from hetdex_cnn.survey.selection import Candidates
@@ -36,32 +36,31 @@ def follows(probabilities: Probabilities, variable: str) -> bool:
     return any(variable in fit.curve.terms.axes for fit in probabilities.fits)
 
 
-def caveats(probabilities: Probabilities, criteria: Criteria, candidates: Candidates) -> list[Note]:
-    """What these probabilities cannot promise of the criteria. What they cannot do at all is refused."""
-    sample, notes = probabilities.calibration, []
+def state_caveats(probabilities: Probabilities, criteria: Criteria, candidates: Candidates) -> None:
+    """Say what these probabilities cannot promise of the criteria. What they cannot do at all is refused."""
+    sample = probabilities.calibration
+    for note in probabilities.notes:
+        tell(note)
     measures = KINDS[sample.kind].measures
     if criteria.each_slice and not follows(probabilities, "wave"):
         raise InputError("`each_slice=True` needs wavelengths, in the catalog and in the calibration.")
     if criteria.purity is not None and measures != "purity":
-        notes.append(Note.warning(f"with this calibration the goal is one of {measures}, not of real lines"))
+        warn(f"with this calibration the goal is one of {measures}, not of real lines")
     if sample.shot is None:
         text = (
             "the calibration's sample has no shots, so its bootstrap is by rows, and the intervals are too "
             "narrow"
         )
-        notes.append(Note(text + " by whatever a shot's rows share"))
+        tell(text + " by whatever a shot's rows share")
     if unknown := [name for name, taken in candidates.shaping.items() if taken and name not in sample.cuts]:
-        notes.append(
-            Note.warning(
-                f"the calibration's sample has not been through these cuts, so the {measures} leaves out "
-                f"what they add or take: {', '.join(unknown)}. Calibrate on a catalog with the same "
-                f"columns, and with the same `where=`"
-            )
+        warn(
+            f"the calibration's sample has not been through these cuts, so the {measures} leaves out "
+            f"what they add or take: {', '.join(unknown)}. Calibrate on a catalog with the same "
+            f"columns, and with the same `where=`"
         )
     if criteria.further_limits:
         names = " and ".join(criteria.further_limits)
-        notes.append(Note(f"the {measures} leaves out what {names} may add, so it errs on the low side"))
-    return notes
+        tell(f"the {measures} leaves out what {names} may add, so it errs on the low side")
 
 
 class Expected:
@@ -79,8 +78,8 @@ class Expected:
         members = {} if number is None else {int(number[rows[0]]): rows for rows in groups(number)}
         return [self._rates.of(members.get(k, np.zeros(0, int)), self.key) for k in range(count)]
 
-    def summary(self, model_name: str, goal: float | None) -> tuple[dict[str, Any], list[Note]]:
-        """Purity and completeness, for all rows and for subsets; and the doubts that a goal is met."""
+    def summary(self, model_name: str, goal: float | None) -> dict[str, Any]:
+        """Purity and completeness, for all rows and for subsets."""
         n = len(self._passing.mask)
         masks = regimes(self._columns.get("sn", np.full(n, np.nan)))
         by_regime = {name: self._rates.of(np.flatnonzero(masks[name]), self.key) for name in ("low", "high")}
@@ -94,6 +93,8 @@ class Expected:
             ),
         }
         doubts = [] if goal is None else self._doubts(subsets, goal)
+        for doubt in doubts:
+            tell(doubt)
         real_share, error = self._rates.real_share()
         return {
             "measures": self.measures,
@@ -108,7 +109,7 @@ class Expected:
             "expected": [{"subset": name, **row} for name, row in subsets.items()],
             "by_redshift": [] if bins is None else self._by_redshift(bins),
             "by_depth": self._by_depth() if follows(self._probabilities, "noise") else [],
-        }, doubts
+        }
 
     def _by_redshift(self, bins: Array) -> list[dict[str, Any]]:
         table, edges = self._in_bins(bins, len(REDSHIFT_EDGES) - 1), REDSHIFT_EDGES.round(3).tolist()

@@ -10,7 +10,8 @@ import numpy as np
 from hetdex_cnn.calibration.purity import FEWEST_FOR_A_RATE, SLICES, lowest_threshold, redshift_bin
 from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.core.errors import InputError
-from hetdex_cnn.core.status import DEE_MEAN, PROBABILITY, Note
+from hetdex_cnn.core.notes import tell
+from hetdex_cnn.core.status import DEE_MEAN, PROBABILITY
 
 #: The release's name for the score.
 P_CNN = "p_cnn"
@@ -61,12 +62,11 @@ class Passing:
     slice_thresholds: dict[str, float] = field(default_factory=dict)
     #: The whole rule in words.
     rule: str = ""
-    notes: list[Note] = field(default_factory=list)
 
 
-def _further_cuts(columns: Mapping[str, Array], limits: Mapping[str, float]) -> tuple[Array, list[Note]]:
+def _further_cuts(columns: Mapping[str, Array], limits: Mapping[str, float]) -> Array:
     """The rows that pass the other statistics. Those only reject, so a row with no value passes."""
-    eligible, notes = np.ones(len(columns[P_CNN]), bool), []
+    eligible = np.ones(len(columns[P_CNN]), bool)
     for name, limit in limits.items():
         if name not in columns:
             raise InputError(f"There is no {name} to cut on, in the catalog or in `scores=`.")
@@ -77,10 +77,8 @@ def _further_cuts(columns: Mapping[str, Array], limits: Mapping[str, float]) -> 
             )
         if not np.any(values >= 0):
             raise InputError(f"No selected row has a {name}, so `min_{name}=` has nothing to cut on.")
-        if lacking := np.count_nonzero(~(values >= 0)):
-            notes.append(Note(f"{lacking:,} selected rows have no {name}, and are not cut by it"))
         eligible &= ~((values >= 0) & (values < np.float32(limit)))
-    return eligible, notes
+    return eligible
 
 
 def _meet_goal(columns: Mapping[str, Array], rows: Array, criteria: Criteria, place: str, word: str) -> float:
@@ -115,7 +113,10 @@ def _by_slice(columns: Mapping[str, Array], eligible: Array, criteria: Criteria,
 
 def choose_passing(columns: Mapping[str, Array], criteria: Criteria, word: str = "purity") -> Passing:
     """Apply the criteria to a release's columns. ``word`` is what messages call the goal."""
-    eligible, notes = _further_cuts(columns, criteria.further_limits)
+    eligible = _further_cuts(columns, criteria.further_limits)
+    for name in criteria.further_limits:
+        if lacking := np.count_nonzero(~(columns[name] >= 0)):
+            tell(f"{lacking:,} selected rows have no {name}, and are not cut by it")
     eligible &= ~np.isnan(columns[PROBABILITY if criteria.needs_probabilities else P_CNN])
     if criteria.purity is not None and not eligible.any():
         raise InputError(f"No row with a probability passes the other cuts, so there is no {word} to reach.")
@@ -130,7 +131,6 @@ def choose_passing(columns: Mapping[str, Array], criteria: Criteria, word: str =
         limits = f"{threshold:.7g}"
     further = [f"{name} is not below {limit:g}" for name, limit in criteria.further_limits.items()]
     passing.rule = " and ".join([f"{criteria.cut_on} is at least {limits}", *further])
-    passing.notes = notes
     return passing
 
 
@@ -139,5 +139,5 @@ def changes(columns: Mapping[str, Array], previous: Array, passes: Array, criter
 
     The cuts on the other statistics are made on both sides, so that only the score and its threshold count.
     """
-    passed = _further_cuts(columns, criteria.further_limits)[0] & (previous >= PUBLIC_THRESHOLD)
+    passed = _further_cuts(columns, criteria.further_limits) & (previous >= PUBLIC_THRESHOLD)
     return passes.astype(np.int16) - passed

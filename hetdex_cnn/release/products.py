@@ -11,7 +11,8 @@ import numpy as np
 from astropy.table import Table
 
 from hetdex_cnn.core.aliases import Array
-from hetdex_cnn.core.status import DEE_MEAN, PROBABILITY, SCATTER, SCORE, STATUS, UPSTREAM_SCORE, Note
+from hetdex_cnn.core.notes import warn
+from hetdex_cnn.core.status import DEE_MEAN, PROBABILITY, SCATTER, SCORE, STATUS, UPSTREAM_SCORE
 from hetdex_cnn.release.passing import P_CNN
 from hetdex_cnn.survey.catalog import FIELDS, Catalog, Field
 from hetdex_cnn.survey.selection import is_line
@@ -69,8 +70,8 @@ def write_catalog(folder: Path, table: Table) -> None:
     write_table(table, folder / CATALOG, table.meta | descriptions)
 
 
-def joinable_tables(catalog: Catalog, score: Array) -> tuple[dict[str, dict[str, Array]], list[Note]]:
-    """The two-column tables that the collaboration's script joins, and notes on their unscored rows.
+def joinable_tables(catalog: Catalog, score: Array) -> dict[str, dict[str, Array]]:
+    """The two-column tables that the collaboration's script joins.
 
     That script gives 1.0 to an absent or negative score, and a NaN passes the public cut. So every line is
     listed once, selected or not, and an unscored one gets 0. Continuum sources and AGN are left out: the
@@ -82,20 +83,18 @@ def joinable_tables(catalog: Catalog, score: Array) -> tuple[dict[str, dict[str,
         masks = {LAE_TABLE: lines & ~nearby, OII_TABLE: lines & nearby}
     else:
         masks = {UNTYPED_TABLE: lines}
-    tables, notes = {}, []
+    tables = {}
     for name, mask in masks.items():
         rows = np.flatnonzero(mask)[np.argsort(ids[mask])]
         unscored = np.isnan(score[rows])
         written = np.where(unscored, np.float32(0), np.maximum(score[rows], LOWEST_SCORE))
         tables[name] = {"detectid": ids[rows], UPSTREAM_SCORE: written}
         if unscored.any():
-            notes.append(
-                Note.warning(
-                    f"{unscored.sum():,} of the {len(rows):,} rows of {name} are unscored. They get 0, and "
-                    "will fail the collaboration's cut"
-                )
+            warn(
+                f"{unscored.sum():,} of the {len(rows):,} rows of {name} are unscored. They get 0, and "
+                "will fail the collaboration's cut"
             )
-    return tables, notes
+    return tables
 
 
 def write_joinable(folder: Path, tables: Mapping[str, Mapping[str, Array]]) -> None:

@@ -13,8 +13,9 @@ from hetdex_cnn.calibration.probability import ForeignScoresError, calibration_f
 from hetdex_cnn.calibration.sample import KINDS, Probabilities
 from hetdex_cnn.core.aliases import Array, PathLike, TableLike
 from hetdex_cnn.core.errors import InputError, ModelError
+from hetdex_cnn.core.notes import collecting, tell, warn
 from hetdex_cnn.core.provenance import PROBABILITY_FIT, fit_behind, model_facts, provenance
-from hetdex_cnn.core.status import DEE_MEAN, PROBABILITY, SCORE, STATUS, Note, Status
+from hetdex_cnn.core.status import DEE_MEAN, PROBABILITY, SCORE, STATUS, Status
 from hetdex_cnn.model.locate import model_behind
 from hetdex_cnn.release import expectation, products
 from hetdex_cnn.release.outliers import standing_out
@@ -69,20 +70,23 @@ def assemble(
     carried = products.carried_names(catalog, keep)
     if np.isnan(columns[P_CNN]).all():
         raise InputError(f"None of the {len(columns[P_CNN]):,} selected rows has a score.")
-    notes = joined.notes + _selection_notes(catalog, candidates, columns)
+    _warn_of_selection(catalog, candidates, columns)
 
     probabilities, calibrated = _probabilities(columns, candidates, joined.made_by, criteria, model)
     if probabilities:
         columns[PROBABILITY], fit = probabilities.values, probabilities.record
-        notes += probabilities.notes + expectation.caveats(probabilities, criteria, candidates)
+        expectation.state_caveats(probabilities, criteria, candidates)
     else:
         fit = joined.made_by.get(PROBABILITY_FIT, "") if PROBABILITY in columns else ""
-        notes += _without_purity(calibrated, joined.made_by if PROBABILITY in columns else None)
+        tell(f"no purity is given. {calibrated.rstrip('.')}")
+        if PROBABILITY in columns:
+            sample = fit_behind(joined.made_by).get("made_of", "unknown rows")
+            warn(f"cnn_prob is the input's own, from a calibration of {sample}")
     kind = KINDS[probabilities.calibration.kind if probabilities else "truth"]
     passing = choose_passing(columns, criteria, kind.measures)
     columns[products.PASSES] = passing.mask.astype(np.int16)
     changed = _add_changes(columns, joined, candidates, criteria)
-    joinable, gaps = products.joinable_tables(catalog, joined.columns[SCORE])
+    joinable = products.joinable_tables(catalog, joined.columns[SCORE])
     record = provenance(
         options,
         simulated=joined.made_by["simulated"],
@@ -104,7 +108,6 @@ def assemble(
         **dict.fromkeys(["purity", "agreement", "weights"]),
         "changes": changed,
         "standing_out": _outliers(columns),
-        "notes": notes + passing.notes + gaps,
         "tables": {name: len(table["detectid"]) for name, table in joinable.items()},
     }
     table, shots = (
@@ -113,27 +116,22 @@ def assemble(
     )
     if probabilities:
         expected = expectation.Expected(probabilities, columns, passing)
-        summary[expected.key], doubts = expected.summary(calibrated, criteria.purity)
-        summary["notes"] += doubts
+        summary[expected.key] = expected.summary(calibrated, criteria.purity)
         summary["weights"], shots = expected.weights(), expected.by_shot()
         table[PROBABILITY].description = f"Probability that the line is {kind.real_means}; its weight"
     return Release(table, joinable, shots, summary)
 
 
-def _selection_notes(catalog: Catalog, candidates: Candidates, columns: Mapping[str, Array]) -> list[Note]:
-    notes = []
+def _warn_of_selection(catalog: Catalog, candidates: Candidates, columns: Mapping[str, Array]) -> None:
     if skipped := [cut["cut"] for cut in candidates.counts if not cut["applied"]]:
-        notes.append(f"the input has no values for these cuts, which are not made: {', '.join(skipped)}")
+        warn(f"the input has no values for these cuts, which are not made: {', '.join(skipped)}")
     if "source_type" not in catalog.columns:
-        notes.append("without source_type the rows are line candidates, not LAEs")
+        warn("without source_type the rows are line candidates, not LAEs")
     if repeated := len(catalog) - len(np.unique(catalog.columns["detectid"])):
-        notes.append(f"{repeated:,} rows of the catalog repeat an id")
+        warn(f"{repeated:,} rows of the catalog repeat an id")
     if unscored := np.count_nonzero(np.isnan(columns[P_CNN])):
         absent = np.count_nonzero(columns[STATUS] & Status.UNSELECTED.value)
-        notes.append(
-            f"{unscored:,} selected rows have no score and do not pass; {absent:,} were never scored"
-        )
-    return [Note.warning(note) for note in notes]
+        warn(f"{unscored:,} selected rows have no score and do not pass; {absent:,} were never scored")
 
 
 def _probabilities(
@@ -160,15 +158,6 @@ def _probabilities(
             raise
         return None, str(error)
     return made, model.name
-
-
-def _without_purity(cause: str, made_by: Mapping[str, Any] | None) -> list[Note]:
-    """``made_by`` is the provenance of the input's own ``cnn_prob``, if it has one."""
-    notes = [Note(f"no purity is given. {cause.rstrip('.')}")]
-    if made_by is not None:
-        sample = fit_behind(made_by).get("made_of", "unknown rows")
-        notes.append(Note.warning(f"cnn_prob is the input's own, from a calibration of {sample}"))
-    return notes
 
 
 def _add_changes(
@@ -282,16 +271,18 @@ def make_release(
         raise InputError(f"`n_ifu=` must be 1 or more, not {n_ifu}.")
     names = [keep] if isinstance(keep, str) else list(keep or ())
     options = {"catalog": catalog, "scores": scores, "where": where, "keep": names or None, **vars(criteria)}
-    release = assemble(
-        read_catalog(catalog),
-        criteria,
-        scores=scores,
-        where=where,
-        keep=names,
-        model=model,
-        n_ifu=n_ifu,
-        options={**options, "n_ifu": n_ifu, "model": model},
-    )
+    with collecting() as notes:
+        release = assemble(
+            read_catalog(catalog),
+            criteria,
+            scores=scores,
+            where=where,
+            keep=names,
+            model=model,
+            n_ifu=n_ifu,
+            options={**options, "n_ifu": n_ifu, "model": model},
+        )
+    release.summary["notes"] = notes
     with folder.writing() as partial:
         products.write_joinable(partial, release.joinable)
         products.write_catalog(partial, release.table)

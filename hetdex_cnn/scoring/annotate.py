@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import time
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -14,9 +13,10 @@ import numpy as np
 from hetdex_cnn.core.aliases import Array, Ids, PathLike, Progress, TableLike, no_progress
 from hetdex_cnn.core.errors import HetdexCnnError, InputError
 from hetdex_cnn.core.files import is_path
+from hetdex_cnn.core.notes import tell, warn
 from hetdex_cnn.core.provenance import NO_MODEL, UNKNOWN, provenance
 from hetdex_cnn.core.resume import FinishedWork
-from hetdex_cnn.core.status import PROBABILITY, SCORE, STATUS, Note, Summary, is_rough
+from hetdex_cnn.core.status import PROBABILITY, SCORE, STATUS, Summary, is_rough, summarised
 from hetdex_cnn.cutouts.api import release_closed_files
 from hetdex_cnn.cutouts.inputs import Rows, Selection, open_stored, targets_at
 from hetdex_cnn.cutouts.stored import StoredCutouts
@@ -56,7 +56,7 @@ class FileRun:
             is_there = self.file.rows_of(listed) >= 0
             require_some(is_there, listed, self.file.path)
             if absent := np.count_nonzero(~is_there):
-                self.summary.notes.append(Note(f"{absent:,} of the listed ids are not in this file"))
+                tell(f"{absent:,} of the listed ids are not in this file")
         return self.file.select(listed, self.selection.shotids(), self.selection.where)
 
     @property
@@ -80,7 +80,7 @@ class FileRun:
         """Score the selected rows that lack a value; with ``overwrite``, all of them."""
         annotation, targets = self.annotation, self._targets_with_pixels()
         if len(targets) == 0 and len(self.file):
-            self.summary.notes.append(Note.warning("no row is in the selection"))
+            warn("no row is in the selection")
             return
         require_full_width(targets)
         rows = targets.row
@@ -150,7 +150,6 @@ class FileRun:
         estimate = estimate_column(column, model, self._every_row, scores, {**made_by, **self._origin})
         record = {**scores_record, "model": model.name, **estimate.record}
         self.annotation.put(column.name, slice(None), estimate.values, record)
-        self.summary.notes += estimate.notes
 
     def _renew_probability(self, model: Model | None) -> None:
         """Give new scores a ``cnn_prob`` too. It is made for every row, so that it is of one calibration."""
@@ -161,7 +160,7 @@ class FileRun:
             self._estimate(load_columns("prob").from_catalog[0], model)
         except HetdexCnnError as error:
             text = f'the new scores have no {PROBABILITY}; `add="prob"` makes it. {error}'
-            self.summary.notes.append(Note.warning(text))
+            warn(text)
 
 
 def annotate(
@@ -221,17 +220,15 @@ def annotate(
     >>> summary.complete, summary.model
     (True, 'synthetic')
     """
-    start = time.monotonic()
     selection = Selection.of(detectid, rows)
     extras = load_columns(add)
     _require_one_job(path, selection, scores, extras, remove, recover)
     release_closed_files()
-    summary = Summary()
-    with ColumnWriter(path, lock=lock, recover=recover) as writer:
+    with summarised() as summary, ColumnWriter(path, lock=lock, recover=recover) as writer:
         if recover:
-            summary.notes.append(Note("recovered" if writer.recovered else "there was nothing to recover"))
+            tell("recovered" if writer.recovered else "there was nothing to recover")
         elif remove:
-            summary.notes.append(_remove_columns(writer))
+            _remove_columns(writer)
         else:
             saved = FinishedWork(writer.path.resolve())
             with ExitStack() as stack:
@@ -248,11 +245,10 @@ def annotate(
             if annotation.changed:
                 annotation.write(writer)
             else:
-                summary.notes.append(Note("nothing was new, so the file is unchanged"))
+                tell("nothing was new, so the file is unchanged")
             if scores is None:
                 # A quick look at a few rows spares the pieces that a long, killed run has saved.
                 saved.discard(everything=not selection.chooses_rows)
-    summary.seconds = time.monotonic() - start
     return summary
 
 
@@ -272,11 +268,12 @@ def _require_one_job(
         raise InputError("That `add=` needs pixels, and `scores=` cuts none. Add it to `score` instead.")
 
 
-def _remove_columns(writer: ColumnWriter) -> Note:
+def _remove_columns(writer: ColumnWriter) -> None:
     with DetectionFile(writer.path) as file:
         ours = list(file.record)
     if not ours:
-        return Note("the file has none of our columns")
+        tell("the file has none of our columns")
+        return
     writer.check()
     writer.write({}, {}, ours)
-    return Note(f"removed {', '.join(ours)}")
+    tell(f"removed {', '.join(ours)}")

@@ -6,7 +6,6 @@ and only for another score. A row's other ``cnn_`` columns always belong to the 
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,6 +14,7 @@ import numpy as np
 from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.core.arrays import blocks, first_few, match, run_starts
 from hetdex_cnn.core.errors import InputError
+from hetdex_cnn.core.notes import tell, warn
 from hetdex_cnn.core.provenance import (
     PROBABILITY_FIT,
     UNKNOWN,
@@ -23,22 +23,10 @@ from hetdex_cnn.core.provenance import (
     provenance,
     require_same_sky,
 )
-from hetdex_cnn.core.status import (
-    DEE_MEAN,
-    PROBABILITY,
-    SCORE,
-    STATUS,
-    Note,
-    Status,
-    Summary,
-    from_model,
-    is_rough,
-)
+from hetdex_cnn.core.status import DEE_MEAN, PROBABILITY, SCORE, STATUS, Status, Summary, from_model, is_rough
 from hetdex_cnn.hdf5.column_writer import ColumnWriter, NewColumn
 from hetdex_cnn.scoring.tables import SAME, Scores
 from hetdex_cnn.survey.detections import DetectionFile, require_some
-
-log = logging.getLogger(__name__)
 
 
 def fill_of(name: str) -> np.generic:
@@ -148,12 +136,10 @@ class Annotation:
                     f"{lost:,} rows would lose their score for lack of {lacking}, so the stored scores are "
                     "kept. Supply those, or first annotate with `remove=True`."
                 )
-            summary.notes.append(
-                Note.warning(f"{lost:,} rows lose the old model's score, and get no new one")
-            )
+            warn(f"{lost:,} rows lose the old model's score, and get no new one")
         if self._declined:
             text = f"{self._declined:,} rows keep a stored score that differs; `overwrite=True` replaces it"
-            summary.notes.append(Note.warning(text))
+            warn(text)
 
     def write(self, writer: ColumnWriter) -> None:
         """Store the columns that have changed."""
@@ -240,7 +226,7 @@ def _take_probability(annotation: Annotation, join: _Join, table: Scores, made_b
         if is_same:
             return
         if not (annotation.overwrite or np.isnan(stored).all()):
-            log.warning("the tables' cnn_prob is left out, as the stored one is of another calibration")
+            warn("the tables' cnn_prob is left out, as the stored one is of another calibration")
             return
         annotation.clear(PROBABILITY)
     score = annotation.column(SCORE)
@@ -276,20 +262,14 @@ def take_finished(
         made_by = {**provenance({}, simulated=file.simulated), **table.provenance}
         if join.unused:
             kind = next(iter(table.columns))
-            summary.notes.append(
-                Note(f"{join.unused:,} ids with a {kind} are not among the file's selected rows")
-            )
+            tell(f"{join.unused:,} ids with a {kind} are not among the file's selected rows")
         if DEE_MEAN in table.columns:
             _take_dee(annotation, join, table, made_by)
-            summary.notes.append(
-                Note(f"{np.count_nonzero(~np.isnan(annotation.column(DEE_MEAN))):,} rows have a dee_mean")
-            )
+            tell(f"{np.count_nonzero(~np.isnan(annotation.column(DEE_MEAN))):,} rows have a dee_mean")
             continue
         _take_scores(annotation, join, table, made_by)
         summary.model = made_by["model"]
         if absent := join.absent_shots(annotation.column(SCORE)):
-            summary.notes.append(
-                Note(f"{len(absent):,} shots have no scores in the tables: {first_few(absent, 100)}")
-            )
+            tell(f"{len(absent):,} shots have no scores in the tables: {first_few(absent, 100)}")
             if table.parts > 1:
                 summary.missing += map(str, absent)

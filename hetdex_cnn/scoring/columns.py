@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import re
 import time
 from abc import ABC, abstractmethod
@@ -15,14 +14,13 @@ import numpy as np
 from hetdex_cnn.core import plugins
 from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.core.errors import InputError
-from hetdex_cnn.core.status import SCATTER, SCORE, STATUS, Note
+from hetdex_cnn.core.notes import Note, tell
+from hetdex_cnn.core.status import SCATTER, SCORE, STATUS
 from hetdex_cnn.core.threads import allowed_cores
 from hetdex_cnn.cutouts.batch import Cutouts
 
 if TYPE_CHECKING:
     from hetdex_cnn.model.ensemble import Model
-
-log = logging.getLogger(__name__)
 
 
 class Column(ABC):
@@ -91,7 +89,7 @@ class Uncertainty(CutoutColumn):
         )
         if len(sn) > self.MOST_UNSELECTED and not selected:
             raise InputError(f"{cost}. Choose the rows with `where=`, `detectid=` or `shotid=`.")
-        log.info("%s", cost)
+        tell(cost)
 
     def compute(self, model: Model, cutouts: Cutouts, jobs: int | None) -> Array:
         from hetdex_cnn.model.uncertainty import score_scatter

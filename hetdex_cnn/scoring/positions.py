@@ -9,8 +9,9 @@ import numpy as np
 
 from hetdex_cnn.core.aliases import Array, Columns
 from hetdex_cnn.core.errors import InputError
+from hetdex_cnn.core.notes import tell
 from hetdex_cnn.core.provenance import provenance
-from hetdex_cnn.core.status import SCORE, STATUS, Note, Summary
+from hetdex_cnn.core.status import SCORE, STATUS, Summary
 from hetdex_cnn.cutouts.inputs import Selection
 from hetdex_cnn.cutouts.stream import RunOptions
 from hetdex_cnn.forced.fit import Forcing, Outcome
@@ -40,8 +41,9 @@ def score_positions(
     extras: ExtraColumns,
     options: RunOptions,
     refine: bool,
-) -> tuple[Columns, dict[str, Any], Summary]:
-    """The columns and provenance of the positions' score table, and the summary of the run."""
+    summary: Summary,
+) -> tuple[Columns, dict[str, Any]]:
+    """The columns and provenance of the positions' score table."""
     if selection.detectid is not None or selection.cutouts is not None:
         raise InputError(f"{table.name} lists positions, so `detectid=` and `cutouts=` have no use with it.")
     if extras.from_catalog:
@@ -64,18 +66,14 @@ def score_positions(
     rows = rows[columns["row"]]
     columns["row"] = table.table.row_numbers[rows]
     columns |= table.carried(table.table.names, rows, taken=columns)
-    summary = Summary(model=chosen.name, reused=measured.reused, missing=list(measured.unusable))
+    summary.model, summary.reused, summary.missing = chosen.name, measured.reused, list(measured.unusable)
     summary.tally(columns[STATUS])
     for outcome, reason in _REASONS.items():
         if count := np.count_nonzero(measured.columns["outcome"] == outcome):
-            summary.notes.append(Note(f"{count:,} rows {reason}"))
+            tell(f"{count:,} rows {reason}")
     note_drift(summary)
     asked = {"source": table.name, **vars(selection), "refine": refine, "add": extras.names or None}
-    return (
-        columns,
-        provenance(asked, simulated=measured.simulated, stored_as="table", **chosen.facts),
-        summary,
-    )
+    return columns, provenance(asked, simulated=measured.simulated, **chosen.facts)
 
 
 def _read_positions(catalog: Catalog, selection: Selection) -> tuple[Array, Positions]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from hetdex_cnn.core.aliases import Array
-from hetdex_cnn.core.status import UPSTREAM_SCORE, Note, is_rough
+from hetdex_cnn.core.notes import tell, warn
+from hetdex_cnn.core.status import UPSTREAM_SCORE, is_rough
 from hetdex_cnn.cutouts.targets import Targets, described
 from hetdex_cnn.model.ensemble import Model
 from hetdex_cnn.scoring.tables import SAME
@@ -28,18 +29,18 @@ def _rounding(published: Array) -> float:
     return 2.0**-12 if np.array_equal(published, published.astype(np.float16)) else 0.0
 
 
-def compare_with_published(targets: Targets, model: Model, score: Array, status: Array) -> list[Note]:
-    """For the collaboration's weights on a catalog that has their scores: how many of ours agree."""
+def compare_with_published(targets: Targets, model: Model, score: Array, status: Array) -> None:
+    """For the collaboration's weights on a catalog that has their scores, say how many of ours agree."""
     catalog = targets.sources.catalog
     is_theirs = (
         catalog is not None and catalog.table.find(*_NAMES) and "model_sha256" not in catalog.table.meta
     )
     if not (is_theirs and model.is_collaborations):
-        return []
+        return
     published = published_scores(targets)
     rows = np.flatnonzero(np.isfinite(published) & np.isfinite(score) & ~is_rough(status))
     if not len(rows):
-        return []
+        return
     gap, limit = np.abs(score[rows] - published[rows]), _rounding(published[rows]) + SAME
     agree, worst = np.count_nonzero(gap <= limit), rows[gap.argmax()]
     text = (
@@ -48,5 +49,6 @@ def compare_with_published(targets: Targets, model: Model, score: Array, status:
         f"{published[worst]:.6f}"
     )
     if agree == len(rows):
-        return [Note(text)]
-    return [Note.warning(f"only {text}. Were those made by other weights, or from another reduction?")]
+        tell(text)
+    else:
+        warn(f"only {text}. Were those made by other weights, or from another reduction?")

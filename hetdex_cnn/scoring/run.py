@@ -11,8 +11,9 @@ import numpy as np
 
 from hetdex_cnn.core.aliases import Array, Columns
 from hetdex_cnn.core.errors import InputError
+from hetdex_cnn.core.notes import tell, warn
 from hetdex_cnn.core.resume import fingerprint
-from hetdex_cnn.core.status import PROBABILITY, SCORE, STATUS, Note, Status, Summary, is_rough, usable
+from hetdex_cnn.core.status import PROBABILITY, SCORE, STATUS, Status, Summary, is_rough, usable
 from hetdex_cnn.cutouts.batch import Cutouts
 from hetdex_cnn.cutouts.stream import RunOptions, Stream
 from hetdex_cnn.cutouts.targets import Targets, described
@@ -91,6 +92,8 @@ def estimate_column(
     scored = described(targets if is_scored.all() else targets[is_scored], column.measurements)
     measured = {name: scored.columns[name] for name in column.measurements}
     estimate = column.estimate(model, score[is_scored], measured, made_by)
+    for note in estimate.notes:
+        tell(note)
     return estimate._replace(values=_spread(column, estimate.values, is_scored))
 
 
@@ -98,11 +101,9 @@ def note_drift(summary: Summary) -> None:
     """Warn if many of a run's cutouts are unlike those that the model knows."""
     unlike = summary.counts.get(Status.UNFAMILIAR, 0)
     if unlike >= 5 and unlike > DRIFT_SHARE * summary.good:
-        summary.notes.append(
-            Note.warning(
-                f"this input has drifted from the model's data: {unlike / summary.good:.0%} of its cutouts "
-                "are unlike them, where under 1% is usual. Check the scores on labels, or calibrate."
-            )
+        warn(
+            f"this input has drifted from the model's data: {unlike / summary.good:.0%} of its cutouts "
+            "are unlike them, where under 1% is usual. Check the scores on labels, or calibrate."
         )
 
 

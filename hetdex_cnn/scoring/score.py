@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import logging
-import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -13,7 +11,7 @@ from hetdex_cnn.core.aliases import Array, Columns, Ids, Input, PathLike, Progre
 from hetdex_cnn.core.arrays import blocks
 from hetdex_cnn.core.provenance import provenance
 from hetdex_cnn.core.resume import FinishedWork
-from hetdex_cnn.core.status import SCORE, STATUS, Summary
+from hetdex_cnn.core.status import SCORE, STATUS, Summary, summarised
 from hetdex_cnn.cutouts.batch import HEIGHT, WIDTH, Cutouts, centre
 from hetdex_cnn.cutouts.inputs import Rows, Selection, open_input, select
 from hetdex_cnn.cutouts.stored import ROWS_PER_TASK, native_pixels
@@ -31,8 +29,6 @@ from hetdex_cnn.tableio.write import write_table
 
 if TYPE_CHECKING:
     from astropy.table import Table
-
-log = logging.getLogger(__name__)
 
 
 def score_cutouts(
@@ -86,14 +82,14 @@ def _score(
     extras: ExtraColumns,
     options: RunOptions,
     refine: bool,
-) -> tuple[Columns, dict[str, Any], Summary]:
-    """The score table's columns and provenance, and the summary of the run."""
+    summary: Summary,
+) -> tuple[Columns, dict[str, Any]]:
+    """The score table's columns and provenance. ``summary`` learns what the run did."""
     opened = open_input(source)
     if isinstance(opened, Catalog) and opened.is_positions:
         from hetdex_cnn.scoring.positions import score_positions
 
-        return score_positions(opened, model, selection, extras, options, refine)
-    summary = Summary()
+        return score_positions(opened, model, selection, extras, options, refine, summary)
     with select(opened, selection, extras.measurements) as targets:
         chosen = choose_model(targets, model, options.device)
         extras.check(chosen, targets.sn, selection.chooses_rows, options.jobs)
@@ -102,15 +98,14 @@ def _score(
         check_columns(extras.from_catalog, chosen, record)
         columns = {"detectid": targets.detectid.copy()}
         columns |= score_targets(targets, chosen, extras.from_pixels, options, summary)
-        summary.notes += compare_with_published(targets, chosen, columns[SCORE], columns[STATUS])
+        compare_with_published(targets, chosen, columns[SCORE], columns[STATUS])
         for column in extras.from_catalog:
             estimate = estimate_column(column, chosen, targets, columns, record)
             columns[column.name] = estimate.values
             record |= estimate.record
-            summary.notes += estimate.notes
     summary.tally(columns[STATUS])
     note_drift(summary)
-    return columns, record, summary
+    return columns, record
 
 
 def score(
@@ -168,9 +163,7 @@ def score(
 
     selection = Selection.of(detectid, rows)
     options = RunOptions(device, jobs, scheduler, progress)
-    columns, record, summary = _score(source, model, selection, load_columns(add), options, refine)
-    for note in summary.notes:
-        log.log(note.level, "%s", note)
+    columns, record = _score(source, model, selection, load_columns(add), options, refine, Summary())
     return Table(columns, meta=record, copy=False)
 
 
@@ -211,13 +204,12 @@ def write_scores(
     >>> hetdex_cnn.write_scores(path, "one_shot.fits", shotid=20200101001).complete
     True
     """
-    start = time.monotonic()
     selection = Selection.of(detectid, rows)
     path = check_table_output(output, overwrite, [source, selection])
     saved = FinishedWork(path)
     options = RunOptions(device, jobs, scheduler, progress, saved)
-    columns, record, summary = _score(source, model, selection, load_columns(add), options, refine)
-    write_table(columns, path, record)
+    with summarised() as summary:
+        columns, record = _score(source, model, selection, load_columns(add), options, refine, summary)
+        write_table(columns, path, record)
     saved.discard()
-    summary.seconds = time.monotonic() - start
     return summary

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +13,7 @@ from hetdex_cnn.core.aliases import Array, Progress, no_progress
 from hetdex_cnn.core.arrays import first_few, match, run_starts, take
 from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.core.files import is_path, user_path
+from hetdex_cnn.core.notes import warn
 from hetdex_cnn.core.provenance import (
     NO_MODEL,
     PROBABILITY_FIT,
@@ -31,7 +31,6 @@ from hetdex_cnn.core.status import (
     STATUS,
     UPSTREAM_SCORE,
     WHY_NOT_ROUGH,
-    Note,
     Status,
     flag,
     from_model,
@@ -42,8 +41,6 @@ from hetdex_cnn.survey.catalog import Catalog, holds_scored_positions, read_cata
 from hetdex_cnn.survey.detections import require_some
 from hetdex_cnn.tableio.table import UserTable
 from hetdex_cnn.tableio.write import tables_in
-
-log = logging.getLogger(__name__)
 
 #: Two runs of one model on the same pixels agree within this.
 SAME = 1e-5
@@ -135,9 +132,7 @@ def _read_score(table: UserTable, name: str) -> Array:
         if name == table.find(UPSTREAM_SCORE):
             precise[precise == 0] = np.nan
     if dropped := np.count_nonzero(np.isnan(precise) & ~np.isnan(table.numbers(name))):
-        log.warning(
-            "%s: %s values of %s are placeholders, and were read as unscored", table.origin, dropped, name
-        )
+        warn(f"{table.origin}: {dropped} values of {name} are placeholders, and were read as unscored")
     return precise.astype(np.float32)
 
 
@@ -162,7 +157,7 @@ def model_columns(table: UserTable, *, on_record: bool = True) -> dict[str, Arra
     if on_record and (rough := is_rough(status) & ~np.isnan(score)).any():
         if rough.sum() == np.count_nonzero(~np.isnan(score)):
             raise InputError(f"{table.origin} has only rough scores. {WHY_NOT_ROUGH}")
-        log.warning("%s: %s rough scores are left out. %s", table.origin, f"{rough.sum():,}", WHY_NOT_ROUGH)
+        warn(f"{table.origin}: {rough.sum():,} rough scores are left out. {WHY_NOT_ROUGH}")
         status[rough] = Status.MISSING
     flag(status, np.isnan(score) & usable(status), Status.MISSING)
     score[~usable(status)] = np.nan
@@ -193,9 +188,7 @@ def _merge(parts: _Parts, *, modelled: bool) -> Scores:
         # Before version 3, a probability depended on the other rows of its part.
         is_by_row = "version" in json.loads(record[PROBABILITY_FIT] or "{}")
         if fits or (len(parts.ids) > 1 and not is_by_row):
-            log.warning(
-                'cnn_prob is left out, as the parts do not name one calibration. `add="prob"` makes it'
-            )
+            warn('cnn_prob is left out, as the parts do not name one calibration. `add="prob"` makes it')
             del names[PROBABILITY]
     sizes = [len(ids) for ids in parts.ids]
     ids = _joined(parts.ids)
@@ -239,7 +232,7 @@ def _one_origin(records: Sequence[dict[str, Any]]) -> dict[str, Any]:
             f"The score tables come from {len(by_model)} models, which one column never mixes: {made}."
         )
     if UNKNOWN in by_model and len(records) > 1:
-        log.warning("these %s tables record no model, and are taken to come from one", len(records))
+        warn(f"these {len(records)} tables record no model, and are taken to come from one")
     return {**NO_MODEL, **records[0]}
 
 
@@ -251,7 +244,7 @@ def _without_repeats(ids: Array, columns: dict[str, Array], main: str) -> tuple[
         raise InputError(
             f"{clash.sum():,} ids are repeated with different {main}: {first_few(ids[first[clash]])}."
         )
-    log.warning("%s repeated rows of %s agree, and were used once", f"{len(ids) - len(first):,}", main)
+    warn(f"{len(ids) - len(first):,} repeated rows of {main} agree, and were used once")
     best = np.lexsort((np.isnan(values), ids))[first]
     return ids[best], {name: column[best] for name, column in columns.items()}
 
@@ -267,7 +260,6 @@ class CatalogScores:
     previous: Array | None = None
     #: Whether a table has replaced those.
     replaced: bool = False
-    notes: list[Note] = field(default_factory=list)
 
 
 def join_scores(catalog: Catalog, sources: Any) -> CatalogScores:
@@ -280,7 +272,7 @@ def join_scores(catalog: Catalog, sources: Any) -> CatalogScores:
         joined.previous, joined.replaced = table.measured(own), has_new
         if table.find(STATUS):
             joined.previous[is_rough(np.nan_to_num(table.measured(STATUS)).astype(np.int32))] = np.nan
-        joined.notes += _already_cut(catalog, joined.previous)
+        _warn_if_cut(catalog, joined.previous)
     if not has_new:
         table.refuse_renamed(SCORE, UPSTREAM_SCORE, "p_cnn")
         if not own:
@@ -293,7 +285,7 @@ def join_scores(catalog: Catalog, sources: Any) -> CatalogScores:
         joined.columns[DEE_MEAN] = read_fraction(table, DEE_MEAN)
     for scores in tables:
         require_same_sky("These scores", bool(scores.provenance.get("simulated")), table.origin, simulated)
-        joined.notes += _unmatched(scores, catalog)
+        _count_unmatched(scores, catalog)
         joined.columns |= scores.for_ids(catalog.columns["detectid"])
         if SCORE in scores.columns:
             joined.made_by = scores.provenance
@@ -302,27 +294,20 @@ def join_scores(catalog: Catalog, sources: Any) -> CatalogScores:
     return joined
 
 
-def _already_cut(catalog: Catalog, score: Array) -> list[Note]:
+def _warn_if_cut(catalog: Catalog, score: Array) -> None:
     if not catalog.table.find("p_cnn") or catalog.table.find("selected_det", "package_version", STATUS):
-        return []
+        return
     candidates = score[catalog.is_type("lae") & (score < 1)]
-    if not len(candidates) or candidates.min() < 0.5:
-        return []
-    return [
-        Note.warning(
+    if len(candidates) and candidates.min() >= 0.5:
+        warn(
             "this looks like the public source table, which is already cut at p_cnn 0.5: use the "
             "hetdex_sc2_detinfo table, which has the low scores too"
         )
-    ]
 
 
-def _unmatched(scores: Scores, catalog: Catalog) -> list[Note]:
-    """A note on the ids that the catalog lacks. If it lacks them all, the table is refused."""
-    in_catalog = match(scores.detectid, catalog.columns["detectid"]) >= 0
-    require_some(in_catalog, scores.detectid, catalog.table.origin)
-    if in_catalog.all():
-        return []
-    column = next(iter(scores.columns))
-    return [
-        Note.warning(f"{np.count_nonzero(~in_catalog):,} ids of the {column} tables are not in the catalog")
-    ]
+def _count_unmatched(scores: Scores, catalog: Catalog) -> None:
+    """Warn of the ids that the catalog lacks. If it lacks them all, the table is refused."""
+    in_catalog = catalog.rows_of(scores.detectid) >= 0
+    require_some(in_catalog, scores.detectid, catalog.name)
+    if absent := np.count_nonzero(~in_catalog):
+        warn(f"{absent:,} ids of the {next(iter(scores.columns))} tables are not in the catalog")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ import numpy as np
 from hetdex_cnn.core.aliases import Array, TableLike
 from hetdex_cnn.core.arrays import first_few, match, take
 from hetdex_cnn.core.errors import InputError
+from hetdex_cnn.core.notes import warn
 from hetdex_cnn.core.provenance import settings_of
 from hetdex_cnn.core.status import SCORE, UPSTREAM_SCORE
 from hetdex_cnn.survey.constants import redshift
@@ -19,8 +19,6 @@ from hetdex_cnn.survey.paths import parse_shotid
 from hetdex_cnn.tableio.cells import MISSING
 from hetdex_cnn.tableio.read import UserTable, read_table, split_name
 from hetdex_cnn.tableio.sky import RA_NAMES
-
-log = logging.getLogger(__name__)
 
 SOURCE_TYPES = ("lae", "oii", "agn", "lzg", "star")
 
@@ -175,7 +173,7 @@ class Catalog:
             except InputError as error:
                 if name in _ESSENTIAL:
                     raise
-                log.warning("the catalog's %s is not used. %s", name, error)
+                warn(f"the catalog's {name} is not used. {error}")
                 self._read[name] = values = None
             if values is not None:
                 columns[name] = values[rows].clip(0) if name == "shotid" else values[rows]
@@ -291,7 +289,7 @@ def read_catalog(source: TableLike, names: Iterable[str] = FIELDS, *, or_positio
         columns["z_hetdex"] = redshift(columns["wave"])
     if "source_type" in columns and len(odd := columns["source_type"][~catalog.is_type(*SOURCE_TYPES)]):
         kinds = first_few([repr(kind.decode(errors="replace")) for kind in np.unique(odd)])
-        log.warning("%s: %s rows are not LAEs, as their source_type is %s", table.origin, len(odd), kinds)
+        warn(f"{table.origin}: {len(odd)} rows are not LAEs, as their source_type is {kinds}")
     return catalog
 
 

@@ -14,8 +14,9 @@ from hetdex_cnn.calibration.probability import calibration_for
 from hetdex_cnn.calibration.purity import reliability
 from hetdex_cnn.core.aliases import Array, Ids, Input, PathLike, Progress, TableLike, no_progress
 from hetdex_cnn.core.errors import InputError, ModelError
+from hetdex_cnn.core.notes import collecting, tell
 from hetdex_cnn.core.provenance import model_facts, provenance
-from hetdex_cnn.core.status import SCORE, Note
+from hetdex_cnn.core.status import SCORE
 from hetdex_cnn.cutouts.inputs import Rows, Selection, select
 from hetdex_cnn.cutouts.stream import RunOptions, gather
 from hetdex_cnn.cutouts.targets import overlaid
@@ -108,35 +109,43 @@ def evaluate(
     names: list[Any] = (list(model) or [None]) if isinstance(model, list | tuple) else [model]
     extras = {add} if isinstance(add, str) else set(add)
     _check_options(source, scores, len(names), threshold, extras)
-    given = read_labels(labels, real_classes=real_classes, false_classes=false_classes)
-    if scores is None:
-        scored = score_pixels(
-            source,
-            given,
-            chosen,
-            names,
-            catalog,
-            RunOptions(device, jobs, None, progress),
-            to_calibrate=False,
-        )
-    else:
-        scored = take_scores(source, given, chosen, scores, names[0], catalog)
+    with collecting() as notes:
+        given = read_labels(labels, real_classes=real_classes, false_classes=false_classes)
+        if scores is None:
+            scored = score_pixels(
+                source,
+                given,
+                chosen,
+                names,
+                catalog,
+                RunOptions(device, jobs, None, progress),
+                to_calibrate=False,
+            )
+        else:
+            scored = take_scores(source, given, chosen, scores, names[0], catalog)
 
-    options = {"source": source, "labels": labels, "scores": scores, "threshold": threshold, **vars(chosen)}
-    record = provenance(options, simulated=scored.made_by["simulated"], **model_facts(scored.made_by))
-    evidence = Evidence(
-        real=given.label[scored.index[scored.held_out]] == 1,
-        score=scored.score,
-        columns=scored.held_out_columns,
-        catalog=scored.whole_catalog() if folder else {},
-        curves=scored.model.card.get("curves", []) if scored.model else [],
-    )
-    metrics = {**_measure(scored, evidence.real, threshold, jobs), **record}
-    _check_calibration(scored, evidence, metrics)
-    if confirmed is not None:
-        evidence.confirmed = _confirmed(source, chosen, confirmed, scores, scored, jobs)
-        thresholds = {name: metrics[name]["threshold"] for name in regimes(np.zeros(0))}
-        metrics["recovery"] = recovery(*evidence.confirmed[:2], thresholds)
+        options = {
+            "source": source,
+            "labels": labels,
+            "scores": scores,
+            "threshold": threshold,
+            **vars(chosen),
+        }
+        record = provenance(options, simulated=scored.made_by["simulated"], **model_facts(scored.made_by))
+        evidence = Evidence(
+            real=given.label[scored.index[scored.held_out]] == 1,
+            score=scored.score,
+            columns=scored.held_out_columns,
+            catalog=scored.whole_catalog() if folder else {},
+            curves=scored.model.card.get("curves", []) if scored.model else [],
+        )
+        metrics = {**_measure(scored, evidence.real, threshold, jobs), **record}
+        _check_calibration(scored, evidence, metrics)
+        if confirmed is not None:
+            evidence.confirmed = _confirmed(source, chosen, confirmed, scores, scored, jobs)
+            thresholds = {name: metrics[name]["threshold"] for name in regimes(np.zeros(0))}
+            metrics["recovery"] = recovery(*evidence.confirmed[:2], thresholds)
+    metrics["notes"] = notes
     if folder:
         _look_at_pixels(scored, evidence, metrics, "uncertainty" in extras, jobs)
         with folder.writing() as partial:
@@ -167,11 +176,9 @@ def _measure(scored: Scored, real: Array, threshold: float | None, jobs: int | N
     baselines = metrics.baselines(scored.columns, labels.label[scored.index] == 1, scored.held_out, jobs)
     rows = labels.row[scored.index[scored.held_out]]
     family = labels.table.text("family")[rows] if labels.table.find("family") else None
-    scored.notes += [
-        Note(f"undefined at {name} S/N are {row['undefined']}")
-        for name, row in tables[0].items()
-        if "undefined" in row
-    ]
+    for name, row in tables[0].items():
+        if "undefined" in row:
+            tell(f"undefined at {name} S/N are {row['undefined']}")
     return {
         **tables[0],
         "errors": {
@@ -188,7 +195,6 @@ def _measure(scored: Scored, real: Array, threshold: float | None, jobs: int | N
             name: metrics.compare(real, sn, list(values), family)
             for name, values in (scored.scores | baselines).items()
         },
-        "notes": scored.notes,
     }
 
 
@@ -203,7 +209,7 @@ def _check_calibration(scored: Scored, evidence: Evidence, metrics: dict[str, An
             np.where(fair, evidence.score, np.nan), evidence.columns
         ).values
     except (InputError, ModelError) as error:
-        scored.notes.append(Note(f"the calibration is not checked. {str(error).rstrip('.')}"))
+        tell(f"the calibration is not checked. {str(error).rstrip('.')}")
         return
     if (known := np.isfinite(probability)).any():
         evidence.probability = probability
@@ -228,11 +234,9 @@ def _confirmed(
             score = np.where(targets.row >= 0, finished.for_ids(targets.detectid)[SCORE], np.nan)
     keep = np.isfinite(score)
     if not keep.all():
-        scored.notes.append(
-            Note(
-                f"{np.count_nonzero(~keep):,} confirmed sources were trained on, unscored or not in the "
-                f"input, and are left out"
-            )
+        tell(
+            f"{np.count_nonzero(~keep):,} confirmed sources were trained on, unscored or not in the "
+            f"input, and are left out"
         )
     return score[keep], columns["sn"][keep], redshift(columns["wave"])[keep]
 

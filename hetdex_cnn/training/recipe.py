@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,10 +11,9 @@ import numpy as np
 
 from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.core.errors import InputError, require_within
+from hetdex_cnn.core.notes import warn
 from hetdex_cnn.model.architectures import Shape
 from hetdex_cnn.survey.constants import regimes
-
-log = logging.getLogger(__name__)
 
 AUGMENTATIONS = ("flips", "mirror", "none")
 
@@ -143,7 +141,7 @@ def _strata(group: Array, recipe: Recipe) -> Array:
                 f"need at least {fewest} of each class."
             )
         if 0 < pair.min() < fewest:
-            log.warning("one S/N regime has only %s %s rows, so that class is split as one", pair.min(), name)
+            warn(f"one S/N regime has only {pair.min()} {name} rows, so that class is split as one")
             strata[strata == high + 1] = high
     return strata
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,8 +13,8 @@ import numpy as np
 
 from hetdex_cnn.calibration.labelled import Sample
 from hetdex_cnn.core.aliases import Array, Progress
+from hetdex_cnn.core.notes import Note, warn
 from hetdex_cnn.core.resume import FinishedWork, fingerprint
-from hetdex_cnn.core.status import Note
 from hetdex_cnn.cutouts.batch import WIDTH
 from hetdex_cnn.model import folder as model_folder
 from hetdex_cnn.model.ensemble import Model
@@ -27,8 +26,6 @@ from hetdex_cnn.training.fitting import Epoch, Examples, Fold
 from hetdex_cnn.training.metrics import auc_error, intervals, measure, table6
 from hetdex_cnn.training.recipe import count_groups, group_of, split
 from hetdex_cnn.training.schedule import Fitted, Plan, fit_all
-
-log = logging.getLogger(__name__)
 
 #: A change counts once it exceeds so many of its errors.
 _ERRORS = 2
@@ -209,7 +206,7 @@ def _prepared(plan: Plan, sample: Sample) -> tuple[Sample, Examples]:
     pixels, extras = plan.untrained.prepare(sample.cutouts)
     finite = np.isfinite(pixels).all(axis=(1, 2, 3)) & np.isfinite(extras).all(axis=1)
     if not finite.all():
-        log.warning("%s cutouts cannot be standardised, and are left out", f"{np.count_nonzero(~finite):,}")
+        warn(f"{np.count_nonzero(~finite):,} cutouts cannot be standardised, and are left out")
         sample = sample[finite]
     return sample, Examples(pixels[finite], extras[finite], sample.label.astype(np.float32))
 

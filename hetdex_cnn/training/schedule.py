@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import pickle
 import tempfile
 from collections.abc import Generator, Iterable, Iterator, Mapping
@@ -16,6 +15,7 @@ import torch
 
 from hetdex_cnn.core.aliases import Array, Progress
 from hetdex_cnn.core.errors import InputError, ModelError
+from hetdex_cnn.core.notes import tell, warn
 from hetdex_cnn.core.outputs import guarded_file
 from hetdex_cnn.core.resume import FinishedWork, fingerprint
 from hetdex_cnn.core.threads import allowed_cores
@@ -27,8 +27,6 @@ from hetdex_cnn.model.networks import Network, build
 from hetdex_cnn.model.on_torch import torch_device
 from hetdex_cnn.training.fitting import Examples, Fit, Fold
 from hetdex_cnn.training.recipe import Recipe, add_flips, configure
-
-log = logging.getLogger(__name__)
 
 MOST_SEEDS = 1000
 
@@ -155,7 +153,7 @@ def _shared(examples: Examples, stack: ExitStack) -> Path | None:
             with guarded_file(folder / f"{name}.npy") as file:
                 np.save(file, values)
     except OSError as error:
-        log.warning("the temporary folder cannot be written (%s), so one core does the work", error.strerror)
+        warn(f"the temporary folder cannot be written ({error.strerror}), so one core does the work")
         return None
     return folder
 
@@ -200,7 +198,7 @@ def fit_all(
     numbers = range(plan.seeds * len(folds))
     finished = {number: arrays for number in numbers if (arrays := checkpoints.get((key, number)))}
     if finished:
-        log.info("%s of %s folds were finished by an earlier run", len(finished), len(numbers))
+        tell(f"{len(finished)} of {len(numbers)} folds were finished by an earlier run")
 
     to_fit = [number for number in numbers if number not in finished]
     fits = ((number, plan.begin(number, folds)) for number in to_fit)

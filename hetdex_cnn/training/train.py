@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Mapping
 from typing import Any, Unpack
 
@@ -10,6 +9,7 @@ from hetdex_cnn.calibration.labelled import labelled_rows, load_sample
 from hetdex_cnn.calibration.probability import calibrate_on_labels
 from hetdex_cnn.core.aliases import Ids, Input, PathLike, Progress, TableLike, no_progress
 from hetdex_cnn.core.errors import InputError
+from hetdex_cnn.core.notes import tell
 from hetdex_cnn.core.provenance import provenance
 from hetdex_cnn.core.resume import FinishedWork
 from hetdex_cnn.cutouts.inputs import Rows, Selection
@@ -24,8 +24,6 @@ from hetdex_cnn.training.fitting import usual_settings
 from hetdex_cnn.training.recipe import Recipe
 from hetdex_cnn.training.run import run_training
 from hetdex_cnn.training.schedule import make_plan, training_device
-
-log = logging.getLogger(__name__)
 
 
 def train(
@@ -134,7 +132,7 @@ def train(
             test, score = training.test, training.test_scores[0]
             card["calibration"] = None
             if why_not := training.why_not_calibrate:
-                log.info('the model has no calibration for `add="prob"`: %s', why_not)
+                tell(f'the model has no calibration for `add="prob"`: {why_not}')
             else:
                 card["calibration"] = calibrate_on_labels(
                     partial, score, labelled, test.index, test.columns, card
@@ -142,5 +140,5 @@ def train(
             training.write(partial, card)
     checkpoints.discard()
     for note in card.get("tuning", {}).get("notes", ()):
-        log.log(note.level, "%s", note)
+        tell(note)
     return load_model(folder.path)

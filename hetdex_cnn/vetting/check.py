@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -13,6 +12,7 @@ from hetdex_cnn.core import plugins
 from hetdex_cnn.core.aliases import Array, Ids, Input, PathLike, Progress, no_progress
 from hetdex_cnn.core.arrays import first_few
 from hetdex_cnn.core.errors import InputError
+from hetdex_cnn.core.notes import warn
 from hetdex_cnn.core.provenance import provenance
 from hetdex_cnn.core.status import usable
 from hetdex_cnn.cutouts.inputs import Rows, Selection, select
@@ -26,8 +26,6 @@ from hetdex_cnn.vetting.reader import optional_model, read_cards, require_some_k
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-log = logging.getLogger(__name__)
 
 
 def card_file(card: Card, *, of_position: bool = False) -> str:
@@ -222,10 +220,8 @@ def explain(
             raise InputError(f"{len(targets):,} rows are selected. Select 1 to {MOST_ROWS:,} to explain.")
         chosen = choose_model(targets, model, device)
         if len(unknown := targets.detectid[~targets.has_pixels]):
-            log.warning(
-                "%s ids are not in the input, so their maps are empty: %s",
-                len(unknown),
-                first_few(unknown, 20),
+            warn(
+                f"{len(unknown)} ids are not in the input, so their maps are empty: {first_few(unknown, 20)}"
             )
         explanation = grad_cam(chosen, gather(targets, chosen.request, jobs), jobs, progress)
         if folder is not None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from hetdex_cnn.calibration.probability import Probability
 from hetdex_cnn.core.aliases import Array, Input
 from hetdex_cnn.core.arrays import first_few, match, take
 from hetdex_cnn.core.errors import InputError, ModelError
+from hetdex_cnn.core.notes import tell, warn
 from hetdex_cnn.core.provenance import SIMULATED_MARK
 from hetdex_cnn.core.status import MEANINGS, PROBABILITY, SCORE, STATUS, UNSCORED, Status, usable
 from hetdex_cnn.cutouts.batch import HEIGHT, Cutouts, Request, centre
@@ -35,8 +35,6 @@ from hetdex_cnn.survey.constants import LYMAN_ALPHA, SN_LIMIT, is_continuum_id
 from hetdex_cnn.survey.pointings import Archive
 from hetdex_cnn.tableio.read import read_table
 from hetdex_cnn.vetting.card import Card
-
-log = logging.getLogger(__name__)
 
 #: The columns that a `Card` holds under their own names.
 MEASURED = ("ra", "dec", "wave", "linewidth", "flux", "sn", "chi2")
@@ -61,7 +59,7 @@ def optional_model(model: ModelLike | None, simulated: bool) -> Model | None:
     except ModelError as error:
         if model is not None:
             raise
-        log.warning("nothing is scored anew. %s", error)
+        warn(f"nothing is scored anew. {error}")
         return None
 
 
@@ -114,7 +112,7 @@ def _cutouts(targets: Targets, model: Model | None, jobs: int | None) -> Cutouts
     except InputError as error:
         if targets.sources.shots is not None:  # the user has named a folder, and wants to hear of a slip
             raise
-        log.warning("there are no cutouts. %s", error)
+        warn(f"there are no cutouts. {error}")
         missing = Cutouts.empty(targets.detectid, card_request(model), Status.NO_SHOT)
         return dataclasses.replace(missing, simulated=targets.simulated)
     return gather(targets, card_request(model), jobs)
@@ -128,7 +126,7 @@ def read_cards(targets: Targets, model: Model | None, *, maps: bool, jobs: int |
     )
     spectra = TargetSpectra(targets)
     if spectra.uncorrected:
-        log.warning("the spectra of %s lack the correction in wdcor.txt", first_few(spectra.uncorrected))
+        warn(f"the spectra of {first_few(spectra.uncorrected)} lack the correction in wdcor.txt")
     cards = make_cards(cutouts, columns, spectra.whole(), model, maps=maps, jobs=jobs)
     if model is not None and model.card.get("calibration"):
         cards = _with_probabilities(cards, targets, model)
@@ -142,7 +140,7 @@ def _with_probabilities(cards: list[Card], targets: Targets, model: Model) -> li
     try:
         made = estimate_column(Probability(), model, targets, scores, model.facts | targets.origin)
     except ModelError as error:
-        log.info("no probability is given. %s", error)
+        tell(f"no probability is given. {error}")
         return cards
     return [
         card if np.isnan(value) else dataclasses.replace(card, cnn_prob=value, calibration=made.notes[0])
@@ -312,7 +310,7 @@ def read_position_cards(
         jobs=jobs,
     )
     for reason in measured.unusable.values():
-        log.warning("%s", reason)
+        warn(reason)
     columns = measured.columns | _stored_for(measured.columns["detectid"], source, selection)
     spectra = measured.spectrum, measured.spectrum_err
     cards = make_cards(measured.cutouts, columns, spectra, chosen, maps=maps, jobs=jobs)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,6 +12,7 @@ import numpy as np
 from hetdex_cnn.core.aliases import Array, Ids, Input, PathLike, Progress, no_progress
 from hetdex_cnn.core.arrays import first_few
 from hetdex_cnn.core.errors import InputError, OutputError
+from hetdex_cnn.core.notes import tell, warn
 from hetdex_cnn.core.outputs import new_file
 from hetdex_cnn.core.provenance import provenance
 from hetdex_cnn.core.status import SCORE, Summary
@@ -34,8 +34,6 @@ from hetdex_cnn.vetting.reader import (
     require_some_known,
     stored_scores,
 )
-
-log = logging.getLogger(__name__)
 
 WAYS = ("doubtful", "range", "list", "random")
 #: About an hour's work.
@@ -160,7 +158,7 @@ def _each_once(targets: Targets) -> Targets:
     unknown = is_unknown(targets)
     if unknown.any():
         ids = first_few(targets.detectid[unknown], 20)
-        log.warning("%s ids are left out, as they are %s: %s", unknown.sum(), not_found(targets), ids)
+        warn(f"{unknown.sum()} ids are left out, as they are {not_found(targets)}: {ids}")
     first = np.sort(np.unique(targets.detectid, return_index=True)[1])
     first = first[~unknown[first]]
     return targets if len(first) == len(targets) else targets[first]
@@ -185,11 +183,7 @@ def _scores_to_pick_by(
 ) -> Array:
     """The input's own scores, unless it has none or a model is named."""
     if model is None and np.isfinite(score := _own_scores(targets)).any():
-        log.info(
-            "picking by the stored scores of %s of %s rows",
-            f"{np.isfinite(score).sum():,}",
-            f"{len(score):,}",
-        )
+        tell(f"picking by the stored scores of {np.isfinite(score).sum():,} of {len(score):,} rows")
         return score
     options = RunOptions(jobs=jobs, progress=progress)
     return score_targets(targets, choose_model(targets, model, None), (), options, Summary())[SCORE]
