@@ -47,7 +47,7 @@ def _export(path, votes, key="detectid", order=1, **dialect):
     return path
 
 
-@pytest.mark.parametrize("form", ["commas", "semicolons", "tabs", "sorted", "gzip", "large"])
+@pytest.mark.parametrize("form", ["commas", "semicolons", "tabs", "sorted", "gzip", "utf-16"])
 def test_votes_count_once_and_each_dropped_one_is_counted(tmp_path, monkeypatch, form):
     votes = [(f"u{k}", A, KEEP if k < 7 else BACK) for k in range(10)]
     votes += [(f"u{k}", B, KEEP) for k in range(9)]
@@ -57,8 +57,8 @@ def test_votes_count_once_and_each_dropped_one_is_counted(tmp_path, monkeypatch,
     path = _export(tmp_path / "export.csv", votes, **layout.get(form, {}))
     if form == "gzip":
         path.write_bytes(gzip.compress(path.read_bytes()))
-    if form == "large":
-        monkeypatch.setattr(export_reader, "_PANDAS_FROM_BYTES", 0)
+    if form == "utf-16":
+        path.write_bytes(path.read_bytes().decode("utf-8-sig").encode("utf-16"))
     monkeypatch.setattr(export_reader, "_ROWS_AT_ONCE", 7)
     table = hetdex_cnn.count_votes(path)
     assert [tuple(row) for row in table] == [(A, np.float32(0.7), 10)]

@@ -4,6 +4,7 @@ import gzip
 import json
 import subprocess
 import sys
+import tracemalloc
 
 import h5py
 import numpy as np
@@ -21,7 +22,7 @@ from hypothesis import strategies as st
 import hetdex_cnn
 from hetdex_cnn.scoring.tables import read_scores
 from hetdex_cnn.survey.catalog import open_catalog, read_catalog
-from hetdex_cnn.tableio import rows
+from hetdex_cnn.tableio import delimited
 from hetdex_cnn.tableio.read import read_table
 from hetdex_cnn.tableio.sky import RA_NAMES
 from hetdex_cnn.tableio.write import write_table
@@ -252,6 +253,9 @@ def test_tables_in_memory():
     [
         f"{A}\n{B}\n",
         f"{A}, {B}",
+        f'2024 candidates\n2024-03-01\n\n{A};;\n"{B}"\n',
+        f'"detectid","sn"\n"1",{A},5\n"2",{B},NA\n',
+        f'"name";"detectid";"sn"\n"7";"a";{A};5,1\n"9";"b";{B};6\n',
         f"# list of detectid values\n{A}  # bright\n{B}\n",
         f"# detectid values\n{A}\n{B}\n",
         f"\ufeffdetectid\r\n{A}\r\n\r\n{B}",
@@ -293,9 +297,13 @@ def test_any_saved_form_gives_the_same_ids(saved, text):
         (f"detectid sn wave\n{A}  4000\n", "2 cells"),
         (f"name,detectid\na,{A}\n#2,{B}\n", "a row or a comment"),
         (f'detectid,note\n{A},"\n{B},"\n', "stray quote"),
+        (f'detectid,field,sn\n{A},",5\n{B},",6\n', "stray quote"),
+        (f'field detectid sn\na {A} 4\n" {A} 5\n" {B} 6\n', "stray quote"),
+        (f"{A} bright\n{B}\n", "no column detectid"),
+        ("detectid,sn\n1,5,1\n2,6,2\n", "3 cells"),
         (f'detectid,note\n{A},"cut', "open quote"),
         ("# a remark\n" * 501 + f"detectid,sn\n{A},5\n", "500 lines"),
-        (f"detectid\n{A}\n".encode("utf-16"), "UTF-8"),
+        (f"detectid\n{A}\n".encode("utf-32-le"), "UTF-8"),
         (b"PK\x03\x04", "spreadsheet"),
     ],
     ids=lambda value: None if len(value) < 60 else "long",
@@ -330,7 +338,7 @@ def test_a_column_has_one_decimal_mark(saved, cells, other, expected):
 
 
 def test_blocks_of_rows_make_no_difference(saved, monkeypatch):
-    monkeypatch.setattr(rows, "_BLOCK_CHARACTERS", 30)
+    monkeypatch.setattr(delimited, "_BLOCK_CHARACTERS", 30)
     lines = [f'{A + k};4.500;024;"note\n\n{k}"' for k in range(60)] + [f"{B};5.109,5;x;", "# the end"]
     table = read_table(saved("\n".join(["detectid;wave;slot;note", *lines])))
     same(table.numbers("wave"), [4500] * 60 + [5109.5])
@@ -338,9 +346,33 @@ def test_blocks_of_rows_make_no_difference(saved, monkeypatch):
 
 
 def test_text_past_the_limit_is_refused_even_when_compressed(saved, monkeypatch):
-    monkeypatch.setattr(rows, "LARGEST_TEXT", 1000)
+    monkeypatch.setattr("hetdex_cnn.tableio.text.LARGEST_TEXT", 1000)
     with refused("over the limit"):
         read_table(saved(gzip.compress(b"detectid\n" + b"3000000001\n" * 200), "ids.csv.gz"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("name", ["é", "José Muñoz, 5”", "Å"])
+@pytest.mark.parametrize("n_plain", [0, 80_000])
+def test_text_is_read_in_the_encodings_that_spreadsheets_save(saved, encoding, name, n_plain):
+    text = "detectid;name\r\n" + f"{A};plain\r\n" * n_plain + f"{B};{name}\r\n"
+    assert read_table(saved(text.encode(encoding))).strings("name")[-1] == name
+
+
+def test_a_row_of_blank_cells_keeps_its_number(saved, monkeypatch):
+    monkeypatch.setattr(delimited, "_BLOCK_CHARACTERS", 8)
+    table = read_table(saved(f'note,detectid\n---,---\n,\n"a\n,\nb",{A}\n\n# remark\n"",""\n,\n,{B}\n,\n'))
+    assert table.ids().tolist() == IDS and table.row_numbers.tolist() == [1, 4]
+    assert read_table(IDS).row_numbers.tolist() == [0, 1]
+
+
+def test_one_long_cell_does_not_widen_the_others(saved):
+    path = saved(f"detectid,remark\n{A},{'x' * 10_000}\n" + f"{B},ok\n" * 20_000)
+    tracemalloc.start()
+    remarks = read_table(path).raw("remark")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 40e6 and len(remarks[0]) == 10_000 and remarks[-1] == b"ok"  # padded, they take 200 MB
 
 
 # Columns
@@ -353,6 +385,9 @@ def test_text_past_the_limit_is_refused_even_when_compressed(saved, monkeypatch)
         'RAJ2000\tDEJ2000\n"h:m:s"\t"d:m:s"\n---\t---\n10 00 30.0\t-00 30 00\n',
         "_RAJ2000,_DEJ2000,RAJ2000,DEJ2000\n150.125,-0.5,10.00833,-0.5\n",
         "ra,dec\n10h00m30s,-0d30m00s\n",
+        "RA,DEC,RA_det,DEC_det\n150,0,150.125,-0.5\n",
+        "RA (J2000);Dec (J2000)\n10:00:30,0;-00:30\n",
+        "RA [d:m:s],Dec [d:m:s]\n150:07:30,-0:30:00\n",
         "RA_ICRS DE_ICRS\n10:00:30 -0:30:00\n",
         f"ra,dec\n(h),(rad)\n{150.125 / 15},{np.radians(-0.5)}\n",
     ],
@@ -365,6 +400,102 @@ def test_positions_as_archives_give_them(saved, text):
 def test_a_skycoord_in_any_frame_gives_icrs(tmp_path, name):
     WRITERS[name](Table({"place": SkyCoord([150.125], [-0.5], unit="deg").galactic}), tmp_path / name)
     np.testing.assert_allclose(read_table(tmp_path / name).positions(), [[150.125], [-0.5]])
+
+
+@pytest.mark.parametrize("frame", ["fk4", "fk5"])
+def test_a_declared_frame_is_converted(saved, tmp_path, frame):
+    equinox = {"fk4": "B1950", "fk5": "J1975"}[frame]
+    old = SkyCoord([150.125], [-0.5], unit="deg").transform_to(
+        SkyCoord(0, 0, unit="deg", frame=frame, equinox=equinox)
+    )
+    table = Table(
+        {"ra": old.ra.deg, "dec": old.dec.deg}, meta={"RADESYS": frame.upper(), "EQUINOX": float(equinox[1:])}
+    )
+    table.write(tmp_path / "old.fits")
+    table.write(tmp_path / "old.ecsv")
+    votable = saved(
+        f'<VOTABLE version="1.3"><RESOURCE><COOSYS ID="new" system="ICRS"/>'
+        f'<COOSYS ID="old" system="eq_{frame.upper()}" equinox="{equinox}"/><TABLE>'
+        '<FIELD name="RA" datatype="double" ref="old"/><FIELD name="DEC" datatype="double" ref="old"/>'
+        f"<DATA><TABLEDATA><TR><TD>{old.ra.deg[0]}</TD><TD>{old.dec.deg[0]}</TD></TR></TABLEDATA></DATA>"
+        "</TABLE></RESOURCE></VOTABLE>"
+    )
+    for source in (table, tmp_path / "old.fits", tmp_path / "old.ecsv", votable, old, {"place": list(old)}):
+        np.testing.assert_allclose(read_table(source).positions(), [[150.125], [-0.5]], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        (Table({"ra": [1.0], "dec": [2.0]}, meta={"COORDSYS": "galactic"}), "galactic"),
+        ({"RA (B1950)": [1.0], "dec": [2.0]}, "B1950"),
+        ({"RA (B1950)": ["10:00:30"], "dec": [2.0]}, "B1950"),
+        ({"ra [deg]": ["10:00:30"], "dec": [2.0]}, "looks like hours"),
+        ({"ra": ["150.1", "10:00:30"], "dec": [2.0, 2.0]}, "row 1"),
+        ({"ra": [1.0], "dec": [2.0], "ra_det": [1.1]}, "no column dec_det"),
+        ({"coord_ra": [1.0], "coord_dec": [2.0]}, r"\[ra=ITS_NAME\]"),
+    ],
+)
+def test_positions_in_doubt_are_refused(source, cause):
+    with refused(cause):
+        read_table(source).positions()
+
+
+def test_blanks_and_placeholders_are_no_position_and_no_value():
+    table = read_table({"ra": ["10:00:30", "", "-999.9"], "dec": ["-0.5", "-999", "-999.9"]})
+    np.testing.assert_allclose(table.positions(), [[150.125, NAN, NAN], [-0.5, NAN, NAN]])
+    assert table.has_positions and not read_table({"ra": [1.0]}).has_positions
+    table = read_table({"z": np.float32([-999.9, -999, 2])})
+    same(table.measured("z", dtype=np.float64), [NAN, NAN, 2])
+    assert table.meets("z < 3").tolist() == [False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("unit", "value"),
+    [
+        ("ergs/s/cm2", 1e-16),
+        ("Ergs/sec/cm^2", 1e-16),
+        ("10^-17 ergs s-1 cm-2", 10),
+        ("W/m2", 1e-19),
+        ("Jy", None),
+        ("cgs", None),
+    ],
+)
+def test_a_declared_unit_is_converted_or_refused(unit, value):
+    table = read_table({f"flux [{unit}]": [value or 1.0]})
+    if value is None:
+        with refused(unit):
+            table.measured("flux", unit="1e-17 erg / (s cm2)")
+    else:
+        np.testing.assert_allclose(table.measured("flux", unit="1e-17 erg / (s cm2)"), 10, 1e-6)
+
+
+def test_a_structure_of_arrays_has_a_row_for_each_element(tmp_path):
+    Table({"DETECTID": [IDS], "NAME": [["a", "bc"]], "SHOTID": [7]}).write(tmp_path / "idl.fits")
+    table = read_table(tmp_path / "idl.fits")
+    assert (table.ids().tolist(), table.strings("name").tolist()) == (IDS, ["a", "bc"])
+    assert table.ids("shotid").tolist() == [7, 7]
+    Table({"detectid": [A], "spectrum": [[1.0, 2.0]]}).write(tmp_path / "one.fits")
+    assert read_table(tmp_path / "one.fits").ids().tolist() == [A]
+
+
+def test_one_value_holds_for_every_row():
+    table = read_table({"field": "cosmos", "detectid": IDS, "wave": 450 * units.nm})
+    assert len(table) == 2 and table.strings("field").tolist() == ["cosmos"] * 2
+    same(table.measured("wave", unit="Angstrom"), [4500, 4500])
+
+
+def test_parquet_keeps_an_index_of_consecutive_ids(tmp_path):
+    index = pandas.RangeIndex(A, B - 1, B - A, name="detectid")
+    pandas.DataFrame({"sn": [5, 6]}, index=index).to_parquet(tmp_path / "frame.parquet")
+    assert read_table(tmp_path / "frame.parquet").ids().tolist() == IDS
+
+
+def test_small_integers_keep_their_values_in_fits(tmp_path):
+    columns = {"a": np.int8([-128, 3]), "b": MaskedColumn(np.int8([-3, 0]), mask=[0, 1])}
+    write_table(Table(columns), tmp_path / "small.fits")
+    table = Table.read(tmp_path / "small.fits")
+    assert (table["a"].tolist(), table["b"].tolist()) == ([-128, 3], [-3, None])
 
 
 def test_a_column_can_be_named_and_a_renamed_one_is_not_skipped(saved, tmp_path):
@@ -498,6 +629,7 @@ import pathlib, sys
 from hetdex_cnn.tableio.read import read_table
 from hetdex_cnn.tableio.write import write_table
 write_table({{"detectid": read_table({str(saved(f"{A}"))!r}).ids()}}, pathlib.Path("out.fits"))
+assert read_table({{"ra [deg]": [150.1], "dec": [2.2]}}).positions()[0] == 150.1
 assert not {{"astropy", "pandas"}} & set(sys.modules)
 assert read_table("out.fits").ids().tolist() == [{A}] and "astropy.table" not in sys.modules
 """

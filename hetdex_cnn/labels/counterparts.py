@@ -15,7 +15,7 @@ from hetdex_cnn.core.arrays import drop_by_reason
 from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.survey.catalog import Catalog
 from hetdex_cnn.survey.constants import redshift
-from hetdex_cnn.tableio.names import plain
+from hetdex_cnn.tableio.cells import plain
 from hetdex_cnn.tableio.read import UserTable, read_table
 from hetdex_cnn.tableio.sky import RA_NAMES
 

@@ -16,10 +16,7 @@ from hetdex_cnn.labels.export import NO_ID, UNREADABLE, Ballot, Export, Question
 #: What a ballot says of its source.
 _THROWN_BACK, _KEPT, _OTHER_ANSWER, _OTHER_QUESTION, _NO_ANSWER = range(5)
 
-
 WORKFLOW = "Fishing for Signal in a Sea of Noise"
-
-
 KEEP, THROWBACK = "Keep this Galaxy", "Throwback"
 
 

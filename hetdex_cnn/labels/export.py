@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import csv
-import itertools
 import json
-import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.core.provenance import SIMULATED_MARK
-from hetdex_cnn.tableio.header import Header, find_header, first_lines, open_text
-from hetdex_cnn.tableio.names import plain
+from hetdex_cnn.tableio.cells import plain
+from hetdex_cnn.tableio.delimited import stream_columns
+from hetdex_cnn.tableio.text import TextFile, find_header
 
 #: What a cell may give in place of an id or a ballot.
 UNREADABLE, NO_ID = -1, -2
@@ -27,8 +25,6 @@ _NEEDED = ("annotations", "user_name", "subject_data")
 _OPTIONAL = ("workflow_name", "workflow_id", "classification_id")
 _DETECTID = re.compile(r"(?<!\d)(\d{14}|\d{10})(?!\d)")
 _ROWS_AT_ONCE = 20_000
-#: pandas parses faster than the csv module, which repays its import from about this size on.
-_PANDAS_FROM_BYTES = 40 << 20
 _Key = TypeVar("_Key")
 
 
@@ -62,7 +58,8 @@ class Export:
 
 def read_export(path: Path, id_key: str | None) -> Export:
     """Read an export. ``id_key`` is the key of ``subject_data`` that holds the detectid, if not the usual."""
-    header = find_header(first_lines(path), ["annotations"], re.compile(r"\[.*"))
+    file = TextFile(path)
+    header = find_header(file.first_lines, ["annotations"], re.compile(r"\[.*"))
     names = [] if header is None else [plain(name) for name in header.names]
     if header is None or not {plain(name) for name in _NEEDED} <= set(names):
         raise InputError(f"{path} is not a Zooniverse export: no header has {', '.join(_NEEDED)}.")
@@ -71,7 +68,8 @@ def read_export(path: Path, id_key: str | None) -> Export:
     ballots: dict[Ballot, int] = {}
     workflows: dict[tuple[str, str], int] = {}
     parts = [np.empty((5, 0), np.int64)]
-    for cells in _chunks(path, header, places):
+    for chunk in stream_columns(file, header, list(places.values()), _ROWS_AT_ONCE):
+        cells = dict(zip(places, chunk, strict=True))
         blank = [""] * len(cells["annotations"])
         named = list(zip(cells.get("workflow_name", blank), cells.get("workflow_id", blank), strict=True))
         columns = [
@@ -88,44 +86,6 @@ def read_export(path: Path, id_key: str | None) -> Export:
         rows = rows[:, np.argsort(rows[4], kind="stable")]
     simulated = SIMULATED_MARK in header.names
     return Export(rows[0], rows[1], rows[2], list(ballots), rows[3], list(workflows), simulated)
-
-
-def _chunks(path: Path, header: Header, places: dict[str, int]) -> Iterator[dict[str, Sequence[str]]]:
-    """The text of the columns at ``places``, some thousands of rows at a time."""
-    parse = _with_pandas if path.stat().st_size >= _PANDAS_FROM_BYTES else _with_csv
-    with open_text(path) as file:
-        for _ in range(header.number + 1):
-            file.readline()
-        try:
-            for columns in parse(file, header.separator, list(places.values())):
-                yield dict(zip(places, columns, strict=True))
-        except InputError:
-            raise
-        except (csv.Error, ValueError) as error:  # pandas' ParserError is a ValueError
-            raise InputError(f"{path} is not well-formed CSV, and may be cut off: {error}") from error
-
-
-def _with_csv(file: IO[str], separator: str, places: list[int]) -> Iterator[Sequence[Sequence[str]]]:
-    pick, padding = operator.itemgetter(*places), [""] * (max(places) + 1)
-    rows = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=True)
-    usual_limit = csv.field_size_limit(1 << 30)
-    try:
-        while chunk := [
-            pick(row if len(row) >= len(padding) else row + padding)
-            for row in itertools.islice(rows, _ROWS_AT_ONCE)
-        ]:
-            yield list(zip(*chunk, strict=True))
-    finally:
-        csv.field_size_limit(usual_limit)
-
-
-def _with_pandas(file: IO[str], separator: str, places: list[int]) -> Iterator[Sequence[Sequence[str]]]:
-    import pandas
-
-    layout = {"sep": separator, "names": range(max(places) + 1), "usecols": places, "index_col": False}
-    as_text = {"dtype": object, "na_filter": False, "skipinitialspace": True}
-    for frame in pandas.read_csv(file, chunksize=_ROWS_AT_ONCE, **layout, **as_text):
-        yield [frame[place].tolist() for place in places]
 
 
 def _each(cells: Sequence[_Key], parse: Callable[[_Key], int]) -> Array:

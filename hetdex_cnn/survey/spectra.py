@@ -18,8 +18,7 @@ from hetdex_cnn.hdf5.lookup import RowFinder
 from hetdex_cnn.hdf5.ranges import RangeFile, at_every_byte
 from hetdex_cnn.survey.constants import SPECTRUM_WAVE
 from hetdex_cnn.survey.paths import package_folders, root_above
-from hetdex_cnn.tableio.containers import parsing
-from hetdex_cnn.tableio.fits_tables import require_whole
+from hetdex_cnn.tableio.formats import parsing, require_whole
 from hetdex_cnn.tableio.read import read_table
 
 #: Bins of 2 Å: 50 Å on each side of the line.

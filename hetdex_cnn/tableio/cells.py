@@ -1,22 +1,27 @@
-"""Columns of users' tables as exact ids, numbers or text, or a message that names the cell.
+"""What users write in a table: the names of columns, and cells as exact ids, numbers or text.
 
-Each function takes a column in its own type, masked or not, and an ``origin`` for messages.
+Each ``as_`` function takes a column in its own type, masked or not, and an ``origin`` for the
+message that names a bad cell.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
+from collections.abc import Sequence
 from decimal import Decimal, InvalidOperation
 
 import numpy as np
 
 from hetdex_cnn.core.aliases import Array
-from hetdex_cnn.core.arrays import blocks
+from hetdex_cnn.core.arrays import blocks, first_few
 from hetdex_cnn.core.errors import InputError
 
 #: What catalogs put in place of a number that they lack.
 MISSING = -999
+#: What the source catalog has instead in the columns that come with its redshifts.
+_MISSING_TOO = -999.9
 #: What stands, in lower case, in a cell that has no value.
 BLANKS = frozenset(["", "nan", "na", "n/a", "#n/a", "<na>", "null", "none", "-", "--", "---", "...", "…"])
 _ANSWERS = {"true": 1.0, "yes": 1.0, "t": 1.0, "false": 0.0, "no": 0.0, "f": 0.0}
@@ -26,6 +31,30 @@ _WORDS = {**dict.fromkeys(BLANKS, np.nan), **_ANSWERS, **_INFINITIES}
 _SPACERS = "' \u00a0\u202f"
 _GROUPED_ID = re.compile(rf"\d{{1,3}}([,._{_SPACERS}])\d{{3}}(\1\d{{3}})+([.,]0+)?")
 _CELLS_AT_ONCE = 100_000
+_BRACKETED = re.compile(r"\s*[(\[（](.*)[)\]）]\s*$")
+
+
+@functools.lru_cache(maxsize=4096)
+def plain(name: str) -> str:
+    """A column's name without its case, spaces, punctuation or bracketed unit."""
+    return re.sub(r"[\W_]+", "", _BRACKETED.sub("", name).lower())
+
+
+def bracketed(name: str) -> str | None:
+    """What a name such as ``wave [nm]`` has in brackets at its end."""
+    match = _BRACKETED.search(name)
+    return match[1].strip() if match else None
+
+
+def find_name(wanted: str, names: Sequence[str], origin: str) -> str | None:
+    """The one of ``names`` that spells ``wanted``: exactly, else in another case, else as `plain` has it."""
+    for spelling in (str, str.lower, plain):
+        matches = [name for name in names if spelling(name) == spelling(wanted)]
+        if len(matches) > 1:
+            raise InputError(f"{origin} has more than one column {wanted}: {first_few(matches)}.")
+        if matches:
+            return matches[0]
+    return None
 
 
 def _notation(mark: str, other: str) -> tuple[re.Pattern[str], dict[int, int | None]]:
@@ -56,15 +85,20 @@ def is_text(values: Array) -> bool:
     return values.dtype.kind in "OSUT"
 
 
+def is_placeholder(numbers: Array) -> Array:
+    """The mask of the floats that are -999 or -999.9, in single or double precision."""
+    return (numbers == MISSING) | (np.abs(numbers - _MISSING_TOO) < 1e-4)
+
+
 def is_missing(values: Array) -> Array:
-    """The mask of the cells with no value: masked, NaN, -999, or text among `BLANKS`."""
+    """The mask of the cells with no value: masked, NaN, -999, -999.9, or text among `BLANKS`."""
     masked, values = np.ma.getmaskarray(values), np.asarray(values)
     if is_text(values):
         text = as_text(values)
         blanks = [form(blank).encode() for blank in BLANKS for form in (str.lower, str.upper, str.title)]
         return masked | np.isin(text, [*blanks, b"NaN"])
     if values.dtype.kind == "f":
-        return masked | np.isnan(values) | (values == MISSING)
+        return masked | np.isnan(values) | is_placeholder(values)
     if values.dtype.kind == "i" and values.dtype.itemsize > 1:
         return masked | (values == MISSING)
     return masked
@@ -106,17 +140,24 @@ def _whole_numbers(values: Array, origin: str) -> Array:
     return values.astype(np.int64, copy=False)
 
 
-def _one_id(value: object, row: int, origin: str) -> int:
-    text = _cell(value).strip("='\"")
+def whole_number(cell: str) -> Decimal | None:
+    """The whole number in a cell, which may have been saved as a float or in groups of digits; else None."""
+    text = cell.strip("='\"")
     if grouped := _GROUPED_ID.fullmatch(text):
         text = text.removesuffix(grouped[3] or "").replace(grouped[1], "")
     try:
         number = Decimal(text.replace(",", "."))
     except InvalidOperation:
-        number = Decimal("NaN")
-    if not number.is_finite() or number.adjusted() > 17 or number != number.to_integral_value():
+        return None
+    is_whole = number.is_finite() and number.adjusted() <= 17 and number == number.to_integral_value()
+    return number if is_whole else None
+
+
+def _one_id(value: object, row: int, origin: str) -> int:
+    number = whole_number(_cell(value))
+    if number is None:
         raise _refuse(origin, row, value, "is not an id")
-    if re.fullmatch(r"\d{1,3}[.,]000", text):
+    if re.fullmatch(r"\d{1,3}[.,]000", _cell(value).strip("='\"")):
         raise _refuse(origin, row, value, "may have a decimal or a thousands mark. Save it without one")
     if int(number.as_tuple().exponent) > 0:
         raise _refuse(origin, row, value, "has lost digits. Save the ids as whole numbers")

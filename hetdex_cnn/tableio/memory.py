@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.core.errors import InputError
+from hetdex_cnn.tableio.cells import plain
+from hetdex_cnn.tableio.sky import Frame
 from hetdex_cnn.tableio.table import UserTable
 
 
-def from_memory(source: Any, list_name: str) -> UserTable:
-    """Any table in memory. A bare list, or one number, is a column called ``list_name``."""
+def from_memory(source: Any, keys: Sequence[str]) -> UserTable:
+    """Any table in memory, which has one of ``keys``. A bare list, or one number, is of detectids."""
+    if hasattr(source, "transform_to"):
+        source = {"coord": source}
     if hasattr(source, "as_void"):  # one row of an astropy Table
         source = source.table[[source.index]]
     if hasattr(source, "colnames") and hasattr(source, "meta"):
-        return from_astropy("the table", source)
+        table = from_astropy("the table", source)
+        if len(source) == 1:
+            unfold(table, keys)
+        return table
     if hasattr(source, "to_pandas"):  # Arrow and polars
         source = source.to_pandas()
     if hasattr(source, "columns") and hasattr(source, "iloc"):
@@ -30,7 +37,7 @@ def from_memory(source: Any, list_name: str) -> UserTable:
     )
     if names is not None:
         return from_columns("the table", [(name, source[name]) for name in names])
-    return from_columns("the list", [(list_name, sorted(source) if isinstance(source, set) else source)])
+    return from_columns("the list", [("detectid", sorted(source) if isinstance(source, set) else source)])
 
 
 def from_astropy(origin: str, table: Any) -> UserTable:
@@ -44,13 +51,18 @@ def from_astropy(origin: str, table: Any) -> UserTable:
 def from_columns(
     origin: str, columns: list[tuple[Any, Any]], meta: Mapping[str, Any] | None = None
 ) -> UserTable:
-    """Named columns of any kind. A SkyCoord becomes two, ``NAME.ra`` and ``NAME.dec``, in the ICRS."""
-    names, values = [], []
-    for name, column in columns:
+    """Named columns of any kind. A single value holds for every row.
+
+    A SkyCoord becomes two columns, ``NAME.ra`` and ``NAME.dec``, in the ICRS.
+    """
+    names, values, frames = [], [], {}
+    for name, given in columns:
+        column = _gathered(given)
         if hasattr(column, "transform_to"):
             icrs = column.icrs.spherical
             names += [f"{name}.ra", f"{name}.dec"]
             values += [icrs.lon, icrs.lat]
+            frames[f"{name}.ra"] = Frame("icrs")
         else:
             names.append(str(name))
             values.append(column)
@@ -58,7 +70,43 @@ def from_columns(
     if len(set(lengths.values())) > 1:
         raise InputError(f"The columns of {origin} differ in length: {lengths}.")
     units = {name: getattr(column, "unit", None) for name, column in zip(names, values, strict=True)}
-    return UserTable(origin, names, lambda i: as_array(values[i]), meta or {}, units)
+    n_rows = max(lengths.values(), default=1)
+
+    def read(i: int) -> Array:
+        return as_array(values[i]) if _is_sequence(values[i]) else as_array(values[i]).repeat(n_rows)
+
+    table = UserTable(origin, names, read, meta or {}, units)
+    table.frames = frames
+    return table
+
+
+def _gathered(column: Any) -> Any:
+    """An iterator, such as a dict's keys, as a list; a list of quantities or of SkyCoords as one of them."""
+    is_iterator = hasattr(column, "__iter__") and not hasattr(column, "__getitem__")
+    if is_iterator or isinstance(column, range):
+        column = list(column)
+    first = column[0] if isinstance(column, list | tuple) and column else None
+    if hasattr(first, "transform_to"):
+        return type(first)([place.icrs for place in column])  # type: ignore[misc]
+    if hasattr(first, "unit"):
+        from astropy.units import Quantity
+
+        return Quantity(column)
+    return column
+
+
+def unfold(table: UserTable, keys: Sequence[str]) -> None:
+    """If a table's one row has an array of keys, as IDL saves a structure, give each element a row."""
+    key = next((name for name in table.names if plain(name) in map(plain, keys)), None)
+    if key is None or table.raw(key).ndim != 2:
+        return
+    folded, n_rows = table.column, table.raw(key).shape[1]
+
+    def column(i: int) -> Array:
+        values = folded(i)
+        return values[0] if values.shape[1:2] == (n_rows,) else values.repeat(n_rows, axis=0)
+
+    table.column = column
 
 
 def _is_sequence(column: Any) -> bool:
@@ -74,15 +122,9 @@ def as_array(column: Any) -> Array:
     elif hasattr(column, "unmasked") and hasattr(column, "dtype"):  # astropy's masked quantities
         mask, values = np.asarray(column.mask), np.asarray(column.unmasked)
     else:
-        column = column if isinstance(column, np.ndarray) else np.ma.asanyarray(_listed(column))
+        column = column if isinstance(column, np.ndarray) else np.ma.asanyarray(column)
         mask, values = np.ma.getmask(column), np.asarray(column)
     return with_nulls(np.atleast_1d(values), mask)
-
-
-def _listed(column: Any) -> Any:
-    """An iterator, such as a dict's keys, as a list."""
-    is_iterator = hasattr(column, "__iter__") and not hasattr(column, "__getitem__")
-    return list(column) if is_iterator else column
 
 
 def with_nulls(values: Array, mask: Any) -> Array:

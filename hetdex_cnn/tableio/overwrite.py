@@ -20,7 +20,7 @@ from hetdex_cnn.core.outputs import PARTIAL_PREFIX, new_folder
 from hetdex_cnn.core.provenance import RECORD, SIMULATED_MARK
 from hetdex_cnn.hdf5.files import is_hdf5
 from hetdex_cnn.hdf5.journal import find_superblock
-from hetdex_cnn.tableio.names import split_name
+from hetdex_cnn.tableio.read import split_name
 from hetdex_cnn.tableio.write import format_of
 
 #: Any of these nodes makes an HDF5 file one of the survey's.

@@ -13,9 +13,16 @@ from hetdex_cnn.core.arrays import first_few
 from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.core.provenance import FITS_KEYWORDS, SIMULATED_MARK, require_known_format
 from hetdex_cnn.tableio import sky
-from hetdex_cnn.tableio.cells import MISSING, as_ids, as_numbers, as_text, is_text
-from hetdex_cnn.tableio.names import bracketed, find_name, plain
-from hetdex_cnn.tableio.units import convert
+from hetdex_cnn.tableio.cells import (
+    as_ids,
+    as_numbers,
+    as_text,
+    bracketed,
+    find_name,
+    is_placeholder,
+    is_text,
+    plain,
+)
 from hetdex_cnn.tableio.where import Condition
 
 #: What astropy, pandas, TOPCAT and people add to a name that both sides of a join have.
@@ -63,10 +70,17 @@ class UserTable:
             self.meta["simulated"] = True
         if "package_version" in self.meta:
             require_known_format(self.meta, origin)
+        #: By column, the frames that go before the one in the header.
+        self.frames: dict[str, sky.Frame] = {}
         self._chosen: dict[str, str] = {}
 
     def __len__(self) -> int:
         return len(self.column(0)) if self.names else 0
+
+    @property
+    def row_numbers(self) -> Array:
+        """Each row's place among the data rows of the user's file, from 0."""
+        return np.arange(len(self))
 
     def choose(self, columns: Mapping[str, str]) -> None:
         """From now on, answer for each key of ``columns`` with the column that its value names."""
@@ -128,13 +142,13 @@ class UserTable:
         return as_numbers(self.raw(*aliases), self._place(*aliases), dtype, among_commas=self.decimal_commas)
 
     def measured(self, *aliases: str, dtype: type = np.float32, unit: str | None = None) -> Array:
-        """`numbers`, with NaN for the catalogs' -999, and in ``unit`` if the table declares another."""
+        """`numbers`, with NaN for -999 and -999.9, in ``unit``. A declared one is converted or refused."""
         declared = None if unit is None else self.units.get(self.require(*aliases))
         values = self.numbers(*aliases, dtype=dtype if declared is None else np.float64)
-        values[values == MISSING] = np.nan
+        values[is_placeholder(values)] = np.nan
         if unit is None or declared is None:
             return values
-        return convert(values, declared, unit, self._place(*aliases)).astype(dtype, copy=False)
+        return sky.convert(values, declared, unit, self._place(*aliases)).astype(dtype, copy=False)
 
     def optional(self, *aliases: str, dtype: type = np.float32, unit: str | None = None) -> Array | None:
         """`measured`; or None if there is no such column."""
@@ -150,9 +164,41 @@ class UserTable:
         """`text`, as str."""
         return np.char.decode(self.text(*aliases), "utf-8", "replace")
 
+    @property
+    def has_positions(self) -> bool:
+        """Whether the table has the columns for `positions`."""
+        return all(self._find_angle(axis) for axis in ("ra", "dec"))
+
     def positions(self) -> tuple[Array, Array]:
-        """Right ascension and declination in degrees, from any of the columns that `sky` knows."""
-        return sky.positions(self)
+        """ICRS right ascension and declination in degrees, as float64, with NaN where a row has none."""
+        ra_name, dec_name = (self._find_angle(axis) or self.require(axis) for axis in ("ra", "dec"))
+        if not {"ra", "dec"} & set(self._chosen):  # the source's centre must not stand in for the detection's
+            self.refuse_renamed("ra_det")
+            if self.find("ra_det", "dec_det"):
+                ra_name, dec_name = self.require("ra_det"), self.require("dec_det")
+        ra, dec = self._degrees(ra_name, is_ra=True), self._degrees(dec_name, is_ra=False)
+        # A name such as RAJ2000 says more about its column than the header does.
+        names_its_frame = plain(ra_name).endswith(("j2000", "icrs"))
+        frame = self.frames.get(ra_name, sky.Frame() if names_its_frame else sky.frame_in(self.meta))
+        return sky.to_icrs(ra, dec, frame, self.origin)
+
+    def _find_angle(self, axis: str) -> str | None:
+        """The column for "ra" or "dec": one with a known name, or else that of the only SkyCoord."""
+        of_skycoords = [name for name in self.names if name.endswith(f".{axis}")]
+        known = self.find(*(sky.RA_NAMES if axis == "ra" else sky.DEC_NAMES))
+        return known or (of_skycoords[0] if len(of_skycoords) == 1 else None)
+
+    def _degrees(self, name: str, *, is_ra: bool) -> Array:
+        if is_text(self.raw(name)) and sky.is_sexagesimal(cells := self.strings(name)):
+            degrees = sky.from_sexagesimal(cells, self.units.get(name), self._place(name), is_ra=is_ra)
+        else:
+            degrees = self.measured(name, dtype=np.float64, unit="deg")
+        degrees[np.isinf(degrees)] = np.nan
+        if np.any(np.abs(degrees) > (360 if is_ra else 90)):
+            raise InputError(
+                f"{self._place(name)} reaches {np.nanmax(np.abs(degrees)):g}; positions must be in degrees."
+            )
+        return degrees
 
     def meets(self, where: str) -> Array:
         """The mask of the rows that meet a `Condition`."""

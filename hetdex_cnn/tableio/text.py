@@ -1,153 +1,173 @@
-"""Tables in CSV and plain text, as people and spreadsheets save them."""
+"""Opening a text file, and finding its header under the titles and comments."""
 
 from __future__ import annotations
 
+import bz2
+import csv
+import gzip
+import io
 import itertools
+import lzma
 import re
-from collections.abc import Collection, Mapping
+import zlib
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple
 
-import numpy as np
+import charset_normalizer
 
-from hetdex_cnn.core.aliases import Array
-from hetdex_cnn.core.arrays import first_few
 from hetdex_cnn.core.errors import InputError
-from hetdex_cnn.tableio.header import (
-    HEADER_LINES,
-    NUMBER,
-    SPREADSHEET_ERROR,
-    Header,
-    find_header,
-    is_comment,
-    open_text,
-    split,
-)
-from hetdex_cnn.tableio.names import plain
-from hetdex_cnn.tableio.rows import NOTHING, Rows
-from hetdex_cnn.tableio.table import UserTable
+from hetdex_cnn.tableio.cells import plain
 
-#: What a row of units or of types may have under the column by which the header was found.
-_UNIT_OF_KEY = re.compile(r"-*|[(\[].*[)\]]|N|n/a|none|units?|id|u?int\d*|long|deg\w*|hours?|h.?m.?s|°", re.I)
-#: An id has no fraction, though it may have been saved as a float, or with its digits in groups.
-_ONE_ID = re.compile(r"[\"'=]*(\d+([.,]0*)?|\d{1,3}([,.' \u00a0\u202f]\d{3})+|\d[.,]\d+[eE]\+?\d+)\"?")
-_BEGINS_AS_ID = re.compile(rf"{_ONE_ID.pattern}([,;|\s][^a-df-zA-DF-Z]*)?$")
-_ROW_OF_NUMBERS = re.compile(r"([-+]?\d[-+\d.:eE]*[,;|\s]+){2,}[-+]?\d[-+\d.:eE]*")
-_OTHER_IDS = re.compile(r"(shot|source|target|obs|subject)id")
+SEPARATORS = (",", ";", "\t", "|", " ")
+#: The header must be within this many lines of the top.
+HEADER_LINES = 500
+#: A number in any notation, or a sexagesimal angle.
+NUMBER = re.compile(r"[\s'=\"]*[-+\u2212]?[\d.,_:' \u00a0\u202fhdms°′″]*\d[\d.,]*([eE][-+]?\d+)?[\s\"s″]*")
+#: What a spreadsheet puts in a cell that it cannot work out. A line that begins so is no comment.
+SPREADSHEET_ERROR = re.compile(r"#(N/A|NV\b|[A-Z/0]+[!?])")
+#: The columns are held in memory. Fourteen million scores take 0.4 GB.
+LARGEST_TEXT = 8 << 30
+_LONGEST_LINE = 1 << 20
+#: What programs save text in: Excel's "CSV UTF-8", its "Unicode text", and its plain "CSV" on Windows.
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+_COMPRESSIONS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh9": bz2.open, b"\xfd7zXZ": lzma.open}
 
 
-class TextTable(UserTable):
-    """A table whose columns' types were inferred from their text."""
+@contextmanager
+def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+    """A file's content, decompressed if need be."""
+    with open(path, "rb") as file:
+        start = file.read(8)
+    opener = next((opener for magic, opener in _COMPRESSIONS.items() if start.startswith(magic)), open)
+    try:
+        with opener(path, "rb") as file:
+            yield file
+    except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
+        raise InputError(f"{path} is truncated or damaged: {error}. Copy it again.") from error
 
-    def __init__(self, rows: Rows, meta: Mapping[str, Any], units: Mapping[str, Any]) -> None:
-        self._rows = rows
-        self._places = [i for i, name in enumerate(rows.header.names) if name]
-        names = [rows.header.names[i] for i in self._places]
-        super().__init__(str(rows.path), names, lambda i: rows.column(self._places[i]), meta, units)
-        self.decimal_commas = rows.decimal_commas
 
-    def as_written(self, *aliases: str) -> Array:
-        return self._rows.as_written(self._places[self.names.index(self.require(*aliases))])
+class TextFile:
+    """A file of text, in any of the usual encodings. A binary file is refused unread."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        # A table is unlike prose, so no encoding is ruled out, or ranked, by how its text looks.
+        matches = charset_normalizer.from_bytes(
+            _telling_bytes(path), cp_isolation=_ENCODINGS, threshold=float("inf"), preemptive_behaviour=False
+        )
+        if not matches:
+            raise self._not_text()
+        encoding = min((match.encoding for match in matches), key=_ENCODINGS.index)
+        self._encoding = "utf_8_sig" if encoding == "utf_8" else encoding
+        #: The lines that may hold the header, and some rows after it.
+        self.first_lines: list[str] = []
+        with self.open() as file:
+            while len(self.first_lines) < HEADER_LINES + 50 and (line := file.readline(_LONGEST_LINE)):
+                if "\0" in line:
+                    raise self._not_text()
+                if len(line) == _LONGEST_LINE:
+                    raise InputError(f"{path} is not a table: it has a line of over a million characters.")
+                self.first_lines.append(line.rstrip("\n"))
+
+    @contextmanager
+    def open(self, from_line: int = 0) -> Iterator[IO[str]]:
+        """The text from a line on, with every kind of line end turned into a newline."""
+        with open_bytes(self.path) as file, io.TextIOWrapper(file, self._encoding, errors="replace") as text:
+            for _ in range(from_line):
+                text.readline()
+            yield text
+
+    def require_within_limit(self, size: int) -> None:
+        """Refuse the file if ``size`` is over `LARGEST_TEXT`."""
+        if size > LARGEST_TEXT:
+            raise InputError(
+                f"{self.path} is over the limit of {LARGEST_TEXT >> 30} GB for text. Save it as FITS."
+            )
+
+    def _not_text(self) -> InputError:
+        return InputError(
+            f"{self.path} is not a table in a format that is read here: it is binary, or text in another "
+            "encoding than UTF-8, UTF-16 or Windows-1252. Save it as FITS, or as CSV (UTF-8)."
+        )
 
 
-def read_text(path: Path, lines: list[str], keys: Collection[str], bare_list: str | None) -> UserTable:
-    """A text table whose header has one of ``keys``. ``lines`` are its first.
+def _telling_bytes(path: Path) -> bytes:
+    """The first megabyte, of the first hundred, that is not all ASCII, and so tells the encoding."""
+    with open_bytes(path) as file:
+        megabytes = itertools.islice(iter(lambda: file.read(1 << 20), b""), 100)
+        telling = next((block for block in megabytes if not block.isascii()), b"")
+        for _ in range(100):  # so as not to end within a character
+            telling += b"" if telling[-1:].isascii() else file.read(2)
+    return telling
 
-    With ``bare_list``, a file of numbers alone, in one column or on one line, is a column of that name.
+
+def is_comment(line: str) -> bool:
+    """Whether a line begins with a #, other than that of a spreadsheet's error."""
+    return line.lstrip().startswith("#") and not SPREADSHEET_ERROR.match(line.lstrip())
+
+
+def split(line: str, separator: str) -> list[str]:
+    """The cells of one line. A space as the separator stands for any run of spaces and tabs."""
+    if separator == " ":
+        line = line.replace("\t", " ").strip()
+    try:
+        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+    except csv.Error:  # a cell beyond the module's limit is no name or number
+        return [line]
+    return [cell.strip() for cell in cells]
+
+
+class Header(NamedTuple):
+    """A line that names a table's columns."""
+
+    #: Its number in the file, from 0, and its text.
+    number: int
+    line: str
+    separator: str
+    names: list[str]
+    #: The position of the column by which it was found.
+    key: int
+
+
+def find_header(lines: list[str], keys: Collection[str], value: re.Pattern[str] = NUMBER) -> Header | None:
+    """The line that has one of ``keys``, which are `plain` names, as a column.
+
+    A title or a comment may mention a key too. So the header is the line above the first row with a
+    ``value`` in that column, and best one with as many cells as that row. Without such a row, as in an
+    empty table, it is the last line that has a key.
     """
-    header = find_header(lines, {plain(key) for key in keys})
-    below = [] if header is None else _row_lines(lines[header.number + 1 :])
-    if bare_list and (header is None or _is_title(header, below)):
-        ids = _bare_list(path, lines)
-        if ids is not None:
-            return UserTable(str(path), [bare_list], lambda _: ids, {})
-    if header is None:
-        raise _no_header(path, lines, next(iter(keys)))
-    remarks = [line for line in below[:2] if _is_remark(split(line, header.separator), header)]
-    remarks = remarks if below[: len(remarks)] == remarks else []
-    units = dict(zip(header.names, split(remarks[0], header.separator), strict=False)) if remarks else {}
-    first_row = lines.index(remarks[-1], header.number + 1) + 1 if remarks else header.number + 1
-    sample = [split(line, header.separator) for line in below[len(remarks) :]]
-    if _has_unnamed_index(header, sample):
-        header = header._replace(names=["", *header.names], key=header.key + 1)
-    units = {name: unit.strip("()[]") for name, unit in units.items()}
-    return TextTable(Rows(path, header, first_row, sample), {}, units)
+    candidates: list[Header] = []
+    for number, line in enumerate(lines):
+        if not is_comment(line):
+            fitting = [(_fit(header, line, value), header.number, header) for header in candidates]
+            if fitting and max(fitting)[0]:
+                return max(fitting)[2]
+        if number < HEADER_LINES and (header := _as_header(number, line, keys)):
+            candidates.append(header)
+    return max(candidates, key=lambda header: (not is_comment(header.line), header.number), default=None)
 
 
-def _row_lines(lines: list[str]) -> list[str]:
-    return [line for line in lines if not is_comment(line) and not NOTHING.fullmatch(line)]
+def _as_header(number: int, line: str, keys: Collection[str]) -> Header | None:
+    """The line as a header, split by the first separator that gives a key and, if any does, other names."""
+    text = line.lstrip().lstrip("#") if is_comment(line) else line
+    alone = None
+    for separator in SEPARATORS:
+        names = split(text, separator)
+        key = next((i for i, name in enumerate(names) if plain(name) in keys), None)
+        if key is not None and len(names) > 1:
+            return Header(number, line, separator, names, key)
+        if key is not None:  # a comma in the only column belongs to its number
+            alone = Header(number, line, ";", names, key)
+    return alone
 
 
-def _is_title(header: Header, below: list[str]) -> bool:
-    """Whether the supposed header is a few words, such as "list of detectid values", above one column."""
-    is_words = header.separator == " " or is_comment(header.line)
-    return (
-        is_words and bool(below) and len(header.names) > 1 == len(split(_content(below[0]), header.separator))
-    )
-
-
-def _is_remark(cells: list[str], header: Header) -> bool:
-    """Whether a row under the header gives units or types."""
-    if len(header.names) == 1 or any(NUMBER.fullmatch(cell) for cell in cells):
-        return False
-    return header.key >= len(cells) or bool(_UNIT_OF_KEY.fullmatch(cells[header.key]))
-
-
-def _has_unnamed_index(header: Header, sample: list[list[str]]) -> bool:
-    """Whether each row begins with its number, which pandas and R write without a name.
-
-    Between commas, such a cell could as well be the first half of a number with a decimal comma.
-    """
-    if header.separator not in " \t" or not sample:
-        return False
-    numbered = all(
-        len(cells) == len(header.names) + 1 and re.fullmatch(r"\d{1,8}", cells[0]) for cells in sample
-    )
-    return (
-        numbered
-        and all(cells[-1] for cells in sample[:1])
-        and len({cells[0] for cells in sample}) == len(sample)
-    )
-
-
-def _bare_list(path: Path, lines: list[str]) -> Array | None:
-    """The cells of a file that has only ids, in one column under any titles or on one line; else None."""
-    start = next((n for n, line in enumerate(lines) if _begins_list(_content(line))), None)
-    if start is None:
-        return None
-    titles = _row_lines(lines[:start])
-    # Nothing says which of several columns holds the ids, and a column such as shotid holds others.
-    if any(re.match(r"\W*\d{8}", line) or _OTHER_IDS.fullmatch(plain(line)) for line in titles):
-        return None
-    if any(_ROW_OF_NUMBERS.fullmatch(_content(line)) for line in titles):
-        return None  # a table, in which some later row happens to hold one whole number
-    with open_text(path) as file:
-        cells = map(_content, itertools.islice(file, start, None))
-        rows = [cell for cell in cells if not NOTHING.fullmatch(cell)]
-    first = [rows[0]] if _ONE_ID.fullmatch(rows[0]) else re.split(r"[,;|\s]+", rows[0])
-    if len(rows) == 1 and not titles and len(set(map(len, first))) == 1:
-        rows = first
-    elif len(first) > 1:
-        return None
-    return np.array([row.strip('"').encode() for row in rows], "S")
-
-
-def _begins_list(line: str) -> bool:
-    return bool(_BEGINS_AS_ID.match(line) or SPREADSHEET_ERROR.match(line))
-
-
-def _content(line: str) -> str:
-    """A line of a list, without a comment at its end or the separators of empty columns."""
-    return re.sub(r"(^|\s)#(?!N/A|[A-Z/0]+[!?]).*", "", line).strip(",; \t\n")
-
-
-def _no_header(path: Path, lines: list[str], key: str) -> InputError:
-    rows = _row_lines(lines[:HEADER_LINES])
-    if not rows and len(lines) > HEADER_LINES:
-        return InputError(f"{path} has no header in its first {HEADER_LINES} lines, which is the limit.")
-    where = f" in its first {HEADER_LINES} lines" if len(lines) > HEADER_LINES else ""
-    begins = f" It begins {first_few([repr(row[:80]) for row in rows[:1]])}." if rows else ""
-    return InputError(
-        f"{path} has no column {key}: no header{where} names one.{begins} If it goes by another name, add "
-        f"[{key}=ITS_NAME] to the file's name."
-    )
+def _fit(header: Header, line: str, value: re.Pattern[str]) -> int:
+    """0 if ``line`` is no row under ``header``; more, the likelier it is that this is the row's header."""
+    cells = split(line, header.separator)
+    if header.key >= len(cells) or not value.fullmatch(cells[header.key]):
+        return 0
+    if len(cells) != len(header.names):
+        return 1
+    return 2 if is_comment(header.line) else 3

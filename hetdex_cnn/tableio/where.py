@@ -13,8 +13,7 @@ import numpy as np
 from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.core.arrays import first_few
 from hetdex_cnn.core.errors import InputError
-from hetdex_cnn.tableio.cells import MISSING, as_text, is_missing, is_text
-from hetdex_cnn.tableio.names import find_name
+from hetdex_cnn.tableio.cells import MISSING, as_text, find_name, is_missing, is_text
 
 log = logging.getLogger(__name__)
 

@@ -17,7 +17,6 @@ from hetdex_cnn.core.errors import OutputError
 from hetdex_cnn.core.outputs import guarded_file, new_file
 from hetdex_cnn.core.provenance import FITS_KEYWORDS, SIMULATED_MARK
 from hetdex_cnn.tableio.cells import as_text
-from hetdex_cnn.tableio.plain_fits import is_plain, write_plain_fits
 
 _FORMATS = {
     **dict.fromkeys((".fits", ".fit", ".fits.gz"), "fits"),
@@ -33,6 +32,10 @@ _SEPARATORS = {"text": " ", "csv": ",", "tsv": "\t"}
 FORMULA = re.compile(r"'*[=+\-@\t\r]")
 _NEEDS_QUOTES = re.compile(r'[\s,;|"#]|^$')
 _ROWS_AT_ONCE = 100_000
+_BLOCK, _CARD = 2880, 80
+_FITS_FORMS = {"u1": "B", "i2": "I", "i4": "J", "i8": "K", "f4": "E", "f8": "D"}
+#: What a card has room for, after its keyword, two quotes and an ampersand.
+_LONGEST_PIECE = 67
 
 
 def format_of(path: PathLike) -> str:
@@ -77,11 +80,13 @@ def _astropy_table(columns: Mapping[str, Array], meta: Mapping[str, Any]) -> Any
 
 def _write_fits(path: Path, columns: Mapping[str, Array], meta: Mapping[str, Any]) -> None:
     cards = {FITS_KEYWORDS.get(key, key): _printable(value) for key, value in meta.items()}
-    if is_plain(columns, cards) and path.suffix.lower() != ".gz":
-        write_plain_fits(path, columns, cards)
+    if _is_plain(columns, cards) and path.suffix.lower() != ".gz":
+        _write_plain_fits(path, columns, cards)
         return
     table = _astropy_table(columns, cards)
     for name in table.colnames:
+        if table[name].dtype == np.int8:  # which astropy would write as logicals
+            table[name] = table[name].astype(np.int16)
         if table[name].dtype.kind in "SU" and not _is_ascii(table[name]):  # FITS holds only ASCII
             text = np.char.decode(as_text(table[name]), "utf-8", "replace")
             table[name] = np.char.encode(text, "ascii", "backslashreplace")
@@ -163,3 +168,66 @@ def _text_cell(text: str) -> str:
     if FORMULA.match(text):
         text = "'" + text
     return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
+
+
+# FITS without astropy, whose import takes longer than scoring a shot. The commands that write only numbers
+# come this way. The layout is that of the FITS standard 4.0, sections 4.2 and 7.3.
+
+
+def _is_plain(columns: Mapping[str, Array], cards: Mapping[str, Any]) -> bool:
+    """Whether `_write_plain_fits` can write these columns and header cards."""
+    numbers = all(
+        type(values) is np.ndarray and values.ndim == 1 and values.dtype.str[1:] in _FITS_FORMS
+        for values in columns.values()
+    )
+    short_names = all(re.fullmatch(r"\w{1,33}", name, re.ASCII) for name in columns)
+    standard_cards = all(
+        re.fullmatch(r"[A-Z0-9_-]{1,8}", key) and isinstance(value, str | int) for key, value in cards.items()
+    )
+    return numbers and short_names and standard_cards
+
+
+def _write_plain_fits(path: Path, columns: Mapping[str, Array], cards: Mapping[str, Any]) -> None:
+    """Write an empty primary unit, and a table of ``columns`` whose header ends with ``cards``."""
+    row = np.dtype([(name, values.dtype.newbyteorder(">")) for name, values in columns.items()])
+    n_rows = len(next(iter(columns.values())))
+    layout = {"XTENSION": "BINTABLE", "BITPIX": 8, "NAXIS": 2, "NAXIS1": row.itemsize, "NAXIS2": n_rows}
+    layout |= {"PCOUNT": 0, "GCOUNT": 1, "TFIELDS": len(columns)}
+    for number, (name, values) in enumerate(columns.items(), start=1):
+        layout |= {f"TTYPE{number}": name, f"TFORM{number}": _FITS_FORMS[values.dtype.str[1:]]}
+    with open(path, "wb") as file:
+        file.write(_header({"SIMPLE": True, "BITPIX": 8, "NAXIS": 0, "EXTEND": True}))
+        file.write(_header({**layout, **cards}))
+        for block in blocks(n_rows, _ROWS_AT_ONCE):
+            rows = np.empty(block.stop - block.start, row)
+            for name, values in columns.items():
+                rows[name] = values[block]
+            file.write(rows.tobytes())
+        file.write(bytes(-file.tell() % _BLOCK))
+
+
+def _header(cards: Mapping[str, Any]) -> bytes:
+    lines = [line for key, value in cards.items() for line in _lines(key, value)]
+    text = "".join(line.ljust(_CARD) for line in [*lines, "END"])
+    return (text + " " * (-len(text) % _BLOCK)).encode("ascii")
+
+
+def _lines(key: str, value: str | int) -> list[str]:
+    """One keyword's cards. A long string runs on over CONTINUE cards, each but the last ending in &.
+
+    The last must not be empty, or CFITSIO keeps the & before it.
+    """
+    if isinstance(value, bool):
+        return [f"{key:<8}= {'T' if value else 'F':>20}"]
+    if isinstance(value, int):
+        return [f"{key:<8}= {value:>20}"]
+    pieces = [""]
+    for character in value:
+        written = "''" if character == "'" else character
+        if len(pieces[-1]) + len(written) > _LONGEST_PIECE:
+            pieces.append("")
+        pieces[-1] += written
+    if len(pieces) == 1:
+        return [f"{key:<8}= '{pieces[0]:<8}'"]
+    strings = [f"'{piece}&'" for piece in pieces[:-1]] + [f"'{pieces[-1]}'"]
+    return [f"{key:<8}= {strings[0]}", *(f"CONTINUE  {string}" for string in strings[1:])]
