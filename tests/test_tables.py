@@ -253,6 +253,7 @@ def test_tables_in_memory():
     [
         f"{A}\n{B}\n",
         f"{A}, {B}",
+        f'detectid sn\n{A} ""\n{B} 6\n',
         f'2024 candidates\n2024-03-01\n\n{A};;\n"{B}"\n',
         f'"detectid","sn"\n"1",{A},5\n"2",{B},NA\n',
         f'"name";"detectid";"sn"\n"7";"a";{A};5,1\n"9";"b";{B};6\n',

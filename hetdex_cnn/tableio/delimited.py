@@ -54,7 +54,7 @@ def read_text(text: TextFile, keys: Collection[str]) -> UserTable:
             return UserTable(str(path), ["detectid"], lambda _: ids, {})
     if header is None:
         raise _no_header(path, lines, next(iter(keys)))
-    remarks = [line for line in below[:2] if _is_remark(split(line, header.separator), header)]
+    remarks = [line for line in below[:2] if _is_remark(line, header)]
     remarks = remarks if below[: len(remarks)] == remarks else []
     units = dict(zip(header.names, split(remarks[0], header.separator), strict=False)) if remarks else {}
     first_row = lines.index(remarks[-1], header.number + 1) + 1 if remarks else header.number + 1
@@ -77,9 +77,10 @@ def _is_title(header: Header, below: list[str]) -> bool:
     )
 
 
-def _is_remark(cells: list[str], header: Header) -> bool:
+def _is_remark(line: str, header: Header) -> bool:
     """Whether a row under the header gives units or types."""
-    if len(header.names) == 1 or any(NUMBER.fullmatch(cell) for cell in cells):
+    cells, runs_on = split(line, header.separator), line.count('"') % 2
+    if len(header.names) == 1 or runs_on or any(NUMBER.fullmatch(cell) for cell in cells):
         return False
     return header.key >= len(cells) or bool(_UNIT_OF_KEY.fullmatch(cells[header.key]))
 
@@ -149,12 +150,12 @@ def _words(line: str) -> list[str]:
 
 
 def _content(line: str) -> str:
-    """A line of a list, without a comment at its end, quotes, or the separators of empty columns."""
-    return line.replace("\t", " ").strip().partition(" #")[0].strip(',; "')
+    """A line of a list, without a comment at its end or the separators of empty columns."""
+    return line.replace("\t", " ").strip().partition(" #")[0].strip(",; ")
 
 
 def _contents(lines: Iterable[str]) -> list[str]:
-    cells = (_content(line) for line in lines if not is_comment(line))
+    cells = (_content(line).strip('"') for line in lines if not is_comment(line))
     return [cell for cell in cells if not NOTHING.fullmatch(cell)]
 
 
