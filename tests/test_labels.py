@@ -108,6 +108,11 @@ def test_the_verdict_is_found_among_tasks_and_answers(tmp_path, ballots, options
         assert hetdex_cnn.count_votes(export, min_votes=1, **options)["dee_prob"].tolist() == [expected]
 
 
+def test_votes_without_names_are_not_repeats_of_one_volunteer(tmp_path):
+    export = _export(tmp_path / "export.csv", [("", A, KEEP)] * 3 + [("", A, BACK), ("u", A, BACK)] * 2)
+    assert [tuple(row) for row in hetdex_cnn.count_votes(export, min_votes=1)] == [(A, 0.5, 6)]
+
+
 def test_an_export_that_is_cut_off_is_refused(tmp_path):
     export = _export(tmp_path / "export.csv", [(k, A, KEEP) for k in range(12)])
     export.write_bytes(export.read_bytes()[:-9])

@@ -45,7 +45,7 @@ class Export:
 
     #: For each row, its detectid, or `UNREADABLE` or `NO_ID`.
     detectid: Array
-    #: A number for each volunteer.
+    #: A number for each volunteer. A row without a name has one of its own.
     volunteer: Array
     #: An index into ``ballots``, or `UNREADABLE`.
     ballot: Array
@@ -82,6 +82,9 @@ def read_export(path: Path, id_key: str | None) -> Export:
         is_empty = _each(cells["annotations"], len) + _each(cells["subject_data"], len) == 0
         parts.append(np.stack(columns)[:, ~is_empty])
     rows = np.concatenate(parts, axis=1)
+    if "" in volunteers:  # rows whose names were removed are not all one volunteer's
+        unnamed = rows[1] == volunteers[""]
+        rows[1, unnamed] = len(volunteers) + np.arange(unnamed.sum())
     if (rows[4] >= 0).all():  # a spreadsheet may have sorted the rows
         rows = rows[:, np.argsort(rows[4], kind="stable")]
     simulated = SIMULATED_MARK in header.names

@@ -87,7 +87,9 @@ def _gathered(column: Any) -> Any:
         column = list(column)
     first = column[0] if isinstance(column, list | tuple) and column else None
     if hasattr(first, "transform_to"):
-        return type(first)([place.icrs for place in column])  # type: ignore[misc]
+        from astropy.coordinates import SkyCoord
+
+        return SkyCoord([place.icrs for place in column])
     if hasattr(first, "unit"):
         from astropy.units import Quantity
 
