@@ -47,7 +47,7 @@ def _export(path, votes, key="detectid", order=1, **dialect):
     return path
 
 
-@pytest.mark.parametrize("form", ["commas", "semicolons", "tabs", "sorted", "gzip", "large"])
+@pytest.mark.parametrize("form", ["commas", "semicolons", "tabs", "sorted", "gzip", "utf-16"])
 def test_votes_count_once_and_each_dropped_one_is_counted(tmp_path, monkeypatch, form):
     votes = [(f"u{k}", A, KEEP if k < 7 else BACK) for k in range(10)]
     votes += [(f"u{k}", B, KEEP) for k in range(9)]
@@ -57,8 +57,8 @@ def test_votes_count_once_and_each_dropped_one_is_counted(tmp_path, monkeypatch,
     path = _export(tmp_path / "export.csv", votes, **layout.get(form, {}))
     if form == "gzip":
         path.write_bytes(gzip.compress(path.read_bytes()))
-    if form == "large":
-        monkeypatch.setattr(export_reader, "_PANDAS_FROM_BYTES", 0)
+    if form == "utf-16":
+        path.write_bytes(path.read_bytes().decode("utf-8-sig").encode("utf-16"))
     monkeypatch.setattr(export_reader, "_ROWS_AT_ONCE", 7)
     table = hetdex_cnn.count_votes(path)
     assert [tuple(row) for row in table] == [(A, np.float32(0.7), 10)]
@@ -106,6 +106,11 @@ def test_the_verdict_is_found_among_tasks_and_answers(tmp_path, ballots, options
             hetdex_cnn.count_votes(export, min_votes=1, **options)
     else:
         assert hetdex_cnn.count_votes(export, min_votes=1, **options)["dee_prob"].tolist() == [expected]
+
+
+def test_votes_without_names_are_not_repeats_of_one_volunteer(tmp_path):
+    export = _export(tmp_path / "export.csv", [("", A, KEEP)] * 3 + [("", A, BACK), ("u", A, BACK)] * 2)
+    assert [tuple(row) for row in hetdex_cnn.count_votes(export, min_votes=1)] == [(A, 0.5, 6)]
 
 
 def test_an_export_that_is_cut_off_is_refused(tmp_path):
