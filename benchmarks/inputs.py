@@ -9,8 +9,8 @@ from astropy.table import Table
 
 import hetdex_cnn
 from benchmarks.harness import WORK
-from hetdex_cnn.synthetic import formats
-from hetdex_cnn.synthetic.records import IFU_SLOT
+from hetdex_cnn.synthetic import files
+from hetdex_cnn.synthetic.files import IFU_SLOT
 from hetdex_cnn.tableio.write import write_table
 
 #: The survey has 30 million detections in about 6,500 shots.
@@ -111,11 +111,11 @@ def long_detection_file(n):
 
     def make(path):
         with _new(path) as h5:
-            table = h5.create_table("/", "Detections", formats.DETECTIONS, chunkshape=1069, expectedrows=n)
+            table = h5.create_table("/", "Detections", files.DETECTIONS, chunkshape=1069, expectedrows=n)
             for start in range(0, n, 500_000):
                 number = np.arange(start, min(n, start + 500_000))
                 values = {"detectid": FIRST_ID + number, "shotid": FIRST_SHOT + number // PER_SHOT, "sn": 5}
-                table.append(formats.rows_of(formats.DETECTIONS, len(number), values))
+                table.append(files.rows_of(files.DETECTIONS, len(number), values))
             table.cols.detectid.create_csindex()
             table.cols.shotid.create_csindex()
 

@@ -14,7 +14,8 @@ from benchmarks.harness import REPOSITORY, WORK, command, process, seconds, tabl
 from hetdex_cnn.core.threads import one_blas_thread
 from hetdex_cnn.forced.blank import KnownSources
 from hetdex_cnn.forced.closure import Scale
-from hetdex_cnn.injection.lines import Shot, plant_lines
+from hetdex_cnn.injection.lines import TrialShot as Shot
+from hetdex_cnn.injection.lines import plant_lines
 
 SKY = WORK / "positions"
 DETECTIONS = SKY / "hdr5/detect/detect_hdr5.h5"

@@ -21,7 +21,7 @@ from hetdex_cnn.calibration.sample import COLUMNS
 from hetdex_cnn.release.passing import Criteria
 from hetdex_cnn.release.release import assemble
 from hetdex_cnn.survey.catalog import read_catalog
-from hetdex_cnn.synthetic.plan import Plan
+from hetdex_cnn.synthetic.plan import SurveyPlan as Plan
 
 MODELS = ("synthetic", "synthetic-fibers")
 SEEDS, ROWS_A_SEED = (5001, 5002, 5003), 30_000

@@ -34,7 +34,7 @@ from .scoring.info import info as info
 from .scoring.score import score as score
 from .scoring.score import score_cutouts as score_cutouts
 from .scoring.score import write_scores as write_scores
-from .synthetic.shot import Conditions as Conditions
+from .synthetic.ifu import Conditions as Conditions
 from .synthetic.simulate import Simulation as Simulation
 from .synthetic.simulate import simulate as simulate
 from .training.evaluate import evaluate as evaluate

@@ -11,12 +11,12 @@ from scipy.spatial import cKDTree
 
 import hetdex_cnn
 from hetdex_cnn.core.threads import one_blas_thread
-from hetdex_cnn.instrument import sky
 from hetdex_cnn.instrument.psf import TruePSF
-from hetdex_cnn.synthetic.candidates import cut_out
-from hetdex_cnn.synthetic.families import NAMES
-from hetdex_cnn.synthetic.plan import Plan, draw_orders
+from hetdex_cnn.survey import sky
+from hetdex_cnn.synthetic.frames import cut_out
+from hetdex_cnn.synthetic.plan import SurveyPlan, draw_orders
 from hetdex_cnn.synthetic.sampler import sample
+from hetdex_cnn.synthetic.sources import NAMES
 from hetdex_cnn.synthetic.virus import throughput
 
 
@@ -36,7 +36,7 @@ def searched_and_sampled(seed, conditions, ifus, family, repeats=1):
 
     The sampler draws in the same IFUs, ``repeats`` times as many as were found in each.
     """
-    plan, rng = Plan(seed, conditions, ifus, sparse=True, cutouts=1), np.random.default_rng(seed)
+    plan, rng = SurveyPlan(seed, conditions, ifus, sparse=True, cutouts=1), np.random.default_rng(seed)
     of_search, of_sampler = [], []
     with one_blas_thread():
         for number in range(ifus):

@@ -3,15 +3,17 @@
 import numpy as np
 import pytest
 from astropy.coordinates import SkyCoord
+from astropy.cosmology import Planck18
 from astropy.stats import biweight_location, biweight_scale
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import integrate, optimize
 
-from hetdex_cnn.instrument import detector, sky
-from hetdex_cnn.instrument.extraction import Patches, Spectra, extract, fill_masks
+from hetdex_cnn.instrument import detector, stamp
+from hetdex_cnn.instrument.extraction import ExtractedSpectra, Patches, extract, fill_masks
 from hetdex_cnn.instrument.fit import fit_line, in_catalog
 from hetdex_cnn.instrument.psf import PipelinePSF, TruePSF, refraction
 from hetdex_cnn.instrument.search import FINE, Peaks, measure, measure_at, merge, refine, search
+from hetdex_cnn.survey import sky
 
 WAVE = 3470.0 + 2 * np.arange(1036)
 SEEING, AZIMUTH = 1.6, 63.0
@@ -133,7 +135,7 @@ def test_the_fit_stops_close_to_scipys_minimum():
     x = np.tile(WAVE[500:560], (60, 1))
     error = rng.uniform(0.8, 1.2, x.shape)
     y = gaussian(x, 0.5, 40, 4530.7, rng.uniform(2.3, 6, (60, 1))) + 0.8 * error * rng.normal(size=x.shape)
-    fit = fit_line(Spectra(x, y, error, x * 0 + 1), np.full(60, 4530.1))
+    fit = fit_line(ExtractedSpectra(x, y, error, x * 0 + 1), np.full(60, 4530.1))
     assert in_catalog(fit).all()
     for i in range(60):
         used = np.abs(x[i] - 4530.1) < 50
@@ -152,7 +154,7 @@ def test_the_fit_stops_close_to_scipys_minimum():
 def test_the_fit_discards_absorption_and_nothing():
     x = np.tile(WAVE[500:560], (3, 1))
     y = np.stack([gaussian(x[0], 5, -400, 4530, 3), 0 * x[0], gaussian(x[0], 0.1, 30, 4530, 3)])
-    fit = fit_line(Spectra(x, y, np.ones_like(x), np.ones_like(x)), np.full(3, 4530.5))
+    fit = fit_line(ExtractedSpectra(x, y, np.ones_like(x), np.ones_like(x)), np.full(3, 4530.5))
     assert fit.accepted.tolist() == [False, False, True]
     assert np.isnan(fit.sn[1])
     assert_allclose([fit.flux[2], fit.wave[2], fit.linewidth[2]], [30, 4530, 3], rtol=1e-5)
@@ -229,7 +231,30 @@ def test_resampling_units_and_the_profile():
         detector.resample(np.array([[3.0, 0, 0, 7]]), np.array([[0.9, 1.5, 2.1]])), [[3, 0, 7]]
     )
     assert 10 * detector.counts_per_flux(4540, 0.135) == pytest.approx(555, abs=1)
-    first, shares = detector.trace_rows(np.array([100.3]))
-    assert shares.sum() == pytest.approx(1)
-    assert shares[0] @ (first + np.arange(9)) == pytest.approx(99.2, abs=0.01)
     assert detector.fiber_profile(2.7) / detector.fiber_profile(0) == pytest.approx(0.5)
+
+
+@pytest.mark.parametrize("red_wing", [0, 0.3])
+def test_a_planted_line_lies_below_the_trace_and_is_extracted_whole(red_wing):
+    stamps = stamp.Stamps(column=np.array([[500.0]]), trace=np.array([[100.3]]))
+    profiles = stamps.profiles(np.array([[[100.3, 109.0]]]))
+    rows, columns = (pixels.ravel() for pixels in stamps.pixels())
+
+    def planted(own, neighbour):
+        light = stamp.in_rows(np.array([[[own, neighbour]]]), profiles)
+        return stamp.line_electrons(light, 2.0 * (columns - 500), 3.0, 5.0, red_wing)
+
+    electrons = planted(40.0, 0.0)
+    assert electrons.sum() == pytest.approx(200, rel=0.01)
+    assert np.average(rows, weights=electrons.sum(axis=-1).ravel()) == pytest.approx(99.2, abs=0.03)
+    spectrum = stamp.sum_rows(stamp.row_weights(profiles[:, :, 0]), electrons).ravel()
+    assert spectrum.sum() == pytest.approx(200, rel=1e-4)
+    assert np.average(columns, weights=spectrum) == pytest.approx(500 + 3 * red_wing, abs=1e-3)
+    assert list(rows[planted(0.0, 40.0).sum(axis=-1).ravel() > 0.1]) == [104]
+
+
+def test_luminosity_is_astropy_s_and_unknown_off_the_spectrum():
+    wave = np.linspace(3470, 5540, 30)
+    area = 4 * np.pi * Planck18.luminosity_distance(wave / 1215.67 - 1).to_value("cm") ** 2
+    assert_allclose(sky.luminosity(wave, 12.0), area * 12e-17, rtol=1e-4)
+    assert np.isnan(sky.log_luminosity(np.array([-999.0, 9000, 4500]), np.array([1.0, 1, -1]))).all()

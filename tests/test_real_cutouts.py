@@ -9,7 +9,7 @@ import numpy as np
 import tables
 from helpers import elixer_scores, write_checkpoints
 
-from hetdex_cnn.synthetic import formats
+from hetdex_cnn.synthetic import files
 
 
 def test_hetdex_api_reads_the_scores_of_real_cutouts(run, real, upstream_python, tmp_path):
@@ -17,8 +17,8 @@ def test_hetdex_api_reads_the_scores_of_real_cutouts(run, real, upstream_python,
     with np.load(cutouts) as published:
         ids, images = published["id"].astype(np.int64), published["image"]
     # The survey's own rows are private, so blank ones take the real ids, and one id has no cutout.
-    rows = np.ones(len(ids) + 1, formats.DETECTIONS)
-    spectra = np.ones(len(rows), formats.SPECTRA)
+    rows = np.ones(len(ids) + 1, files.DETECTIONS)
+    spectra = np.ones(len(rows), files.SPECTRA)
     rows["detectid"] = spectra["detectid"] = [ids.max() + 1, *ids[::-1]]
     rows["wave"], spectra["wave1d"] = 4500, np.arange(3470, 5541, 2)
     path = tmp_path / "hdr2.1/detect/detect_hdr2.1.h5"

@@ -1,5 +1,6 @@
 """The simulator against its own blind search, hetdex_api, the instrument's facts and the real cutouts."""
 
+import dataclasses
 import json
 
 import numpy as np
@@ -14,8 +15,10 @@ from sklearn.metrics import roc_auc_score
 
 import hetdex_cnn
 from hetdex_cnn.core.errors import InputError
-from hetdex_cnn.instrument import extraction, psf, search, sky
+from hetdex_cnn.instrument import extraction, psf, search
+from hetdex_cnn.survey import sky
 from hetdex_cnn.synthetic import sources
+from hetdex_cnn.synthetic.ifu import ConditionKeywords
 
 SPARSE = {"seed": 3, "sparse": True, "density": 60, "noise_excess": 1.1, "seeing": 1.4}
 
@@ -210,3 +213,13 @@ def test_the_simulator_never_replaces_real_files(run, tmp_path):
     for name in ("simulate", "demo"):
         assert "did not write" in run(name, tmp_path, "--overwrite", status=1).err
     assert digest(precious) == before
+
+
+def test_each_condition_is_a_keyword_that_prevails_and_is_recorded(tmp_path):
+    given = hetdex_cnn.Conditions(seeing=2.5, sky=1.5)
+    assert ConditionKeywords.__annotations__.keys() == dataclasses.asdict(given).keys()
+    hetdex_cnn.simulate(tmp_path, cutouts=2, conditions=given, seeing=1.3, sky=None)
+    options = json.loads((tmp_path / "simulation.json").read_text())["options"]
+    assert options.items() >= (dataclasses.asdict(given) | {"seeing": 1.3}).items()
+    with pytest.raises(TypeError, match="seing"):
+        hetdex_cnn.simulate(tmp_path / "other", cutouts=2, seing=1.3)

@@ -3,8 +3,9 @@
 import numpy as np
 
 from hetdex_cnn.cutouts.batch import Request
+from hetdex_cnn.forced.footprint import Footprint
 from hetdex_cnn.forced.sites import ShotSky, filled
-from hetdex_cnn.injection.lines import add_lines
+from hetdex_cnn.injection.lines import draw_electrons
 from hetdex_cnn.instrument.search import measure_at
 from hetdex_cnn.survey.fibers import ShotFibers
 
@@ -28,9 +29,11 @@ def twin_light(path, planted):
         lines, sites = lines[sites.covered], sites[sites.covered]
         flux, width = np.array(lines["flux"]), np.array(lines["linewidth"])
         raw = view.raw_patches(sites)
-        changed, alteration = add_lines(view, sites, raw, flux, width, np.random.default_rng(0))
+        footprint = Footprint.read(file, sites, raw)
+        stamps = draw_electrons(view, sites, footprint, flux, width, np.random.default_rng(0))
+        twins = footprint.spectra_with(stamps), footprint.adding(stamps, np.arange(len(sites)))
         sums = []
-        for patches, alter in ((raw, None), (changed, alteration(np.arange(len(sites))))):
+        for patches, alter in ((raw, None), twins):
             measured = measure_at(view.psf, filled(patches), sites.wave)
             if alter is None:
                 noise = measured.spectra.noise(sites.wave)

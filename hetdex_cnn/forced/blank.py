@@ -11,8 +11,8 @@ from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.core.arrays import blocks
 from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.forced.sites import ShotSky
-from hetdex_cnn.instrument import sky
 from hetdex_cnn.instrument.search import SAME_LINE
+from hetdex_cnn.survey import sky
 from hetdex_cnn.survey.detections import DetectionFile
 
 #: The catalogs' value for an id that does not exist.

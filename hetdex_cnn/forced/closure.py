@@ -15,13 +15,15 @@ import numpy as np
 from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.core.arrays import end_to_end
 from hetdex_cnn.core.errors import InputError
-from hetdex_cnn.forced.footprint import STAMP_COLUMNS, STAMP_ROWS, Footprint
+from hetdex_cnn.forced.footprint import Footprint
 from hetdex_cnn.forced.sites import ShotSky, Sites, filled
 from hetdex_cnn.forced.tasks import Arrays, ShotRunner, ShotTask
-from hetdex_cnn.instrument import sky
-from hetdex_cnn.instrument.extraction import BIN, Patches, Spectra
+from hetdex_cnn.instrument.extraction import BIN, Patches
+from hetdex_cnn.instrument.extraction import ExtractedSpectra as Spectra
 from hetdex_cnn.instrument.psf import APERTURE
 from hetdex_cnn.instrument.search import measure_at
+from hetdex_cnn.instrument.stamp import STAMP_COLUMNS, STAMP_ROWS
+from hetdex_cnn.survey import sky
 from hetdex_cnn.survey import spectra as stored_spectra
 from hetdex_cnn.survey.detections import HDR3_SN_FACTOR, DetectionFile, has_inflated_sn
 from hetdex_cnn.survey.fibers import ShotFibers

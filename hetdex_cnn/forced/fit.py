@@ -15,11 +15,11 @@ from hetdex_cnn.cutouts.stream import Step
 from hetdex_cnn.forced.blank import NO_ID
 from hetdex_cnn.forced.sites import SITES_AT_ONCE, ShotSky, Sites, filled
 from hetdex_cnn.forced.tasks import Arrays
-from hetdex_cnn.instrument import sky
 from hetdex_cnn.instrument.extraction import BIN, Patches
 from hetdex_cnn.instrument.fit import SEARCH_WIDTH, fit_fixed_line
 from hetdex_cnn.instrument.psf import APERTURE
 from hetdex_cnn.instrument.search import REFINE_REACH, Measurement, measure, measure_at
+from hetdex_cnn.survey import sky
 from hetdex_cnn.survey.constants import SN_LIMIT, SPECTRUM_WAVE
 from hetdex_cnn.survey.fibers import ShotFibers
 

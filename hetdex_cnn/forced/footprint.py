@@ -9,13 +9,21 @@ import numpy as np
 from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.forced.sites import Alteration, Sites
-from hetdex_cnn.instrument.detector import TRACE_OFFSET, bin_columns, count_errors, fiber_profile, resample
+from hetdex_cnn.instrument.detector import bin_columns, count_errors, resample
 from hetdex_cnn.instrument.extraction import BIN, Patches
+from hetdex_cnn.instrument.stamp import (
+    CENTRE,
+    STAMP_COLUMNS,
+    STAMP_ROWS,
+    Stamps,
+    in_rows,
+    line_electrons,
+    row_weights,
+    sum_rows,
+)
 from hetdex_cnn.survey.constants import SPECTRUM_WAVE
 from hetdex_cnn.survey.fibers import ShotFibers
 
-#: A stamp is a fibre's window of a cutout, and wider, so that the cutout can follow the fitted wavelength.
-STAMP_ROWS, STAMP_COLUMNS = 9, 108
 #: Light is added to this many of the nearest fibres, which reach 4.4″.
 LIT_FIBERS = 32
 #: The calibration is measured within this many Å of the site's wavelength.
@@ -23,13 +31,11 @@ _CALIBRATION_REACH = 30
 
 
 @dataclass(frozen=True)
-class Footprint:
+class Footprint(Stamps):
     """The stamps of the k nearest fibres of n sites. A stamp is centred on the site's wavelength."""
 
     raw: Patches  #: the stored spectra of all the sites' fibres, of which these k come first
     same_frame: Array  #: (n, k, k): whether two fibres share an amplifier and an exposure
-    column: Array  #: (n, k): the fractional column of the site's wavelength
-    trace: Array  #: (n, k): the stored trace there
     wavelength: Array  #: (n, k, columns), Å
     response: Array  #: (n, k, columns): ``fiber_to_fiber``; 0 in a masked column or off the detector
     counts: Array  #: (n, k, columns): ``sky_subtracted``, in electrons
@@ -41,7 +47,7 @@ class Footprint:
     def read(cls, file: ShotFibers, sites: Sites, raw: Patches) -> Footprint:
         lit = sites.nearest(LIT_FIBERS)
         column, bin_column = _columns(file, lit)
-        first = np.rint(column).astype(np.intp) - STAMP_COLUMNS // 2
+        first = np.rint(column).astype(np.intp) - CENTRE
         wavelength, trace, response, counts, sky = (
             _stamp_columns(file, name, lit.fiber, first)
             for name in ("wavelength", "trace", "fiber_to_fiber", "sky_subtracted", "sky_spectrum")
@@ -60,48 +66,39 @@ class Footprint:
                 f"{file.path}: sky_subtracted, sky_spectrum, fiber_to_fiber or wavelength is zero or does "
                 "not match calfib, so a planted line cannot be turned into electrons."
             )
-        trace = trace[..., STAMP_COLUMNS // 2]
-        return cls(raw, same_frame, column, trace, wavelength, response, counts, sky, bin_column, gain)
+        trace = trace[..., CENTRE]
+        return cls(column, trace, raw, same_frame, wavelength, response, counts, sky, bin_column, gain)
 
-    def stamps_of(self, flux: Array, spectrum: Array | float = 1.0) -> Array:
-        """The electrons (n, k, rows, columns) of a ``calfib`` of ``flux`` (n, k) times ``spectrum``.
+    def line(self, flux: Array, wave: Array, sigma: Array) -> Array:
+        """The electrons (n, k, rows, columns) expected of a line at each site.
 
-        ``spectrum`` is (n, k, columns). A stamp also catches the edge of its neighbours' light, which is
-        given its own fibre's spectrum.
+        ``flux`` (n, k) is what enters each fibre, and ``wave`` and ``sigma`` (n,) are in Å. A neighbour's
+        light is given the spectrum of the stamp's own fibre.
         """
-        rows = np.rint(self.trace)[..., None] + np.arange(STAMP_ROWS, dtype=np.float32) - STAMP_ROWS // 2
-        from_centre = rows[..., None] - (self.trace - np.float32(TRACE_OFFSET))[:, None, None]
-        profiles = fiber_profile(from_centre) * self.same_frame[:, :, None]
-        in_row = profiles @ (flux * self.gain).astype(np.float32)[:, None, :, None]
-        return in_row * (spectrum * self.response).astype(np.float32)[:, :, None]
-
-    @property
-    def own_profile(self) -> Array:
-        """(n, k, rows): the share of a fibre's light in each row of its own stamp."""
-        centre = self.trace - np.rint(self.trace) - np.float32(TRACE_OFFSET) + STAMP_ROWS // 2
-        return fiber_profile(np.arange(STAMP_ROWS, dtype=np.float32) - centre[..., None])
+        light = (flux * self.gain).astype(np.float32)[:, None] * self.same_frame
+        wave, sigma = (values.astype(np.float32)[:, None, None, None] for values in (wave, sigma))
+        rows = in_rows(light, self.profiles(self.trace[:, None]))
+        return line_electrons(rows, self.wavelength[:, :, None] - wave, sigma, self.response[:, :, None])
 
     def extracted(self, stamps: Array) -> Array:
         """The electrons (n, k, columns) that the reduction finds in ``stamps`` (n, k, rows, columns)."""
-        profile = self.own_profile
-        return ((profile / np.square(profile).sum(axis=-1, keepdims=True))[:, :, None] @ stamps)[:, :, 0]
+        own = self.profiles(self.trace[..., None])[:, :, 0]
+        return sum_rows(row_weights(own), stamps)
 
-    def in_flux(self, electrons: Array) -> Array:
-        """What adding ``electrons`` (n, k, columns) adds to ``calfib`` (n, k, b)."""
-        before, after = (
-            _in_bins(c, self.response, self.bin_column) for c in (self.counts, self.counts + electrons)
-        )
-        return (after - before) / np.where(self.gain > 0, self.gain, np.inf)[..., None]
-
-    def with_flux(self, flux: Array) -> Patches:
-        """The raw patches with ``flux`` (n, k, b) in the lit fibres, and the errors that it would have had.
+    def spectra_with(self, stamps: Array) -> Patches:
+        """The raw patches, with the flux and the errors that they would have had with ``stamps`` added.
 
         The stored errors hold factors that the files do not, so they are scaled and not computed afresh.
         Masked bins stay masked.
         """
-        k = flux.shape[1]
+        before, after = (
+            _in_bins(counts, self.response, self.bin_column)
+            for counts in (self.counts, self.counts + self.extracted(stamps))
+        )
+        k = stamps.shape[1]
         new_flux, new_error = self.raw.flux.copy(), self.raw.error.copy()
-        new_flux[:, :k] = np.where(self.raw.flux[:, :k] == 0, 0, flux)
+        added = (after - before) / np.where(self.gain > 0, self.gain, np.inf)[..., None]
+        new_flux[:, :k] += np.where(self.raw.flux[:, :k] == 0, 0, added)
         gain = self.gain[..., None]
         changed = np.nonzero((np.abs(new_flux - self.raw.flux)[:, :k] * gain).max(axis=-1) > 2)  # electrons
         sky = resample(self.sky[changed], self.bin_column[changed])

@@ -18,7 +18,7 @@ from hetdex_cnn.cutouts.batch import Cutouts, Request
 from hetdex_cnn.forced.blank import NO_ID, KnownSources
 from hetdex_cnn.forced.fit import Forcing, KeepCutouts, Outcome, force_shot
 from hetdex_cnn.forced.tasks import Arrays, ShotRunner, ShotTask
-from hetdex_cnn.instrument import sky
+from hetdex_cnn.survey import sky
 from hetdex_cnn.survey.constants import SPECTRUM_WAVE
 from hetdex_cnn.survey.detections import DetectionFile
 from hetdex_cnn.survey.paths import find_shot, parse_shotid

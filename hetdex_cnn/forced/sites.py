@@ -13,10 +13,11 @@ from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.core.arrays import blocks
 from hetdex_cnn.cutouts.batch import Cutouts, Request
 from hetdex_cnn.cutouts.extract import cut
-from hetdex_cnn.instrument import sky
-from hetdex_cnn.instrument.extraction import Patches, Spectra, bins_about, extract, fill_masks
+from hetdex_cnn.instrument.extraction import ExtractedSpectra as Spectra
+from hetdex_cnn.instrument.extraction import Patches, bins_about, extract, fill_masks
 from hetdex_cnn.instrument.psf import PipelinePSF
 from hetdex_cnn.instrument.search import Measurement
+from hetdex_cnn.survey import sky
 from hetdex_cnn.survey.constants import SPECTRUM_WAVE
 from hetdex_cnn.survey.fibers import ShotFibers
 

@@ -29,7 +29,8 @@ from hetdex_cnn.forced.blank import KnownSources
 from hetdex_cnn.forced.closure import Closure, Scale, closure_test, describe
 from hetdex_cnn.forced.tasks import ShotRunner, ShotTask
 from hetdex_cnn.hdf5.files import new_hdf5
-from hetdex_cnn.injection.lines import REQUEST, Shot, Trials, plant_lines
+from hetdex_cnn.injection.lines import REQUEST, Trials, plant_lines
+from hetdex_cnn.injection.lines import TrialShot as Shot
 from hetdex_cnn.injection.stored import InjectionWriter
 from hetdex_cnn.survey.detections import DetectionFile
 from hetdex_cnn.survey.paths import find_shot, shot_folders

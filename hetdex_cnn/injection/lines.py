@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -17,13 +16,13 @@ from hetdex_cnn.cutouts.batch import HEIGHT, WIDTH, Request
 from hetdex_cnn.forced.blank import KnownSources, blank_places
 from hetdex_cnn.forced.closure import Scale
 from hetdex_cnn.forced.footprint import LIT_FIBERS, Footprint
-from hetdex_cnn.forced.sites import SITES_AT_ONCE, Alteration, ShotSky, Sites, filled
-from hetdex_cnn.instrument import sky
-from hetdex_cnn.instrument.extraction import BIN, Patches, extract
-from hetdex_cnn.instrument.fit import in_catalog, unit_line
+from hetdex_cnn.forced.sites import SITES_AT_ONCE, ShotSky, Sites, filled
+from hetdex_cnn.instrument.extraction import BIN, extract
+from hetdex_cnn.instrument.fit import in_catalog
 from hetdex_cnn.instrument.limits import flux_limit
 from hetdex_cnn.instrument.psf import TruePSF
 from hetdex_cnn.instrument.search import PEAK_SN, REFINE_REACH, Measurement, measure
+from hetdex_cnn.survey import sky
 from hetdex_cnn.survey.fibers import ShotFibers
 
 #: A row of ``/Injections``. Fluxes and ``noise`` are in 1e-17 erg/s/cm², and ``seeing`` in arcsec.
@@ -41,6 +40,13 @@ REQUEST = Request(HEIGHT, WIDTH, wave=True, fiber_width=WIDTH)
 SEARCH_RADIUS = 1.5
 #: With this many trials in one IFU, it is cheaper to read the IFU whole.
 _WORTH_HOLDING = 80
+#: The ranges of the lines' wavelength and sigma, in Å. Wavelengths are uniform, and widths log-uniform.
+WAVES, WIDTHS = (3500.0, 5500.0), (2.3, 9.0)
+#: The lines' flux over the local limit, and the share of them that is fainter. Between these marks it is
+#: log-uniform. The brightest reach S/N 25. Noise lifts few of the faintest over the limit, but the sky has
+#: so many that they matter to its counts.
+_BRIGHTNESS = np.array([0.3, 0.5, 0.8, 1.3, 2.2, 5.3])
+_FAINTER = np.array([0.0, 0.15, 0.43, 0.70, 0.88, 1.0])
 
 #: ``trials``, of the type `TRIAL`; and, for each detected one in turn, the arrays of `Cutouts`,
 #: ``spectrum`` and ``spectrum_err``. Plain arrays, so that a run can keep them to resume from.
@@ -48,7 +54,7 @@ Trials: TypeAlias = dict[str, Array]
 
 
 @dataclass(frozen=True)
-class Shot:
+class TrialShot:
     """What a worker needs to know of a shot."""
 
     shotid: int
@@ -57,60 +63,24 @@ class Shot:
     scale: Scale
 
 
-def new_rows(shot: Shot, view: ShotSky, n: int) -> Array:
-    """``n`` rows of `TRIAL` in this shot, with NaN for all that is still unknown."""
-    rows = np.zeros(n, TRIAL)
-    for name in TRIAL.names or ():
-        if TRIAL[name].kind == "f":
-            rows[name] = np.nan
-    rows["kind"], rows["shotid"] = "line", shot.shotid
-    rows["seeing"], rows["throughput"] = view.file.observing.seeing, view.file.observing.throughput
-    return rows
+def plant_lines(shot: TrialShot, n: int, seed: list[int]) -> Trials:
+    """``n`` trial lines at random blank places of a shot."""
+    rng = np.random.default_rng(seed)
+    wave = rng.uniform(*WAVES, n)
+    width = np.exp(rng.uniform(np.log(WIDTHS[0]), np.log(WIDTHS[1]), n))
+    brightness = np.exp(np.interp(rng.random(n), _FAINTER, np.log(_BRIGHTNESS)))
+    with ShotFibers(shot.path) as file:
+        view = ShotSky(file)
+        ra, dec, ifu = blank_places(view, shot.known, wave, rng)
+        return end_to_end(
+            [
+                _trials(shot, view, sites, width[rows], brightness[rows], rng)
+                for rows, sites in _batches(view, ra, dec, wave, ifu)
+            ]
+        )
 
 
-def catalog_sn(shot: Shot, view: ShotSky, sites: Sites, measured: Measurement) -> Array:
-    """The fitted S/N as this shot's catalog would give it."""
-    heaviest = sites.fiber[np.arange(len(sites)), measured.shares.argmax(axis=1)]
-    multiframe, fibidx = (view.file.index[name][heaviest] for name in ("multiframe", "fibidx"))
-    return shot.scale.catalog_sn(measured.fit.sn, measured.fit.wave, multiframe, fibidx + 1)
-
-
-def enter_fits(rows: Array, shot: Shot, view: ShotSky, sites: Sites, measured: Measurement) -> None:
-    """Fill in the fitted columns of ``rows``, and ``detected`` by the search's and the catalog's cuts."""
-    fit = dataclasses.replace(measured.fit, sn=catalog_sn(shot, view, sites, measured))
-    rows["ra"], rows["dec"] = sky.moved(sites.ra, sites.dec, measured.position)
-    for name in ("sn", "flux", "wave", "linewidth", "continuum", "continuum_err", "chi2"):
-        rows[name] = np.where(fit.accepted, getattr(fit, name), np.nan)
-    rows["detected"] = in_catalog(fit) & ~(measured.search_sn * shot.scale.at(measured.wavein) <= PEAK_SN)
-
-
-def with_pixels(
-    rows: Array,
-    view: ShotSky,
-    sites: Sites,
-    measured: Measurement,
-    changed: Patches,
-    alteration: Callable[[Array], Alteration],
-) -> Trials:
-    """``rows`` with the cutouts and whole spectra of the detected ones.
-
-    ``changed`` are the raw patches that were measured, and ``alteration(detected rows)`` makes the same
-    change in the frames. A trial whose cutout cannot be made counts as not detected.
-    """
-    detected = np.flatnonzero(rows["detected"])
-    cutouts = view.cutouts(sites[detected], measured[detected], REQUEST, alteration(detected))
-    rows["detected"][detected] = usable(cutouts.status)
-    cutouts, detected = cutouts[usable(cutouts.status)], detected[usable(cutouts.status)]
-    spectra = view.whole_spectra(sites[detected], measured.position[detected], changed[detected])
-    return {
-        "trials": rows,
-        **cutouts.arrays(),
-        "spectrum": spectra.flux / BIN,
-        "spectrum_err": spectra.error / BIN,
-    }
-
-
-def batches(view: ShotSky, ra: Array, dec: Array, wave: Array, ifu: Array) -> Iterator[tuple[Array, Sites]]:
+def _batches(view: ShotSky, ra: Array, dec: Array, wave: Array, ifu: Array) -> Iterator[tuple[Array, Sites]]:
     """`blank_places` in batches, as their indices and their `Sites`, in an order that is cheap to read."""
 
     def in_batches(rows: Array) -> Iterator[tuple[Array, Sites]]:
@@ -130,70 +100,73 @@ def batches(view: ShotSky, ra: Array, dec: Array, wave: Array, ifu: Array) -> It
     yield from in_batches(np.concatenate(scattered))
 
 
-#: The ranges of the lines' wavelength and sigma, in Å. Wavelengths are uniform, and widths log-uniform.
-WAVES, WIDTHS = (3500.0, 5500.0), (2.3, 9.0)
-#: The lines' flux over the local limit, and the share of them that is fainter. Between these marks it is
-#: log-uniform. The brightest reach S/N 25. Noise lifts few of the faintest over the limit, but the sky has
-#: so many that they matter to its counts.
-_BRIGHTNESS = np.array([0.3, 0.5, 0.8, 1.3, 2.2, 5.3])
-_FAINTER = np.array([0.0, 0.15, 0.43, 0.70, 0.88, 1.0])
-
-
-def plant_lines(shot: Shot, n: int, seed: list[int]) -> Trials:
-    """``n`` trial lines at random blank places of a shot."""
-    rng = np.random.default_rng(seed)
-    wave = rng.uniform(*WAVES, n)
-    width = np.exp(rng.uniform(np.log(WIDTHS[0]), np.log(WIDTHS[1]), n))
-    brightness = np.exp(np.interp(rng.random(n), _FAINTER, np.log(_BRIGHTNESS)))
-    with ShotFibers(shot.path) as file:
-        view = ShotSky(file)
-        ra, dec, ifu = blank_places(view, shot.known, wave, rng)
-        return end_to_end(
-            [
-                plant_at(shot, view, sites, width[rows], brightness[rows], rng)
-                for rows, sites in batches(view, ra, dec, wave, ifu)
-            ]
-        )
-
-
-def plant_at(
-    shot: Shot, view: ShotSky, sites: Sites, width: Array, brightness: Array, rng: np.random.Generator
+def _trials(
+    shot: TrialShot, view: ShotSky, sites: Sites, width: Array, brightness: Array, rng: np.random.Generator
 ) -> Trials:
-    """Plant a line of sigma ``width`` Å at each site, with ``brightness`` times the local flux limit."""
+    """Plant a line of sigma ``width`` Å at each site, with ``brightness`` times the local flux limit.
+
+    A trial whose cutout cannot be made counts as not detected.
+    """
     raw = view.raw_patches(sites)
-    rows = new_rows(shot, view, len(sites))
+    rows = _new_rows(shot, view, len(sites))
     rows["true_ra"], rows["true_dec"] = sites.ra, sites.dec
     rows["true_wave"], rows["true_linewidth"] = sites.wave, width
     rows["noise"] = extract(view.psf, filled(raw)).noise(sites.wave)
     rows["true_flux"] = brightness * flux_limit(rows["noise"], sites.wave, width)
 
-    changed, alteration = add_lines(view, sites, raw, rows["true_flux"], width, rng)
-    measured = measure(view.psf, filled(changed), sites.wave, SEARCH_RADIUS)
-    enter_fits(rows, shot, view, sites, measured)
-    return with_pixels(rows, view, sites, measured, changed, alteration)
-
-
-def add_lines(
-    view: ShotSky, sites: Sites, raw: Patches, flux: Array, width: Array, rng: np.random.Generator
-) -> tuple[Patches, Callable[[Array], Alteration]]:
-    """The ``raw`` spectra with a line at each site; and, for some of the sites, the same in the frames."""
     footprint = Footprint.read(view.file, sites, raw)
-    stamps = _photons(view, sites, footprint, flux, width, rng)
-    added = footprint.in_flux(footprint.extracted(stamps))
-    return footprint.with_flux(raw.flux[:, :LIT_FIBERS] + added), functools.partial(footprint.adding, stamps)
+    stamps = draw_electrons(view, sites, footprint, rows["true_flux"], width, rng)
+    changed = footprint.spectra_with(stamps)
+    measured = measure(view.psf, filled(changed), sites.wave, SEARCH_RADIUS)
+    _enter_fits(rows, shot, view, sites, measured)
+
+    detected = np.flatnonzero(rows["detected"])
+    cutouts = view.cutouts(sites[detected], measured[detected], REQUEST, footprint.adding(stamps, detected))
+    rows["detected"][detected] = usable(cutouts.status)
+    cutouts, detected = cutouts[usable(cutouts.status)], detected[usable(cutouts.status)]
+    spectra = view.whole_spectra(sites[detected], measured.position[detected], changed[detected])
+    return {
+        "trials": rows,
+        **cutouts.arrays(),
+        "spectrum": spectra.flux / BIN,
+        "spectrum_err": spectra.error / BIN,
+    }
 
 
-def _photons(
+def draw_electrons(
     view: ShotSky, sites: Sites, footprint: Footprint, flux: Array, width: Array, rng: np.random.Generator
 ) -> Array:
-    """One realisation of each line's electrons, (n, k, rows, columns)."""
+    """One realisation of each site's line, in the stamps of its ``footprint``: (n, k, rows, columns)."""
     psf = TruePSF(view.file.observing.seeing, view.file.observing.pa)
     shares = psf.shares(sites.offset[:, :LIT_FIBERS], sites.wave[:, None])
-    from_centre = footprint.wavelength - sites.wave[:, None, None].astype(np.float32)
-    expected = footprint.stamps_of(
-        flux[:, None] * shares, unit_line(from_centre, width[:, None, None].astype(np.float32))
-    )
+    expected = footprint.line(flux[:, None] * shares, sites.wave, width)
     lit = np.flatnonzero(expected > 1e-3)
     stamps = np.zeros(expected.shape, np.float32)
     stamps.ravel()[lit] = rng.poisson(expected.ravel()[lit])
     return stamps
+
+
+def _new_rows(shot: TrialShot, view: ShotSky, n: int) -> Array:
+    """``n`` rows of `TRIAL` in this shot, with NaN for all that is still unknown."""
+    rows = np.zeros(n, TRIAL)
+    for name in TRIAL.names or ():
+        if TRIAL[name].kind == "f":
+            rows[name] = np.nan
+    rows["kind"], rows["shotid"] = "line", shot.shotid
+    rows["seeing"], rows["throughput"] = view.file.observing.seeing, view.file.observing.throughput
+    return rows
+
+
+def _enter_fits(rows: Array, shot: TrialShot, view: ShotSky, sites: Sites, measured: Measurement) -> None:
+    """Fill in the fitted columns of ``rows``, and ``detected`` by the search's and the catalog's cuts.
+
+    The S/N is the one that this shot's catalog would give.
+    """
+    heaviest = sites.fiber[np.arange(len(sites)), measured.shares.argmax(axis=1)]
+    multiframe, fibidx = (view.file.index[name][heaviest] for name in ("multiframe", "fibidx"))
+    sn = shot.scale.catalog_sn(measured.fit.sn, measured.fit.wave, multiframe, fibidx + 1)
+    fit = dataclasses.replace(measured.fit, sn=sn)
+    rows["ra"], rows["dec"] = sky.moved(sites.ra, sites.dec, measured.position)
+    for name in ("sn", "flux", "wave", "linewidth", "continuum", "continuum_err", "chi2"):
+        rows[name] = np.where(fit.accepted, getattr(fit, name), np.nan)
+    rows["detected"] = in_catalog(fit) & ~(measured.search_sn * shot.scale.at(measured.wavein) <= PEAK_SN)

@@ -16,6 +16,7 @@ from hetdex_cnn.injection.function import VARIABLES, Completeness
 from hetdex_cnn.injection.selection import MeasuredSelection
 from hetdex_cnn.instrument.limits import survey_completeness
 from hetdex_cnn.survey.constants import redshift
+from hetdex_cnn.survey.sky import luminosity
 
 _LABELS = {
     "brightness": "true flux / local flux limit",
@@ -117,16 +118,12 @@ def recovered_share(measured: MeasuredSelection, low: float, high: float) -> Arr
 
     The trials between two wavelengths serve as the random catalog. NaN where too few lines are detected.
     """
-    from astropy.cosmology import Planck18
-
     lines, function = measured.lines, measured.function
     rows = np.flatnonzero((lines["wave"] >= low) & (lines["wave"] < high))[
         :: 1 + len(lines["wave"]) // _MOST_RANDOMS
     ]
     wave, seeing = lines["wave"][rows].astype(float), lines["seeing"][rows]
-    flux = 10 ** _LOG_LUMINOSITY[:, None] / (
-        4 * np.pi * Planck18.luminosity_distance(redshift(wave)).to_value("cm") ** 2
-    )
+    flux = 1e-17 * 10 ** _LOG_LUMINOSITY[:, None] / luminosity(wave, 1.0)
     f50 = 1e-17 * function.f50(lines["noise"][rows], wave, _TYPICAL_WIDTH)
     detected = survey_completeness(flux / f50)
     kept = detected * function(flux, f50, wave, _TYPICAL_WIDTH, seeing)

@@ -11,8 +11,6 @@ from hetdex_cnn.survey.constants import SPECTRUM_WAVE
 READ_NOISE = 3.0  # electrons
 #: A fibre's light lies this many rows below its stored ``trace``, which counts rows from 1. Measured ±0.1.
 TRACE_OFFSET = 1.1
-#: The rows over which a fibre is extracted.
-PROFILE_ROWS = 9
 
 _HC = 6.626e-27 * 3e18  # erg Å, as the pipeline rounds it
 _EXPOSURE, _MIRROR = 360.0, 5e5  # s and cm²: nominal values, whatever the shot's own
@@ -27,14 +25,6 @@ def counts_per_flux(wave: Array, throughput: Array | float) -> Array:
 def fiber_profile(offset: Array) -> Array:
     """The share of a fibre's light in a row ``offset`` rows from its centre: flat-topped, of FWHM 5.4."""
     return np.exp2(-np.minimum(np.square(np.square(offset / 2.7)), 100)) / 5.364
-
-
-def trace_rows(trace: Array) -> tuple[Array, Array]:
-    """The first of the nine rows that hold a fibre's light, and each row's share of it, (..., 9)."""
-    centre = trace - TRACE_OFFSET
-    first = np.rint(centre) - PROFILE_ROWS // 2
-    shares = fiber_profile((first - centre)[..., None] + np.arange(PROFILE_ROWS, dtype=np.float32))
-    return first.astype(np.intp), shares / shares.sum(axis=-1, keepdims=True)
 
 
 def bin_columns(wavelength: Array, wave: Array = SPECTRUM_WAVE) -> Array:

@@ -11,8 +11,8 @@ import numpy as np
 
 from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.instrument.psf import PipelinePSF, coefficients_of
-from hetdex_cnn.instrument.sky import nearby
 from hetdex_cnn.survey.constants import SPECTRUM_WAVE
+from hetdex_cnn.survey.sky import nearby
 
 #: The width of a bin, Å.
 BIN = 2.0
@@ -100,7 +100,7 @@ class Patches:
 
 
 @dataclass(frozen=True)
-class Spectra:
+class ExtractedSpectra:
     """Extracted spectra, each (n, b). ``flux`` and ``error`` are ``spec1d`` and ``spec1d_err``."""
 
     wave: Array
@@ -108,8 +108,8 @@ class Spectra:
     error: Array
     apcor: Array
 
-    def __getitem__(self, rows: Array | slice) -> Spectra:
-        return Spectra(*(values[rows] for values in vars(self).values()))
+    def __getitem__(self, rows: Array | slice) -> ExtractedSpectra:
+        return ExtractedSpectra(*(values[rows] for values in vars(self).values()))
 
     def noise(self, wave: Array) -> Array:
         """The error over the seven bins nearest to ``wave``: the sigma of hetdex_api's flux limits."""
@@ -117,7 +117,7 @@ class Spectra:
         return np.sqrt((self.error**2 * near).sum(axis=1))
 
 
-def extract(psf: PipelinePSF, patches: Patches) -> Spectra:
+def extract(psf: PipelinePSF, patches: Patches) -> ExtractedSpectra:
     """The PSF-weighted spectrum of each site, corrected for the light that misses its fibres.
 
     A site without fibres has flux and error 0.
@@ -126,4 +126,4 @@ def extract(psf: PipelinePSF, patches: Patches) -> Spectra:
     of_flux, of_variance = coefficients_of(weights, apcor)
     flux = np.einsum("nkb,nkb->nb", of_flux, patches.flux)
     variance = np.einsum("nkb,nkb->nb", of_variance, np.square(patches.error))
-    return Spectra(patches.wave, flux, np.sqrt(variance), apcor)
+    return ExtractedSpectra(patches.wave, flux, np.sqrt(variance), apcor)

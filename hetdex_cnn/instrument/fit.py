@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hetdex_cnn.core.aliases import Array
-from hetdex_cnn.instrument.extraction import BIN, Spectra
+from hetdex_cnn.instrument.extraction import BIN, ExtractedSpectra
 from hetdex_cnn.survey.constants import SN_LIMIT
 
 #: The fit uses the bins under this many Å from its start.
@@ -51,7 +51,7 @@ def unit_line(from_centre: Array, sigma: Array | float) -> Array:
     )
 
 
-def fit_line(spectra: Spectra, wavein: Array) -> LineFit:
+def fit_line(spectra: ExtractedSpectra, wavein: Array) -> LineFit:
     """Fit each spectrum from a start at ``wavein``, and stop where the pipeline stops."""
     x = spectra.wave - np.asarray(wavein, np.float64)[:, None]
     used = (np.abs(x) < FIT_REACH) & (spectra.error > 0) & (spectra.flux != 0)
@@ -93,7 +93,7 @@ def fit_line(spectra: Spectra, wavein: Array) -> LineFit:
     )
 
 
-def fit_fixed_line(spectra: Spectra, wave: Array) -> tuple[Array, Array, Array]:
+def fit_fixed_line(spectra: ExtractedSpectra, wave: Array) -> tuple[Array, Array, Array]:
     """The flux, continuum and S/N, of either sign, of a line of the search's width at exactly ``wave``."""
     x = spectra.wave - wave[:, None]
     line = unit_line(x, SEARCH_WIDTH)

@@ -13,7 +13,7 @@ _WAVELENGTH_CORRECTION = (-3.13448, -14.71295, 2.64565, 0.48077, -0.01624)
 def flux_limit(noise: Array, wave: Array, linewidth: Array, sn_cut: float = SN_LIMIT) -> Array:
     """``f50``, the true flux that is detected about half the time, in the units of ``noise``.
 
-    ``noise`` is `Spectra.noise`, and ``linewidth`` is the line's sigma in Å.
+    ``noise`` is `ExtractedSpectra.noise`, and ``linewidth`` is the line's sigma in Å.
     """
     correction = 1 - np.polyval(_WAVELENGTH_CORRECTION, wave / 4500 - 1)
     return noise * sn_cut * (linewidth + 3.961) / (wave**0.2346 * correction)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from hetdex_cnn.core.aliases import Array
-from hetdex_cnn.instrument.sky import direction, distance
+from hetdex_cnn.survey.sky import direction, distance
 
 #: A fibre's radius, and the radius within which the pipeline uses fibres, in arcsec.
 FIBER_RADIUS, APERTURE = 0.75, 3.5

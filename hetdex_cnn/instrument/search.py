@@ -12,11 +12,11 @@ import numpy as np
 
 from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.core.arrays import blocks
-from hetdex_cnn.instrument.extraction import BIN, Patches, Spectra, extract
+from hetdex_cnn.instrument.extraction import BIN, ExtractedSpectra, Patches, extract
 from hetdex_cnn.instrument.fit import FIT_REACH, SEARCH_WIDTH, SIGNAL_SHARE, LineFit, fit_line, unit_line
 from hetdex_cnn.instrument.psf import APERTURE, PipelinePSF
-from hetdex_cnn.instrument.sky import distance, nearby
 from hetdex_cnn.survey.constants import SPECTRUM_WAVE
+from hetdex_cnn.survey.sky import distance, nearby
 
 #: A peak is refined and fitted if its S/N at the fixed width is over this.
 PEAK_SN = 4.5
@@ -71,7 +71,7 @@ class Measurement:
     wavein: Array  #: where the fit starts, and the centre of the cutout
     search_sn: Array  #: the S/N at the fixed width; NaN if there was no search
     shares: Array  #: (n, k): each fibre's ``weight`` at the fitted position
-    spectra: Spectra
+    spectra: ExtractedSpectra
     fit: LineFit
 
     def __getitem__(self, rows: Array | slice) -> Measurement:

@@ -174,19 +174,3 @@ def _read_field(table: UserTable, name: str, field: Field) -> Array:
     if field.kind == "text":
         return table.text(name, lower=name.endswith("type"))
     return table.measured(*field.aliases or (name,), dtype=field.kind, unit=field.unit)
-
-
-def log_luminosity(wave: Array, flux: Array) -> Array:
-    """log10 of the luminosity in erg/s, if the line is Lyman-alpha; ``flux`` is in 1e-17 erg/s/cm²."""
-    from astropy.cosmology import Planck18
-
-    grid = np.linspace(1.5, 4, 51)
-    area = np.log10(4 * np.pi) + 2 * np.log10(Planck18.luminosity_distance(grid).to_value("cm"))
-    with np.errstate(all="ignore"):
-        return np.interp(redshift(wave), grid, area, np.nan, np.nan) + np.log10(flux) - 17
-
-
-def fwhm_kms(wave: Array, linewidth: Array) -> Array:
-    """The full width at half maximum in km/s, from the centre and the Gaussian sigma in Å."""
-    with np.errstate(all="ignore"):
-        return 2.3548 * 299_792.458 * linewidth / wave

@@ -14,6 +14,7 @@ import numpy as np
 from hetdex_cnn.core.aliases import Array, PathLike
 from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.hdf5.ranges import RangeFile
+from hetdex_cnn.survey import sky
 from hetdex_cnn.survey.fibers import read_observing
 from hetdex_cnn.survey.paths import RELEASES, find_shot, parse_shotid, release_files, root_above, shot_folders
 
@@ -99,17 +100,14 @@ def _centre(file: RangeFile) -> tuple[float, float]:
     """A shot's stated pointing, if a few of its fibres bear that out; else the middle of them all."""
     observing, index = read_observing(file), file.table("/Data/FiberIndex", ["ra", "dec"])
     some = index.read(np.arange(0, index.nrows, index.nrows // 4 + 1), "ra", "dec")
-    if index.nrows and np.all(np.hypot(*_offsets(some, observing.ra, observing.dec)) < SHOT_RADIUS):
+    from_stated = sky.offsets(some["ra"], some["dec"], observing.ra, observing.dec)
+    if index.nrows and np.all(sky.distance(from_stated) < 3600 * SHOT_RADIUS):
         return observing.ra, observing.dec
     fibers = index.read(np.arange(index.nrows), "ra", "dec")
     placed = np.flatnonzero(np.isfinite(fibers["ra"] + fibers["dec"]))
     if not len(placed):
         raise InputError(f"{file.path}: no fibre in /Data/FiberIndex has a position.")
-    ra, dec = float(fibers["ra"][placed[0]]), float(fibers["dec"][placed[0]])
-    east, north = (float(np.nanmin(each) + np.nanmax(each)) / 2 for each in _offsets(fibers, ra, dec))
-    return ra + east / np.cos(np.radians(dec)), dec + north
-
-
-def _offsets(fibers: dict[str, Array], ra: float, dec: float) -> tuple[Array, Array]:
-    """How many degrees east and north of a place the fibres lie."""
-    return ((fibers["ra"] - ra + 180) % 360 - 180) * np.cos(np.radians(dec)), fibers["dec"] - dec
+    ra, dec = fibers["ra"][placed], fibers["dec"][placed]
+    offset = sky.offsets(ra, dec, ra[0], dec[0])
+    middle_ra, middle_dec = sky.moved(ra[0], dec[0], (offset.min(axis=0) + offset.max(axis=0)) / 2)
+    return float(middle_ra), float(middle_dec)

@@ -1,16 +1,119 @@
-"""False candidates, family by family, and the faults that strike real and false ones alike.
+"""What lies in the stamps without sky or noise: each family of artifact, and faults that strike any site.
 
-No source gives these families' rates or amplitudes, so those are free parameters. Shapes follow the
+No source gives the artifacts' rates or amplitudes, so those are free parameters. Shapes follow the
 descriptions that ``docs/simulator.md`` lists.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import numpy as np
 
 from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.instrument.detector import TRACE_OFFSET
+from hetdex_cnn.instrument.fit import unit_line
+from hetdex_cnn.instrument.psf import BETA, refraction
+from hetdex_cnn.instrument.stamp import ROW, STAMP_COLUMNS, STAMP_ROWS, X, in_rows, row_weights
+from hetdex_cnn.survey.constants import FIBERS_PER_AMPLIFIER
 from hetdex_cnn.synthetic import virus
-from hetdex_cnn.synthetic.scene import COLUMNS, ROW, STRENGTH, Scene, X
+from hetdex_cnn.synthetic.ifu import OWN_ROWS, Points, true_psf
+
+#: The values of S/N, without noise, over which each family's `Scene.prior` is given.
+STRENGTH = np.geomspace(0.25, 250, 240)
+
+
+class Scene:
+    """What lies in the stamps. Arrays are (site, fibre, row, column), or can be broadcast to that.
+
+    A family fills in its sites, whose numbers its functions get as ``at``.
+
+    Attributes
+    ----------
+    pattern
+        The feature that is detected, at an arbitrary amplitude.
+    prior : (site, len(STRENGTH))
+        How common each strength of the pattern is. All zero means a peak of the noise alone.
+    light
+        Whatever else shines, in electrons.
+    boost
+        A factor on the true noise.
+    rejected : (site, fibre, column)
+        The columns that the reduction sets to zero.
+    """
+
+    def __init__(
+        self,
+        sites: Points,
+        seeing: float,
+        rng: np.random.Generator,
+        trace_offset: float = TRACE_OFFSET,
+        beta: float = BETA,
+    ) -> None:
+        self.sites = sites
+        self.seeing = seeing
+        self.beta = beta
+        self.rng = rng
+        step = virus.dispersion(sites.wave).astype(np.float32)
+        #: (site, 1, column): the wavelengths, to half a column.
+        self.wave = (sites.wave[:, None] + X * step[:, None])[:, None]
+        phase = (sites.column - np.rint(sites.column)).astype(np.float32)
+        #: (site, fibre, column): Å from the site's wavelength.
+        self.from_site = (X - phase[..., None]) * step[:, None, None]
+        self._profiles = sites.profiles(np.stack([sites.trace, sites.next_trace], axis=-1), trace_offset)
+        #: (site, fibre, row): the profiles of the fibre, and of the next one.
+        self.own, self.above = np.moveaxis(self._profiles, 2, 0)
+
+        self.pattern = np.zeros((*sites.fiber.shape, STAMP_ROWS, STAMP_COLUMNS), np.float32)
+        self.prior = np.zeros((len(sites), len(STRENGTH)))
+        self.light = np.zeros_like(self.pattern)
+        self.boost = np.ones_like(self.pattern)
+        self.rejected = ~sites.on_detector[:, :, 0]
+
+    def extraction(self) -> Array:
+        """(site, fibre, row): each row's weight in its fibre's spectrum."""
+        return row_weights(self.own * (ROW < OWN_ROWS))
+
+    def source(self, at: Array, shift: Array | float = 0.0, fwhm: float | None = None) -> Array:
+        """(len(at), k, rows, 1): the share in each row of a source that is seen ``shift`` from the site."""
+        psf = true_psf(fwhm or self.seeing, 0.0, self.beta)
+        wave = self.sites.wave[at, None]
+        # This PSF refracts to the north, so the source is put that far to the south.
+        source = shift - refraction(wave)[..., None] * [0, 1]
+        shares = [
+            psf.shares(offset[at] - source, wave) for offset in (self.sites.offset, self.sites.next_offset)
+        ]
+        return in_rows(np.stack(shares, axis=-1), self._profiles[at])
+
+    def line(self, at: Array, sigma: Array | float, shift: Array | float = 0.0) -> Array:
+        """(len(at), k, 1, columns): a Gaussian of unit flux. ``sigma`` and ``shift`` are in Å."""
+        sigma, shift = (np.asarray(value, np.float32).reshape(-1, 1, 1) for value in (sigma, shift))
+        return unit_line(self.from_site[at] - shift, sigma).astype(np.float32)[:, :, None]
+
+    def one_fiber(self, at: Array, among: int = 3) -> Array:
+        """A mask (len(at), k, 1, 1) of one of the nearest fibres."""
+        chosen = self.rng.integers(among, size=(len(at), 1))
+        return (np.arange(self.sites.fiber.shape[1]) == chosen)[..., None, None]
+
+    def same_trace(self, at: Array) -> Array:
+        """A mask (len(at), k, 1, 1) of one of the nearest fibres, in every dither."""
+        fiber = self.sites.fiber[at]
+        return (fiber == fiber[np.arange(len(at)), self.rng.integers(3, size=len(at)), None])[..., None, None]
+
+    def same_amplifier(self, at: Array) -> Array:
+        """True for the fibres that share the brightest one's amplifier."""
+        amplifier = self.sites.fiber[at] // FIBERS_PER_AMPLIFIER
+        return (amplifier == amplifier[:, :1])[..., None, None]
+
+    def same_dither(self, at: Array) -> Array:
+        """True for the fibres that share the brightest one's exposure."""
+        return (self.sites.dither[at] == self.sites.dither[at][:, :1])[..., None, None]
+
+    def uniform(self, at: Array, low: float, high: float) -> Array:
+        """One number for each site, shaped to broadcast against the stamps."""
+        return self.rng.uniform(low, high, (len(at), 1, 1, 1)).astype(np.float32)
+
 
 #: The background of faults, in stamps and in whole frames alike. In a fibre, for each detector column:
 #: blocks that are masked, and cosmic rays that are too faint for that.
@@ -67,10 +170,6 @@ def _neighbour(scene: Scene, at: Array, reach: float) -> Array:
     source = scene.source(at, np.stack([shift.real, shift.imag], axis=-1)[:, None])
     scene.light[at] += source * 10 ** scene.uniform(at, *STAR_BRIGHTNESS)
     return source
-
-
-def noise(scene: Scene, at: Array) -> None:
-    """A peak of the noise alone."""
 
 
 def cosmic_masked(scene: Scene, at: Array) -> None:
@@ -163,10 +262,10 @@ def background_faults(scene: Scene) -> None:
         return np.flatnonzero(scene.rng.random(n) < share)
 
     # A block is drawn over twice the stamp's width, so that some reach in from outside it.
-    blocked = scene.rng.random((n, k, 1, 1)) < BLOCKS_PER_COLUMN * 2 * COLUMNS
-    _block(scene, np.arange(n), scene.rng.uniform(-COLUMNS, COLUMNS, blocked.shape), blocked)
+    blocked = scene.rng.random((n, k, 1, 1)) < BLOCKS_PER_COLUMN * 2 * STAMP_COLUMNS
+    _block(scene, np.arange(n), scene.rng.uniform(-STAMP_COLUMNS, STAMP_COLUMNS, blocked.shape), blocked)
     nearest = 8  # a spot in a farther fibre does not show in the sum
-    at = struck(SPOTS_PER_COLUMN * COLUMNS * nearest)
+    at = struck(SPOTS_PER_COLUMN * STAMP_COLUMNS * nearest)
     scene.light[at] += faint_spots(scene, at, scene.uniform(at, X[0], X[-1]), nearest)
     at = struck(RIPPLED_SHARE)
     scene.light[at] += _ripples(scene, at) * scene.uniform(at, *RIPPLE_HEIGHTS)
@@ -176,3 +275,40 @@ def background_faults(scene: Scene) -> None:
 def faint_spots(scene: Scene, at: Array, column: Array | float, among: int) -> Array:
     """Cosmic rays too faint to be masked, each in one of the ``among`` nearest fibres, in electrons."""
     return _spot(scene, at, column) * scene.one_fiber(at, among) * scene.uniform(at, 10, 35)
+
+
+class Artifact(NamedTuple):
+    draw: Callable[[Scene, Array], None]
+    #: Its weight among the artifacts.
+    share: float
+    #: Of wavelength: how common it is there.
+    wavelengths: Callable[[Array], Array] = np.ones_like
+    #: Whether it adds a feature. The others only make peaks of the noise more common.
+    adds_light: bool = True
+
+
+ARTIFACTS = {
+    "cosmic_masked": Artifact(cosmic_masked, 2),
+    "cosmic": Artifact(cosmic, 6),
+    "hot_pixel": Artifact(hot_pixel, 3),
+    "hot_column": Artifact(hot_column, 3),
+    "charge_trap": Artifact(charge_trap, 3),
+    "flat_defect": Artifact(flat_defect, 3, adds_light=False),
+    "sky_residual": Artifact(sky_residual, 6, lambda wave: virus.bumps(wave, [*virus.SKY_PEAKS], 2)),
+    "interference": Artifact(interference, 2, adds_light=False),
+    "bad_amplifier": Artifact(bad_amplifier, 2, adds_light=False),
+    "continuum": Artifact(continuum, 3),
+    "meteor": Artifact(meteor, 2, lambda wave: virus.bumps(wave, virus.METEOR_LINES, 1.5)),
+    "edge": Artifact(edge, 2, lambda wave: 1.0 * ((wave < 3528) | (wave > 5480)), adds_light=False),
+}
+
+
+def artifact_mix(tilt: float, rng: np.random.Generator) -> dict[str, float]:
+    """Each family's share of the artifacts, scattered about the default by ``tilt`` in natural logs."""
+    shares = [artifact.share for artifact in ARTIFACTS.values()] * rng.lognormal(0, tilt, len(ARTIFACTS))
+    return dict(zip(ARTIFACTS, shares / shares.sum(), strict=True))
+
+
+def is_visible(scene: Scene, sn: Array) -> Array:
+    """Which patterns, whose S/N is ``sn``, could be what was detected: a mask may all but hide one."""
+    return sn > 1e-4 * np.abs(scene.pattern).max(axis=(1, 2, 3))

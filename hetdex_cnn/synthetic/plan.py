@@ -5,27 +5,30 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.core.threads import one_blas_thread, side_by_side
 from hetdex_cnn.cutouts.batch import Cutouts
 from hetdex_cnn.instrument.detector import READ_NOISE
-from hetdex_cnn.instrument.extraction import Spectra
+from hetdex_cnn.instrument.extraction import ExtractedSpectra
 from hetdex_cnn.survey.constants import SPECTRUM_WAVE
-from hetdex_cnn.synthetic import packing, rates, sparse, virus
-from hetdex_cnn.synthetic.candidates import cut_out
-from hetdex_cnn.synthetic.families import NAMES, NOISE, artifact_mix
-from hetdex_cnn.synthetic.frames import Observation
-from hetdex_cnn.synthetic.ifu import Ifu
-from hetdex_cnn.synthetic.sampler import ORDER, Sample, joined, sample
-from hetdex_cnn.synthetic.shot import Conditions, Shot
+from hetdex_cnn.synthetic import sources, sparse, virus
+from hetdex_cnn.synthetic.artifacts import artifact_mix
+from hetdex_cnn.synthetic.frames import Observation, cut_out
+from hetdex_cnn.synthetic.ifu import Conditions, Ifu, SimulatedShot
+from hetdex_cnn.synthetic.sampler import ORDER, Sampled, joined, pack, paste, sample
+from hetdex_cnn.synthetic.sources import NAMES, NOISE
 
 #: Each release's first id, and the year of its simulated shots.
 RELEASES = {"hdr3": (3_000_000_000, 2020), "hdr4": (4_013_843_051, 2022), "hdr5": (5_000_000_001, 2024)}
+#: The most IFUs on disk and in a shot, the most that are searched in memory, and the most cutouts.
+MOST_WRITTEN, MOST_IN_A_SHOT, MOST_SEARCHED, MOST_CUTOUTS = 300, 78, 30_000, 5_000_000
 #: The candidates in a shot of sampled cutouts.
 CUTOUTS_PER_SHOT = 200
 #: The lines that are offered to a packed shot, of which most find room.
@@ -43,7 +46,7 @@ class Observed:
     release: str
     ifu: Ifu
     rows: Array  #: of `CANDIDATE`
-    spectra: Spectra  #: whole
+    spectra: ExtractedSpectra  #: whole
     cutouts: Cutouts | None = None
     observation: Observation | None = None
     planted: Array | None = None  #: of `PLANTED`, if the IFU was searched blind
@@ -56,13 +59,12 @@ class Observed:
 
     def first(self, n: int) -> Observed:
         """The same, with only the first ``n`` candidates."""
-        spectra = Spectra(**{name: values[:n] for name, values in vars(self.spectra).items()})
         cutouts = None if self.cutouts is None else self.cutouts[:n]
-        return dataclasses.replace(self, rows=self.rows[:n], spectra=spectra, cutouts=cutouts)
+        return dataclasses.replace(self, rows=self.rows[:n], spectra=self.spectra[:n], cutouts=cutouts)
 
 
 @dataclass(frozen=True)
-class Plan:
+class SurveyPlan:
     """A survey of ``shots`` shots with ``ifus`` IFUs in each.
 
     With ``cutouts``, it ends at that many candidates and keeps no frames. If ``sparse``, its candidates
@@ -84,10 +86,10 @@ class Plan:
         """A sparse survey is all in the last release: hdr3's catalog holds another S/N than the fit's."""
         return list(RELEASES)[-1 if self.sparse else number * len(RELEASES) // self.shots]
 
-    def shot(self, number: int) -> Shot:
+    def shot(self, number: int) -> SimulatedShot:
         day, obsid = divmod(number, 100)
         date = RELEASES[self.release(number)][1] * 10_000 + (1 + day // 28) * 100 + 1 + day % 28
-        return Shot(date * 1000 + 1 + obsid, self.conditions, self.stream(1, number))
+        return SimulatedShot(date * 1000 + 1 + obsid, self.conditions, self.stream(1, number))
 
     @functools.cached_property
     def mix(self) -> dict[str, float]:
@@ -98,11 +100,11 @@ class Plan:
     def shares(self) -> Array:
         """(shots, families): what the quick sampler is to draw in each shot."""
         shots = [self.shot(number) for number in range(self.shots)]
-        return rates.family_shares(shots, self.conditions, self.mix)
+        return sources.family_shares(shots, self.conditions, self.mix)
 
     def expected_per_ifu(self) -> float:
         """About how many lines and noise peaks the blind search will find in an IFU."""
-        *lines, noise = np.mean([rates.per_ifu(self.shot(n)) for n in range(min(self.shots, 100))], axis=0)
+        *lines, noise = np.mean([sources.per_ifu(self.shot(n)) for n in range(min(self.shots, 100))], axis=0)
         return float(sum(lines) * self.conditions.density + noise)
 
     def observations(self, cores: int) -> Iterator[Observed]:
@@ -141,9 +143,9 @@ class Plan:
 
     def _packed(self, number: int, ifu: Ifu, rng: np.random.Generator) -> Observed:
         orders = self._orders(number, ifu, _OFFERED, rng)
-        orders["position"], has_room = packing.pack(ifu, orders["wave"], rng)
+        orders["position"], has_room = pack(ifu, orders["wave"], rng)
         orders = self._with_bad_night(number, ifu, orders[has_room], rng)
-        extractor, rows = packing.observe(ifu, orders, sample(ifu, orders, rng), rng)
+        extractor, rows = paste(ifu, orders, sample(ifu, orders, rng), rng)
         return Observed(
             self.release(number), ifu, rows, extractor.spectra(rows), observation=extractor.observation
         )
@@ -183,11 +185,11 @@ def draw_orders(ifu: Ifu, family: Array, rng: np.random.Generator) -> Array:
     is_noise = orders["family"] == NOISE
     orders["position"][~is_noise] = ifu.random_positions(np.sum(~is_noise), rng)
     orders["position"][is_noise] = ifu.random_positions(np.sum(is_noise), rng, _NOISE_REACH)
-    orders["wave"], orders["width"] = rates.draw_lines(ifu.shot, orders["family"], rng)
+    orders["wave"], orders["width"] = sources.draw_lines(ifu.shot, orders["family"], rng)
     return orders
 
 
-def _whole_spectra(shot: Shot, sampled: Sample, rng: np.random.Generator) -> Spectra:
+def _whole_spectra(shot: SimulatedShot, sampled: Sampled, rng: np.random.Generator) -> ExtractedSpectra:
     """The stretch of each spectrum that was fitted, with fresh noise on either side of it."""
     wave, flux, error = sampled.spectra.swapaxes(0, 1)
     each, bins = np.arange(len(wave))[:, None], np.searchsorted(SPECTRUM_WAVE, wave)
@@ -200,4 +202,43 @@ def _whole_spectra(shot: Shot, sampled: Sample, rng: np.random.Generator) -> Spe
     fluxes += sampled.rows["continuum"][:, None]
     fluxes[each, bins], errors[each, bins] = flux, error
     apcor = np.broadcast_to(sampled.rows["apcor"][:, None], errors.shape)
-    return Spectra(np.broadcast_to(SPECTRUM_WAVE, errors.shape), fluxes, errors, apcor)
+    return ExtractedSpectra(np.broadcast_to(SPECTRUM_WAVE, errors.shape), fluxes, errors, apcor)
+
+
+def checked_plan(
+    seed: int, conditions: Conditions, shots: int, ifus: int, sparse: bool, cutouts: int | None
+) -> SurveyPlan:
+    """The plan of a survey, unless it is past the limits or is not expected to yield a candidate."""
+    _require_whole("seed", seed, 0, 2**63 - 1)
+    _require_whole("shots", shots, 1, MOST_WRITTEN)
+    _require_whole("ifus", ifus, 1, MOST_IN_A_SHOT)
+    if cutouts is not None:
+        _require_whole("cutouts", cutouts, 1, MOST_CUTOUTS)
+    if not sparse:
+        if ifus != 1 or conditions.density != 1:
+            raise InputError("`ifus=` and `density=` describe a sparse survey: also pass `sparse=True`.")
+        return SurveyPlan(
+            seed, conditions, math.ceil(cutouts / CUTOUTS_PER_SHOT) if cutouts else shots, cutouts=cutouts
+        )
+
+    plan = SurveyPlan(seed, conditions, MOST_SEARCHED // ifus if cutouts else shots, ifus, sparse, cutouts)
+    if cutouts is None and shots * ifus > MOST_WRITTEN:
+        raise InputError(
+            f"{shots * ifus:,} IFUs of 230 MB are over the limit of {MOST_WRITTEN}. With `cutouts=`, the "
+            "frames stay in memory."
+        )
+    expected = plan.expected_per_ifu() * plan.shots * ifus
+    more = "Raise `density=` or `noise_excess=`"
+    if cutouts is not None and 2 * cutouts > expected:
+        raise InputError(
+            f"A blind search of {MOST_SEARCHED:,} IFUs, which is the limit, is sure of only about "
+            f"{expected / 2:,.0f} candidates. {more}, or ask for fewer `cutouts=`."
+        )
+    if expected < 0.5:
+        raise InputError(f"These settings yield {expected:.2g} candidates on average. {more}, or `shots=`.")
+    return plan
+
+
+def _require_whole(name: str, value: int, least: int, most: int) -> None:
+    if not isinstance(value, int | np.integer) or not least <= value <= most:
+        raise InputError(f"`{name}=` must be a whole number from {least} to {most:,}, not {value!r}.")

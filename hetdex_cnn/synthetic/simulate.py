@@ -3,17 +3,27 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 import logging
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Unpack
 
-from hetdex_cnn.core.aliases import PathLike, Progress, no_progress
+from astropy.table import Table
+
+from hetdex_cnn.core.aliases import Array, PathLike, Progress, no_progress
+from hetdex_cnn.core.arrays import end_to_end
 from hetdex_cnn.core.errors import InputError, OutputError
 from hetdex_cnn.core.provenance import provenance
 from hetdex_cnn.core.threads import allowed_cores
-from hetdex_cnn.synthetic import files, survey
-from hetdex_cnn.synthetic.shot import Conditions
+from hetdex_cnn.synthetic import files
+from hetdex_cnn.synthetic.ancillary import write_tables
+from hetdex_cnn.synthetic.ifu import ConditionKeywords, Conditions
+from hetdex_cnn.synthetic.plan import Observed, SurveyPlan, checked_plan
+from hetdex_cnn.synthetic.sparse import FIELD_SIDE
 from hetdex_cnn.tableio.overwrite import OutputFolder
+from hetdex_cnn.tableio.write import write_table
 
 log = logging.getLogger(__name__)
 
@@ -45,20 +55,11 @@ def simulate(
     cutouts: int | None = None,
     sparse: bool = False,
     ifus: int = 1,
-    real_fraction: float | None = None,
-    artifact_fraction: float | None = None,
-    artifact_tilt: float | None = None,
-    seeing: float | None = None,
-    sky: float | None = None,
-    noise_excess: float | None = None,
-    density: float | None = None,
-    source_size: float | None = None,
-    psf_beta: float | None = None,
-    red_wing: float | None = None,
     conditions: Conditions | None = None,
     overwrite: bool = False,
     jobs: int | None = None,
     progress: Progress = no_progress,
+    **settings: Unpack[ConditionKeywords],
 ) -> Simulation:
     """Write a simulated survey, with its truth, source catalog, votes and ancillary catalogs.
 
@@ -79,18 +80,16 @@ def simulate(
         ``planted.fits`` lists all that was planted. With ``cutouts``, the frames stay in memory.
     ifus
         The IFUs in each shot of a sparse survey.
-    real_fraction, artifact_fraction, artifact_tilt, seeing, sky, noise_excess, density
-        The fields of `Conditions`, as are ``source_size``, ``psf_beta`` and ``red_wing``.
-    source_size, psf_beta, red_wing
-        How the true lines depart from those that the pipeline assumes.
     conditions
-        All of those at once. A keyword that is also given prevails.
+        The sky, the noise and the mix of candidates. By default those of ``Conditions()``.
     overwrite
         Replace an earlier simulation.
     jobs
         The cores to use; by default all that are allowed.
     progress
         Called with the work done and the whole of it.
+    **settings
+        Any field of `Conditions`, such as ``seeing=2.3``. It prevails over that of ``conditions``.
 
     Returns
     -------
@@ -102,36 +101,80 @@ def simulate(
     >>> made.candidates
     50
     """
-    given = {
-        "real_fraction": real_fraction,
-        "artifact_fraction": artifact_fraction,
-        "artifact_tilt": artifact_tilt,
-        "seeing": seeing,
-        "sky": sky,
-        "noise_excess": noise_excess,
-        "density": density,
-        "source_size": source_size,
-        "psf_beta": psf_beta,
-        "red_wing": red_wing,
-    }
-    changes = {name: value for name, value in given.items() if value is not None}
-    if sparse and real_fraction is not None:
+    changes: dict[str, Any] = {name: value for name, value in settings.items() if value is not None}
+    conditions = dataclasses.replace(conditions or Conditions(), **changes)
+    if sparse and "real_fraction" in changes:
         raise InputError(
             "A sparse survey's real share follows from its sky. In place of `real_fraction=`, give "
             "`density=` for more lines, or `noise_excess=` for more noise peaks."
         )
-    conditions = dataclasses.replace(conditions or Conditions(), **changes)
-    plan = survey.checked_plan(seed, conditions, shots, ifus, sparse, cutouts)
+    plan = checked_plan(seed, conditions, shots, ifus, sparse, cutouts)
     cores = allowed_cores(jobs)
-    written = [survey.MANIFEST, survey.PLANTED_TABLE, *files.PATTERNS]
+    written = [MANIFEST, PLANTED_TABLE, *files.PATTERNS]
     output = OutputFolder(folder, overwrite, written, inputs=[], replaces_surveys=True)
-    if output.holds_files and not (output.path / survey.MANIFEST).is_file():
+    if output.holds_files and not (output.path / MANIFEST).is_file():
         raise OutputError(f"{folder} holds files that the simulator did not write. Name another folder.")
 
     options = {"seed": seed, "shots": None if cutouts else shots, "cutouts": cutouts, "sparse": sparse}
     record = provenance({**options, "ifus": ifus, **dataclasses.asdict(conditions)}, simulated=True)
     with output.writing() as partial:
-        counts = survey.write_survey(partial, plan, record, cores, progress)
-    if not counts.candidates:
+        counts = _write_survey(partial, plan, record, cores, progress)
+    if not counts["candidates"]:
         log.warning("The search found no candidate. Raise `shots=`, `density=` or `noise_excess=`.")
-    return Simulation(output.path, *counts)
+    return Simulation(output.path, **counts)
+
+
+#: The real catalog has this many candidates to an IFU. The quick sampler packs ours far more densely.
+CANDIDATES_PER_IFU = 3.8
+PLANTED_TABLE, MANIFEST = "planted.fits", "simulation.json"
+
+
+class _Ledger:
+    """Passes a survey's IFUs on to its files, and keeps their rows of the tables that are written last."""
+
+    def __init__(self, plan: SurveyPlan, progress: Progress) -> None:
+        self.plan = plan
+        self.progress = progress
+        self.detections: list[dict[str, Array]] = []
+        self.planted: list[dict[str, Array]] = []
+
+    def noting(self, survey: Iterable[Observed]) -> Iterator[Observed]:
+        wanted, count = self.plan.cutouts, 0
+        for observed in survey:
+            if wanted:
+                observed = observed.first(wanted - count)
+            count += len(observed.rows)
+            self.detections.append(files.detection_records(observed))
+            if self.plan.sparse:
+                self.planted.append(files.planted_records(observed))
+            yield observed
+            if wanted:
+                self.progress(count, wanted)
+            else:
+                self.progress(len(self.detections), self.plan.shots * self.plan.ifus)
+            if count == wanted:
+                return
+
+
+def _write_survey(
+    folder: Path, plan: SurveyPlan, record: Mapping[str, Any], cores: int, progress: Progress
+) -> dict[str, int]:
+    """Observe the ``plan`` into an empty folder, with ``record`` as provenance, and count what it holds."""
+    ledger = _Ledger(plan, progress)
+    survey = ledger.noting(plan.observations(cores))
+    if plan.cutouts:
+        files.write_cutouts(folder, survey, plan.cutouts, record)
+    else:
+        files.write_releases(folder, survey, record)
+
+    candidates = Table(end_to_end(ledger.detections))
+    write_tables(folder, candidates, dict(record), plan.stream(4))
+    n_ifu = max(1, round(len(candidates) / CANDIDATES_PER_IFU))
+    manifest = dict(record)
+    if plan.sparse:
+        n_ifu = len(ledger.detections)
+        manifest["planted_arcsec2"] = n_ifu * FIELD_SIDE**2
+        write_table(Table(end_to_end(ledger.planted)), folder / PLANTED_TABLE, dict(record))
+    counts = {"candidates": len(candidates), "real": int(candidates["label"].sum()), "n_ifu": n_ifu}
+    (folder / MANIFEST).write_text(json.dumps(manifest | counts, indent=1))
+    return counts

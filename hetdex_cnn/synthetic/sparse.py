@@ -8,15 +8,25 @@ import numpy as np
 
 from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.core.arrays import blocks
+from hetdex_cnn.instrument.fit import SEARCH_WIDTH, SIGNAL_SHARE
 from hetdex_cnn.instrument.search import search
-from hetdex_cnn.instrument.sky import distance
-from hetdex_cnn.synthetic import artifacts, families, virus
-from hetdex_cnn.synthetic.candidates import Extractor
-from hetdex_cnn.synthetic.families import ARTIFACTS, NAMES, NOISE, PLANTABLE, WAVE
-from hetdex_cnn.synthetic.frames import Frames, stamp_pixels
-from hetdex_cnn.synthetic.ifu import Ifu
-from hetdex_cnn.synthetic.scene import OWN_ROWS, Scene, Sites, true_psf
-from hetdex_cnn.synthetic.sources import BRIGHTEST, FAINTEST, POPULATIONS, Population, line_profile
+from hetdex_cnn.instrument.stamp import line_electrons, sum_rows
+from hetdex_cnn.survey.sky import distance
+from hetdex_cnn.synthetic import artifacts, virus
+from hetdex_cnn.synthetic.artifacts import ARTIFACTS, STRENGTH, Scene, is_visible
+from hetdex_cnn.synthetic.frames import Extractor, Frames
+from hetdex_cnn.synthetic.ifu import OWN_ROWS, Ifu, Points, true_psf
+from hetdex_cnn.synthetic.sources import (
+    BRIGHTEST,
+    FAINTEST,
+    NAMES,
+    NOISE,
+    POPULATIONS,
+    WAVE,
+    Population,
+    choose,
+    draw_wavelengths,
+)
 
 #: Sources are planted evenly in a square of this side, in arcsec, which reaches 3″ past the fibres.
 FIELD_SIDE = 56.0
@@ -143,8 +153,13 @@ def _add_line(frames: Frames, line: np.void, fwhm: float) -> None:
         np.abs(virus.wavelength(virus.COLUMNS) - line["wave"]) < 15 + 9 * line["linewidth"]
     ]
     wave = ifu.wavelength(exposed, columns)
-    profile = line_profile(wave - line["wave"], line["linewidth"], ifu.shot.conditions.red_wing)
-    frames.light[exposed, columns] += line["flux"] * shares * profile * ifu.gain(exposed, wave)
+    frames.light[exposed, columns] += line_electrons(
+        line["flux"] * shares,
+        wave - line["wave"],
+        line["linewidth"],
+        ifu.gain(exposed, wave),
+        ifu.shot.conditions.red_wing,
+    )
 
 
 def _add_continuum(frames: Frames, position: Array, electrons: float, fwhm: float) -> None:
@@ -152,34 +167,58 @@ def _add_continuum(frames: Frames, position: Array, electrons: float, fwhm: floa
     frames.light[exposed[:, 0]] += electrons * shares
 
 
-def _add_stamps(frames: Frames, sites: Sites, exposed: Array, electrons: Array) -> None:
-    index, on_detector = (values[:, :, : OWN_ROWS + 1] for values in stamp_pixels(sites, exposed))
+def _add_stamps(frames: Frames, sites: Points, electrons: Array) -> None:
+    index, on_detector = (values[:, :, : OWN_ROWS + 1] for values in sites.in_frames())
     np.add.at(frames.pixels.reshape(-1), index[on_detector], electrons[:, :, : OWN_ROWS + 1][on_detector])
 
 
 def _plant_artifacts(frames: Frames, mix: dict[str, float], rng: np.random.Generator) -> Array:
     ifu, conditions = frames.ifu, frames.ifu.shot.conditions
     expected = _ARTIFACTS_PER_IFU * conditions.artifact_fraction * conditions.density
-    counts = {name: rng.poisson(expected * mix[name]) for name in PLANTABLE}
+    counts = {
+        name: rng.poisson(expected * mix[name]) for name, artifact in ARTIFACTS.items() if artifact.adds_light
+    }
     planted = np.zeros(sum(counts.values()), PLANTED)
     planted["family"] = np.repeat([NAMES.index(name) for name in counts], list(counts.values()))
     planted["position"] = ifu.random_positions(len(planted), rng)
     planted["wave"] = np.concatenate(
-        [families.draw_wavelengths(ARTIFACTS[name].wavelengths(WAVE), n, rng) for name, n in counts.items()]
+        [draw_wavelengths(ARTIFACTS[name].wavelengths(WAVE), n, rng) for name, n in counts.items()]
     )
     for part in blocks(len(planted), 64):
         some = planted[part]
         exposed = ifu.nearest(some["position"])
         sites = ifu.sites(some["position"], some["wave"], exposed)
-        noise = virus.column_noise(ifu.sky(exposed[:, 0], some["wave"]), ifu.read_noise[exposed[:, 0]])
-        electrons, rejected = families.plant_artifacts(
-            sites, np.array(NAMES)[some["family"]], ifu.shot.seeing, noise, rng, _WEAKEST_ARTIFACT
-        )
-        _add_stamps(frames, sites, exposed, electrons)
+        electrons, rejected = _draw_artifacts(ifu, sites, np.array(NAMES)[some["family"]], rng)
+        _add_stamps(frames, sites, electrons)
         site, fiber, column = np.nonzero(rejected)
         columns = sites.pixels()[1][site, fiber, 0, column].clip(0, virus.DETECTOR - 1)
         frames.rejected[exposed[site, fiber], columns] = True
     return planted
+
+
+def _draw_artifacts(ifu: Ifu, sites: Points, family: Array, rng: np.random.Generator) -> tuple[Array, Array]:
+    """For each site, stamps of the electrons of an artifact of the named ``family``, and the columns to zero.
+
+    Most artifacts are too faint to be detected, and `_WEAKEST_ARTIFACT` leaves out the hopeless ones.
+    A sharp family, which is never so strong, gives its strongest.
+    """
+    scene, everyone = Scene(sites, ifu.shot.seeing, rng), np.arange(len(sites))
+    for name in np.unique(family):
+        ARTIFACTS[name].draw(scene, np.flatnonzero(family == name))
+    # The S/N of the pattern in the search, whose noise is that of six bins.
+    nearest = sites.exposed[:, 0]
+    noise = virus.column_noise(ifu.sky(nearest, sites.wave), ifu.read_noise[nearest])
+    shares = scene.source(everyone).sum(axis=(2, 3))
+    line = scene.line(everyone, SEARCH_WIDTH)[:, :, 0]
+    spectra = sum_rows(scene.extraction(), scene.pattern) * ~scene.rejected
+    flux = (spectra * line).sum(axis=-1) / (line**2).sum(axis=-1)
+    sn = SIGNAL_SHARE * (shares * flux).sum(axis=1) / (np.linalg.norm(shares, axis=1) * noise * np.sqrt(6))
+    strongest = (STRENGTH * (scene.prior > 0)).max(axis=1, keepdims=True)
+    strength = STRENGTH[
+        choose(scene.prior * (np.minimum(_WEAKEST_ARTIFACT, 0.7 * strongest) <= STRENGTH), rng)[:, 0]
+    ]
+    amplitude = np.divide(strength, sn, out=np.zeros(len(sn)), where=is_visible(scene, sn))
+    return scene.light + scene.pattern * amplitude.astype(np.float32)[:, None, None, None], scene.rejected
 
 
 def _plant_background(frames: Frames, rng: np.random.Generator) -> Array:
@@ -207,5 +246,5 @@ def _plant_background(frames: Frames, rng: np.random.Generator) -> Array:
     spots["wave"] = rng.uniform(WAVE[0], WAVE[-1], len(spots))
     sites = ifu.sites(spots["position"], spots["wave"], exposed)
     scene = Scene(sites, ifu.shot.seeing, rng)
-    _add_stamps(frames, sites, exposed, artifacts.faint_spots(scene, np.arange(len(spots)), 0.0, among=1))
+    _add_stamps(frames, sites, artifacts.faint_spots(scene, np.arange(len(spots)), 0.0, among=1))
     return spots

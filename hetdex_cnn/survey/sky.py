@@ -1,13 +1,15 @@
-"""Positions on a flat patch of sky, in arcsec east and north."""
+"""Offsets on a flat patch of sky, in arcsec east and north; and a line's luminosity and width in km/s."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
 
 from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.core.arrays import blocks, expand
+from hetdex_cnn.survey.constants import redshift
 
 _PAIRS_AT_ONCE = 1 << 17
 
@@ -91,3 +93,36 @@ def _within(
     index[site, place] = thing
     offset[site, place] = apart
     return index, offset
+
+
+#: The redshifts at which the cosmology is tabulated. They hold those of Lyman-alpha in VIRUS.
+REDSHIFTS = np.linspace(1.5, 4, 51)
+
+
+@functools.cache
+def _luminosity_distances() -> Array:
+    """At each of `REDSHIFTS`, in cm."""
+    from astropy.cosmology import Planck18
+
+    return Planck18.luminosity_distance(REDSHIFTS).to_value("cm")
+
+
+def luminosity(wave: Array, flux: Array | float) -> Array:
+    """The luminosity in erg/s of a Lyman-alpha line seen at ``wave`` Å with ``flux`` 1e-17 erg/s/cm².
+
+    It is NaN beyond `REDSHIFTS`.
+    """
+    centimetres = np.interp(redshift(wave), REDSHIFTS, _luminosity_distances(), np.nan, np.nan)
+    return 4 * np.pi * centimetres**2 * 1e-17 * flux
+
+
+def log_luminosity(wave: Array, flux: Array) -> Array:
+    """The decimal log of `luminosity`; not finite unless the flux is positive."""
+    with np.errstate(all="ignore"):
+        return np.log10(luminosity(wave, flux))
+
+
+def fwhm_kms(wave: Array, linewidth: Array) -> Array:
+    """The full width at half maximum in km/s, from the centre and the Gaussian sigma in Å."""
+    with np.errstate(all="ignore"):
+        return 2.3548 * 299_792.458 * linewidth / wave
