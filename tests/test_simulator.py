@@ -219,7 +219,7 @@ def test_each_condition_is_a_keyword_that_prevails_and_is_recorded(tmp_path):
     given = hetdex_cnn.Conditions(seeing=2.5, sky=1.5)
     assert ConditionKeywords.__annotations__.keys() == dataclasses.asdict(given).keys()
     hetdex_cnn.simulate(tmp_path, cutouts=2, conditions=given, seeing=1.3, sky=None)
-    options = json.loads((tmp_path / "simulation.json").read_text())["options"]
+    options = json.loads(json.loads((tmp_path / "simulation.json").read_text())["options"])
     assert options.items() >= (dataclasses.asdict(given) | {"seeing": 1.3}).items()
     with pytest.raises(TypeError, match="seing"):
         hetdex_cnn.simulate(tmp_path / "other", cutouts=2, seing=1.3)

@@ -27,6 +27,10 @@ from hetdex_cnn.tableio.write import write_table
 
 log = logging.getLogger(__name__)
 
+#: The real catalog has this many candidates to an IFU. The quick sampler packs ours far more densely.
+CANDIDATES_PER_IFU = 3.8
+PLANTED_TABLE, MANIFEST = "planted.fits", "simulation.json"
+
 
 @dataclass
 class Simulation:
@@ -122,11 +126,6 @@ def simulate(
     if not counts["candidates"]:
         log.warning("The search found no candidate. Raise `shots=`, `density=` or `noise_excess=`.")
     return Simulation(output.path, **counts)
-
-
-#: The real catalog has this many candidates to an IFU. The quick sampler packs ours far more densely.
-CANDIDATES_PER_IFU = 3.8
-PLANTED_TABLE, MANIFEST = "planted.fits", "simulation.json"
 
 
 class _Ledger:
