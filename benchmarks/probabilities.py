@@ -21,7 +21,7 @@ from hetdex_cnn.calibration.sample import COLUMNS
 from hetdex_cnn.release.passing import Criteria
 from hetdex_cnn.release.release import assemble
 from hetdex_cnn.survey.catalog import read_catalog
-from hetdex_cnn.synthetic.plan import Plan
+from hetdex_cnn.synthetic.plan import SurveyPlan
 
 MODELS = ("synthetic", "synthetic-fibers")
 SEEDS, ROWS_A_SEED = (5001, 5002, 5003), 30_000
@@ -42,7 +42,7 @@ def pool():
             for name in MODELS:
                 part[name] = hetdex_cnn.score(root / "cutouts.h5", name, part["detectid"])["cnn_score"]
             shots, shot = np.unique(part["shotid"], return_inverse=True)
-            plan = Plan(seed, hetdex_cnn.Conditions(), len(shots))
+            plan = SurveyPlan(seed, hetdex_cnn.Conditions(), len(shots))
             part["noise_excess"] = np.array([plan.shot(k).noise_excess for k in range(len(shots))])[shot]
             noise = np.log(part["flux_noise_1sigma"])
             noise -= np.polynomial.Polynomial.fit(part["wave"], noise, 4)(part["wave"])

@@ -18,12 +18,13 @@ from hetdex_cnn.core.aliases import Array, Columns
 from hetdex_cnn.core.arrays import end_to_end
 from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.cutouts.runner import SHOT_COST, Runner, ShotTask
-from hetdex_cnn.forced.footprint import STAMP_COLUMNS, STAMP_ROWS, Footprint
+from hetdex_cnn.forced.footprint import Footprint
 from hetdex_cnn.forced.sites import ShotSky, Sites, filled
-from hetdex_cnn.instrument import sky
-from hetdex_cnn.instrument.extraction import BIN, Patches, Spectra
+from hetdex_cnn.instrument.extraction import BIN, ExtractedSpectra, Patches
 from hetdex_cnn.instrument.psf import APERTURE
 from hetdex_cnn.instrument.search import measure_at
+from hetdex_cnn.instrument.stamp import STAMP_COLUMNS, STAMP_ROWS
+from hetdex_cnn.survey import sky
 from hetdex_cnn.survey import spectra as stored_spectra
 from hetdex_cnn.survey.detections import HDR3_SN_FACTOR, DetectionFile, has_inflated_sn
 from hetdex_cnn.survey.fibers import ShotFibers
@@ -181,7 +182,7 @@ def _compare_weights(view: ShotSky, sites: Sites, counts: Array, fibers: Columns
     return {"weight": their_sum / our_sum, "weight_mismatch": 1 - np.nan_to_num(shared)}
 
 
-def _compare_spectra(ours: Spectra, wave: Array, stored: Array) -> Columns:
+def _compare_spectra(ours: ExtractedSpectra, wave: Array, stored: Array) -> Columns:
     """Each stored spectrum's slope against ours, and what differs besides, in units of the error."""
     first = np.rint(wave / BIN) - ours.wave[:, 0] / BIN - stored.shape[1] // 2
     bins = first.astype(np.intp)[:, None] + np.arange(stored.shape[1])

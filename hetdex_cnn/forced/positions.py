@@ -16,7 +16,7 @@ from hetdex_cnn.cutouts.runner import SHOT_COST, Runner, ShotTask
 from hetdex_cnn.cutouts.stream import RunOptions
 from hetdex_cnn.forced.blank import NO_ID, KnownSources
 from hetdex_cnn.forced.fit import Forcing, KeepCutouts, Outcome, force_shot
-from hetdex_cnn.instrument import sky
+from hetdex_cnn.survey import sky
 from hetdex_cnn.survey.catalog import FIELDS, Catalog
 from hetdex_cnn.survey.constants import SPECTRUM_WAVE
 from hetdex_cnn.survey.detections import DetectionFile

@@ -13,10 +13,11 @@ from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.core.arrays import blocks
 from hetdex_cnn.cutouts.batch import Cutouts, Request
 from hetdex_cnn.cutouts.extract import cut
-from hetdex_cnn.instrument import sky
-from hetdex_cnn.instrument.extraction import Patches, Spectra, bins_about, extract, fill_masks
+from hetdex_cnn.instrument.extraction import ExtractedSpectra
+from hetdex_cnn.instrument.extraction import Patches, bins_about, extract, fill_masks
 from hetdex_cnn.instrument.psf import PipelinePSF
 from hetdex_cnn.instrument.search import Measurement
+from hetdex_cnn.survey import sky
 from hetdex_cnn.survey.constants import SPECTRUM_WAVE
 from hetdex_cnn.survey.fibers import ShotFibers
 
@@ -97,7 +98,7 @@ class ShotSky:
             sites.offset, np.where(usable, flux, 0), np.where(usable, error, 0), SPECTRUM_WAVE[bins]
         )
 
-    def whole_spectra(self, sites: Sites, position: Array, changed: Patches | None = None) -> Spectra:
+    def whole_spectra(self, sites: Sites, position: Array, changed: Patches | None = None) -> ExtractedSpectra:
         """Spectra of all 1,036 bins, at ``position`` (n, 2) from each site.
 
         ``changed``, which are raw patches of the same sites, take the place of what is stored.
@@ -106,7 +107,7 @@ class ShotSky:
         order = np.argsort(sky.distance(offset), axis=1)[
             :, : (self.psf.shares(offset) > 0).sum(axis=1).max(initial=1)
         ]
-        whole = Spectra(*np.zeros((4, len(sites), len(SPECTRUM_WAVE)), np.float32))
+        whole = ExtractedSpectra(*np.zeros((4, len(sites), len(SPECTRUM_WAVE)), np.float32))
         for part in blocks(len(sites), 8):
             each = np.arange(part.start, part.stop)[:, None]
             flux, error = (

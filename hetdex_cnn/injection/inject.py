@@ -30,7 +30,7 @@ from hetdex_cnn.cutouts.tasks import require_pixels
 from hetdex_cnn.forced.blank import KnownSources
 from hetdex_cnn.forced.closure import Closure, Scale, closure_test, describe
 from hetdex_cnn.hdf5.files import new_hdf5
-from hetdex_cnn.injection.lines import Shot, Trials, plant_lines
+from hetdex_cnn.injection.lines import Trials, TrialShot, plant_lines
 from hetdex_cnn.injection.stored import InjectionWriter
 from hetdex_cnn.survey.detections import DetectionFile
 from hetdex_cnn.survey.fibers import ShotFibers
@@ -59,7 +59,7 @@ class InputShot:
     def task(self, n: int, seed: list[int]) -> ShotTask:
         """The task that plants ``n`` lines in it."""
         known = KnownSources.read(self.shotid, [self.lines], self.continua)
-        work = functools.partial(plant_lines, shot=Shot(self.shotid, known, self.scale), n=n, seed=seed)
+        work = functools.partial(plant_lines, shot=TrialShot(self.shotid, known, self.scale), n=n, seed=seed)
         inputs = (dataclasses.astuple(work.keywords["shot"]), n, seed)
         return ShotTask(self.folders, self.shotid, ShotFibers, work, inputs, _COST * n + SHOT_COST)
 
