@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import importlib
 import os
-import pkgutil
 import signal
 import sys
 from collections.abc import Sequence
@@ -12,28 +10,34 @@ from typing import NoReturn
 
 import click
 
-from hetdex_cnn.cli import commands
+from hetdex_cnn.cli import candidates, catalogs, training, trying
 from hetdex_cnn.cli.console import logging_to_console, say
 from hetdex_cnn.core.errors import HetdexCnnError
 from hetdex_cnn.version import VERSION
 
-COMMANDS = sorted(module.name.replace("_", "-") for module in pkgutil.iter_modules(commands.__path__))
+_BY_AUDIENCE = {
+    "For anyone with candidates": candidates.COMMANDS,
+    "For catalog managers": catalogs.COMMANDS,
+    "For people who train models or work with volunteers": training.COMMANDS,
+    "For trying it out": trying.COMMANDS,
+}
+COMMANDS = {str(command.name): command for commands in _BY_AUDIENCE.values() for command in commands}
 
 
-class _Commands(click.Group):
-    """Each command is the ``command`` of the module with its name."""
+class _GroupedHelp(click.Group):
+    """Its ``--help`` lists the commands by who needs them."""
 
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(COMMANDS)
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in COMMANDS:
-            return None
-        return importlib.import_module(f"hetdex_cnn.cli.commands.{cmd_name.replace('-', '_')}").command
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        widest = max(map(len, COMMANDS))
+        for audience, commands in _BY_AUDIENCE.items():
+            rows = [(f"{one.name:<{widest}}", one.get_short_help_str(formatter.width)) for one in commands]
+            with formatter.section(audience):
+                formatter.write_dl(rows)
 
 
 @click.group(
-    cls=_Commands,
+    cls=_GroupedHelp,
+    commands=COMMANDS,
     context_settings={
         "help_option_names": ["-h", "--help"],
         "max_content_width": 100,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import click
@@ -48,20 +49,20 @@ class TakesTables(click.Command):
         return super().parse_args(ctx, words)
 
 
-def output(metavar: str, text: str) -> Decorator:
-    """The required ``-o`` option."""
-    return click.option("-o", "--output", "--outfile", "output", required=True, metavar=metavar, help=text)
+def output(metavar: str, text: str, *, required: bool = True) -> Decorator:
+    """The ``-o`` option."""
+    return click.option(
+        "-o", "--output", "--outfile", "output", required=required, metavar=metavar, help=text
+    )
 
 
 source = click.argument("source", metavar="INPUT")
+optional_source = click.argument("source", metavar="[INPUT]", required=False)
 table_output = output("TABLE", "The table to write: .fits, .ecsv, .csv, .txt or .h5.")
-labels = click.option("--labels", required=True, metavar="TABLE", help="detectid, label and sn.")
 scores = several("--scores", metavar="TABLE...", help="Finished tables, or a folder of them.")
 model = click.option("--model", metavar="NAME|DIR", help="A registered model, or a model's folder.")
 device = click.option("--device", metavar="NAME", help="A torch device, such as cuda.")
-add = click.option(
-    "--add", multiple=True, metavar="NAME", help="Also write prob, uncertainty or a plugin's column."
-)
+maps = click.option("--maps", is_flag=True, help="Add Grad-CAM++ maps to the pictures.")
 jobs = click.option(
     "-j", "--jobs", type=click.IntRange(1), metavar="N", help="Cores to use.  [default: all allowed]"
 )
@@ -96,3 +97,25 @@ selection = together(
     click.option("--shots", metavar="DIR", help="The folder of the shot files."),
     click.option("--cutouts", metavar="PATH", help="Stored cutouts to use in place of the shot files."),
 )
+team_classes = together(
+    click.option(
+        "--real-classes", metavar="N,N", help="The vis_class values of real lines.  [default: 4,5,11,12]"
+    ),
+    click.option("--false-classes", metavar="N,N", help="Those of false detections.  [default: -1,1,2]"),
+)
+
+# A command calls these with what is its own: the help, a default, or that the option is required.
+add = partial(
+    click.option,
+    "--add",
+    multiple=True,
+    metavar="NAME",
+    help="Also write prob, uncertainty or a plugin's column.",
+)
+catalog = partial(click.option, "--catalog", metavar="TABLE")
+labels = partial(click.option, "--labels", metavar="TABLE")
+team = partial(several, "--team", metavar="FILE")
+threshold = partial(click.option, "--threshold", type=float, metavar="SCORE")
+votes = partial(click.option, "--votes", metavar="TABLE", help="detectid and dee_prob.")
+
+required_labels = labels(required=True, help="detectid, label and sn.")

@@ -1,4 +1,4 @@
-"""``hetdex-cnn simulate``."""
+"""The commands that need no survey data, for trying the package out."""
 
 from __future__ import annotations
 
@@ -8,6 +8,19 @@ import click
 
 import hetdex_cnn
 from hetdex_cnn.cli import console, options
+
+
+@click.command("demo")
+@click.argument("folder", metavar="[DIR]", default="demo")
+@options.together(options.seed, options.jobs, options.common)
+def demo(**given: Any) -> None:
+    """Simulate a small survey (0.8 GB), annotate it, and report on it."""
+    with console.progress_bar("shots") as progress:
+        paths = hetdex_cnn.demo(progress=progress, **given)
+    console.say("Open these:")
+    for path in paths:
+        console.say(f"  {path}")
+
 
 _CONDITIONS = {
     "--real-fraction": "The share of the candidates that are real; not with --sparse.  [default: 0.5]",
@@ -38,10 +51,14 @@ _CONDITIONS = {
 @click.option("--ifus", type=int, metavar="N", help="With --sparse: the IFUs in a shot.  [default: 1]")
 @options.together(*(click.option(flag, type=float, help=text) for flag, text in _CONDITIONS.items()))
 @options.together(options.jobs, options.common)
-def command(**given: Any) -> None:
+def simulate(**given: Any) -> None:
     """Write a simulated survey, with truth, catalogs and votes."""
     with console.progress_bar("cutouts" if given["cutouts"] else "IFUs") as progress:
         made = hetdex_cnn.simulate(progress=progress, **{k: v for k, v in given.items() if v is not None})
     console.say(
         f"{made.root}: {made.candidates:,} candidates, {made.real:,} of them real; --n-ifu {made.n_ifu}"
     )
+
+
+#: In the order of ``--help``.
+COMMANDS = [demo, simulate]

@@ -1,1 +1,0 @@
-"""One module for each command. Each parses, calls the library and prints."""

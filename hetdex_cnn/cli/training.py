@@ -1,0 +1,201 @@
+"""The commands for people who train models or work with volunteers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+import hetdex_cnn
+from hetdex_cnn.cli import console, options
+
+
+@click.command("votes")
+@click.argument("export")
+@options.table_output
+@click.option(
+    "--workflow", metavar="NAME|ID", help="The workflow to count.  [default: Dark Energy Explorers' own]"
+)
+@click.option("--task", metavar="KEY", help="The verdict's task, such as T1.  [default: the one with --keep]")
+@click.option("--id-key", metavar="KEY", help="The key of subject_data that holds the detectid.")
+@options.several("--keep", metavar="ANSWER", help="An answer that keeps.  [default: Keep this Galaxy]")
+@options.several("--throwback", metavar="ANSWER", help="An answer that rejects.  [default: the only other]")
+@click.option(
+    "--min-votes",
+    type=click.IntRange(1),
+    default=10,
+    show_default=True,
+    metavar="N",
+    help="The fewest votes for a dee_prob.",
+)
+@options.common
+def votes(**given: Any) -> None:
+    """Count dee_prob from a Zooniverse classification export.
+
+    --keep and --throwback may be repeated.
+    """
+    from hetdex_cnn.labels.votes import count
+
+    columns, _, tally = count(**given)
+    n_votes = columns["n_votes"]
+    console.say(f"{given['output']}: {len(n_votes):,} sources, from {n_votes.sum():,} votes")
+    for answer, n in tally.answers.items():
+        console.say(f"  {n:>10,}  answered {answer!r}: {tally.meanings[answer]}")
+    for reason, n in tally.dropped.items():
+        console.say(f"  {n:>10,}  votes dropped: {reason}")
+
+
+@click.command("dee")
+@options.source
+@options.votes(required=True)
+@options.table_output
+@click.option(
+    "--spectra",
+    metavar="FILE",
+    help="The public release's hetdex_sc2_spec file, in place of detection files.",
+)
+@click.option("--map", metavar="PATH", help="Keep the map here; if it exists, use it without refitting.")
+@click.option("--report", metavar="DIR", help="Also write the figures, and the sources to vote on next.")
+@options.team(help="The team's verdicts, to check the cut against.")
+@options.team_classes
+@options.together(options.seed, options.selection, options.jobs, options.common)
+def dee(**given: Any) -> None:
+    """Spread volunteers' votes over a catalog, as dee_mean."""
+    with console.progress_bar("steps") as progress:
+        table = hetdex_cnn.dee_table(progress=progress, **given)
+    summary = table.meta["summary"]
+    console.say(f"{given['output']}: {len(table):,} rows; {summary['below_cut']:,} lie below the cut of 0.2")
+    for one in summary["bins"]:
+        auc = "undefined" if one["auc"] is None else f"{one['auc']:.3f}"
+        console.say(f"  {one['name']}: {one['rows']:,} sources, {one['voted']:,} voted; held-out AUC {auc}")
+    for row in summary["team"] or ():
+        if row["inspected"]:
+            which = "in all" if row["below"] is None else f"below {row['below']}"
+            console.say(
+                f"  the team calls {row['false']:.0%} of the {row['inspected']:,} inspected {which} false"
+            )
+
+
+def _as_mapping(
+    context: click.Context, option: click.Parameter, pairs: tuple[str, ...]
+) -> dict[str, str] | None:
+    if not all("=" in pair for pair in pairs):
+        raise click.BadParameter("write it as z=Z_BEST")
+    return {
+        ours.strip().lower(): theirs.strip() for ours, theirs in (pair.split("=", 1) for pair in pairs)
+    } or None
+
+
+@click.command("label")
+@click.argument("catalog", required=False)
+@options.table_output
+@options.votes()
+@options.several("--specz", metavar="TABLE", help="ra, dec and a spectroscopic z.")
+@options.several("--photoz", metavar="TABLE", help="ra, dec and a photometric z.")
+@options.several(
+    "--narrowband", metavar="TABLE[:CENTER:FWHM]", help="ra, dec, and the filter's center and fwhm in Å."
+)
+@options.several("--repeats", metavar="TABLE", help="The ids of vetted repeat detections.")
+@options.team(help="Verdicts from an ELiXer widget, or from `review`.")
+@options.team_classes
+@click.option(
+    "--columns",
+    "--column",
+    multiple=True,
+    callback=_as_mapping,
+    metavar="OURS=THEIRS",
+    help="The counterparts' name for ra, dec, z, center or fwhm.",
+)
+@options.together(options.where, options.common)
+def label(**given: Any) -> None:
+    """Make training labels from votes, other catalogs and the team.
+
+    Every source of labels but --votes may be repeated. With only --team, the catalog may be left out.
+    """
+    table = hetdex_cnn.make_labels(**given)
+    console.say(f"{given['output']}: {len(table):,} labels")
+    console.say(f"  {'':<14}{'all':>9}{'low S/N':>9}")
+    for reason, (total, low) in table.meta["counts"].items():
+        console.say(f"  {reason:<14}{total:>9,}{f'{low:,}' if 'sn' in table.colnames else '-':>9}")
+    console.say("left out: " + "; ".join(f"{n:,} {reason}" for reason, n in table.meta["left_out"].items()))
+    if "team" in table.meta:
+        _say_agreement(table.meta["team"])
+
+
+def _say_agreement(team: dict[str, Any]) -> None:
+    console.say("reviewed: " + "; ".join(f"{n:,} by {name}" for name, n in team["reviewers"].items()))
+    for pair in team["pairs"]:
+        kappa = "" if pair["kappa"] is None else f" (Cohen's kappa {pair['kappa']:.2f})"
+        who = " and ".join(pair["reviewers"])
+        console.say(f"  {who} agree on {pair['agreement']:.0%} of {pair['rows']:,} shared verdicts{kappa}")
+    if len(team["reviewers"]) > 1 and not team["pairs"]:
+        console.say("  no two reviewers decided the same row, so their agreement is unknown")
+    if team["tied"]:
+        console.say(
+            f"  {team['tied']:,} rows are tied between real and false, and get no label from the team"
+        )
+
+
+def _settings(ctx: click.Context, option: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
+    if not all("=" in pair for pair in pairs):
+        raise click.BadParameter("write each as KEY=VALUE, such as dropout=0")
+    return dict(pair.split("=", 1) for pair in pairs)
+
+
+@click.command("train")
+@options.together(options.source, options.required_labels, options.output("MODEL", "The model's folder."))
+@click.option("--arch", metavar="paper|fibers", help="The network.  [default: paper]")
+@click.option("--recipe", metavar="paper|tuned", help="The recipe.  [default: paper; tuned for fibers]")
+@click.option(
+    "--set", "settings", multiple=True, callback=_settings, metavar="KEY=VALUE", help="A setting of either."
+)
+@click.option("--max-epochs", type=int, metavar="N", help="The most epochs for a fold.")
+@options.seed
+@click.option(
+    "--seeds", type=int, default=1, metavar="N", help="Train N times on the same split, for intervals."
+)
+@click.option("--init", "--model", "init", metavar="NAME|DIR", help="Start from this model's weights.")
+@options.together(options.team_classes, options.selection, options.jobs, options.device, options.common)
+def train(**given: Any) -> None:
+    """Train a model on labelled cutouts."""
+    with console.progress_bar("epochs") as progress:
+        model = hetdex_cnn.train(progress=progress, **given)
+    console.say(f"{given['output']}: trained on {model.card['data']['rows']:,} rows, less this test set:")
+    console.say_metrics(model.card["metrics"])
+    if "tuning" in model.card:
+        _say_tuning(model.card["tuning"]["auc"])
+
+
+def _say_tuning(auc: dict[str, dict[str, Any]]) -> None:
+    """The starting model beside the tuned one."""
+    console.say(f"{'AUC':<9}{'n':>10}{'starting model':>20}{'tuned model':>20}{'change':>20}")
+    for regime, row in auc.items():
+        cells = [
+            "-" if row[name] is None else f"{row[name][0]:{sign}.3f} +/- {row[name][1]:.3f}"
+            for name, sign in (("start", ""), ("tuned", ""), ("change", "+"))
+        ]
+        console.say(f"{regime:<9}{row['n']:>10}" + "".join(f"{cell:>20}" for cell in cells))
+
+
+@click.command("evaluate", cls=options.TakesTables)
+@options.optional_source
+@options.together(options.required_labels, options.output("DIR", "The report's folder."), options.scores)
+@options.several("--model", metavar="NAME|DIR", help="The model. Repeat it to compare several.")
+@options.threshold(help="The lowest passing score.  [default: that of best F1]")
+@options.catalog(help="Catalog columns, for figure 4, ELiXer and a random forest.")
+@click.option("--confirmed", metavar="TABLE", help="Ids that are all real, whose recovery is reported.")
+@options.add(metavar="uncertainty", help="Also draw the paper's figure C.1.")
+@options.together(options.team_classes, options.selection, options.jobs, options.device, options.common)
+def evaluate(**given: Any) -> None:
+    """Measure models against labels: metrics.json and report.html.
+
+    With --scores, finished scores are measured, and no pixels are needed.
+    """
+    with console.progress_bar("rows") as progress:
+        metrics = hetdex_cnn.evaluate(progress=progress, **given)
+    console.say_metrics(metrics)
+    console.say_notes([*metrics["notes"], f"Open {given['output']}/report.html"])
+
+
+#: In the order of ``--help``.
+COMMANDS = [votes, dee, label, train, evaluate]
