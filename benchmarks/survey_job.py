@@ -14,7 +14,7 @@ from unittest import mock
 import hetdex_cnn
 from benchmarks import inputs
 from benchmarks.harness import WORK, command, evict, first_release, process, seconds, table
-from hetdex_cnn.hdf5.overlap import Reader
+from hetdex_cnn.hdf5.ranges import Reader
 
 _IMPORT_TORCH = (sys.executable, "-c", "import torch")
 

@@ -21,8 +21,8 @@ from .injection.function import Completeness as Completeness
 from .injection.inject import inject as inject
 from .labels.label import make_labels as make_labels
 from .labels.votes import count_votes as count_votes
+from .model.diagnostics import Explanation as Explanation
 from .model.ensemble import Model as Model
-from .model.gradcam import Explanation as Explanation
 from .model.locate import fetch_model as fetch_model
 from .model.locate import load_model as load_model
 from .release.demo import demo as demo

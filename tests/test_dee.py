@@ -11,7 +11,7 @@ from sklearn.manifold._t_sne import _joint_probabilities_nn
 from sklearn.neighbors import kneighbors_graph
 
 import hetdex_cnn
-from hetdex_cnn.dee import embedding
+from hetdex_cnn.dee import statistic
 
 GRID = 3470 + 2.0 * np.arange(1036)
 N_SOURCES, N_LATE = 300, 60
@@ -194,16 +194,16 @@ def test_bad_rows_get_nan_with_a_count_and_seeded_runs_repeat(two_kinds, caplog)
 
 
 def test_the_affinities_are_scikit_learns(two_kinds, monkeypatch):
-    monkeypatch.setattr(embedding, "_ROWS_AT_ONCE", 100)
+    monkeypatch.setattr(statistic, "_ROWS_AT_ONCE", 100)
     spectra = np.float32(two_kinds[0] / 10)
     graph = kneighbors_graph(spectra, 90, mode="distance").power(2)
     expected = _joint_probabilities_nn(graph, 30, verbose=0).toarray()
-    np.testing.assert_allclose(embedding.affinities(spectra, 0, 1).toarray(), expected, rtol=0.01, atol=1e-9)
+    np.testing.assert_allclose(statistic.affinities(spectra, 0, 1).toarray(), expected, rtol=0.01, atol=1e-9)
 
 
 def test_approximate_neighbours_give_the_same_answer(two_kinds, monkeypatch):
-    monkeypatch.setattr(embedding, "_APPROXIMATE_FROM", 0)
-    monkeypatch.setattr(embedding, "_nearest", None)
+    monkeypatch.setattr(statistic, "_APPROXIMATE_FROM", 0)
+    monkeypatch.setattr(statistic, "_nearest", None)
     # On each of 30 seeds every mean was exact.
     np.testing.assert_allclose(hetdex_cnn.dee_mean(*two_kinds, jobs=1), np.arange(260) % 2, atol=0.05)
 

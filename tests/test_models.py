@@ -15,9 +15,8 @@ import torch
 from helpers import elixer_scores, write_checkpoints
 
 import hetdex_cnn
-from hetdex_cnn.model.architectures import Inputs, Shape
-from hetdex_cnn.model.networks import build
-from hetdex_cnn.model.on_torch import PlainFolds, runnable
+from hetdex_cnn.model.inputs import Inputs, Shape
+from hetdex_cnn.model.networks import PlainFolds, build, runnable
 from hetdex_cnn.training.fast import training_logits
 
 

@@ -12,7 +12,7 @@ from helpers import elixer_scores, write_checkpoints
 from sklearn import metrics
 
 import hetdex_cnn
-from hetdex_cnn.model.architectures import Shape
+from hetdex_cnn.model.inputs import Shape
 from hetdex_cnn.model.networks import build
 from hetdex_cnn.training.fast import training_logits
 from hetdex_cnn.training.fitting import _Adam, repeatable

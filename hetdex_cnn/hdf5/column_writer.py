@@ -21,13 +21,19 @@ from hetdex_cnn.core.errors import FileInUseError, HetdexCnnError, InputError, O
 from hetdex_cnn.core.files import WholeReader, require_file, user_path
 from hetdex_cnn.core.provenance import FORMAT_VERSIONS, RECORD
 from hetdex_cnn.hdf5 import journal, locks, rewrite
-from hetdex_cnn.hdf5.checks import LIBRARY_ERRORS, require_same, why_not_copyable
 from hetdex_cnn.hdf5.files import require_whole
 from hetdex_cnn.hdf5.journal import CheckedFile, Transaction, check_failed, find_superblock
 from hetdex_cnn.hdf5.locks import Lease, NoRoomForLeaseError
-from hetdex_cnn.hdf5.miniature import seen_by_pytables
-from hetdex_cnn.hdf5.raw import RawTable
-from hetdex_cnn.hdf5.rewrite import Change, NewColumn, StagedFile, copy_table
+from hetdex_cnn.hdf5.raw import RawTable, seen_by_pytables
+from hetdex_cnn.hdf5.rewrite import (
+    LIBRARY_ERRORS,
+    Change,
+    NewColumn,
+    StagedFile,
+    copy_table,
+    require_same,
+    why_not_copyable,
+)
 
 __all__ = ["ColumnWriter", "NewColumn"]
 

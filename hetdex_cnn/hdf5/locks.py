@@ -5,7 +5,8 @@ the process, and its time of modification is the heartbeat. A run adds its own c
 folder, so of two that come together at least one sees the other. No name is used twice, so breaking a dead
 run's claim can never remove its successor's.
 
-The lock libraries (flufl.lock, filelock) expire a lock by age, and a suspended job must keep its own.
+No lock library serves. flufl.lock expires a lock by age, and a suspended job must keep its own. filelock's
+``SoftFileLock`` has no heartbeat by which to judge a holder on another host, and no check before a write.
 """
 
 from __future__ import annotations

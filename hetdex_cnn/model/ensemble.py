@@ -17,14 +17,11 @@ from hetdex_cnn.core.provenance import UNKNOWN
 from hetdex_cnn.core.status import HIGHEST_SCORE, Status, flag, usable
 from hetdex_cnn.core.threads import in_threads
 from hetdex_cnn.cutouts.batch import WIDTH, Cutouts, Request
-from hetdex_cnn.model.architectures import READINGS, Inputs
-from hetdex_cnn.model.derived import Derived
-from hetdex_cnn.model.inference import FastFolds
-from hetdex_cnn.model.inputs import require_size, unfamiliar
+from hetdex_cnn.model.inference import Derived, FastFolds
+from hetdex_cnn.model.inputs import READINGS, Inputs, require_size, unfamiliar
 
 if TYPE_CHECKING:
-    from hetdex_cnn.model.networks import Network
-    from hetdex_cnn.model.on_torch import PlainFolds
+    from hetdex_cnn.model.networks import Network, PlainFolds
 
 
 class LazyNetworks(MutableSequence["Network"]):
@@ -105,7 +102,7 @@ class Model:
 
     @functools.cached_property
     def _derived_from_modules(self) -> Derived:
-        from hetdex_cnn.model.on_torch import derive
+        from hetdex_cnn.model.networks import derive
 
         return derive(self.networks)
 
@@ -133,7 +130,7 @@ class Model:
         """The same model, run on a torch device such as ``"cuda"``."""
         if device is None or device == self.device:
             return self
-        from hetdex_cnn.model.on_torch import torch_device
+        from hetdex_cnn.model.networks import torch_device
 
         return dataclasses.replace(self, device=str(torch_device(device)))
 
@@ -143,7 +140,7 @@ class Model:
 
     @functools.cached_property
     def _on_device(self) -> PlainFolds:
-        from hetdex_cnn.model.on_torch import PlainFolds, torch_device
+        from hetdex_cnn.model.networks import PlainFolds, torch_device
 
         return PlainFolds(self.networks, torch_device(self.device))
 

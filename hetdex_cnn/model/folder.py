@@ -17,9 +17,9 @@ from hetdex_cnn.core.arrays import match, take
 from hetdex_cnn.core.errors import ModelError
 from hetdex_cnn.core.provenance import require_known_format
 from hetdex_cnn.cutouts.batch import Cutouts, centre
-from hetdex_cnn.model.architectures import Shape, stored_architecture
-from hetdex_cnn.model.derived import add_to_cache, cached_path, key_of, read_derived, write_derived
 from hetdex_cnn.model.ensemble import LazyNetworks, Model
+from hetdex_cnn.model.inference import add_to_cache, cached_path, key_of, read_derived, write_derived
+from hetdex_cnn.model.inputs import Shape, stored_architecture
 
 if TYPE_CHECKING:
     from hetdex_cnn.model.networks import Network
@@ -67,7 +67,7 @@ def _read_folds(paths: list[Path], arch: str, shape: Shape) -> LazyNetworks:
     derived = read_derived(paths[0].with_name(DERIVED), key, shape)
     derived = derived or read_derived(cached_path(key), key, shape)
     if derived is None:
-        from hetdex_cnn.model.on_torch import derive
+        from hetdex_cnn.model.networks import derive
 
         derived = derive(load())
         add_to_cache(derived, key)
@@ -117,8 +117,7 @@ def other_seeds(model: Model) -> list[Model]:
 
 def write_folds(folder: Path, networks: Sequence[Network]) -> dict[str, str]:
     """Write each fold's checkpoint, and what is derived from them. Returns each checkpoint's SHA-256."""
-    from hetdex_cnn.model.networks import write_checkpoint
-    from hetdex_cnn.model.on_torch import derive
+    from hetdex_cnn.model.networks import derive, write_checkpoint
 
     folder.mkdir(parents=True, exist_ok=True)
     paths = [folder / f"fold{k + 1}.pth" for k in range(len(networks))]

@@ -15,7 +15,7 @@ from hetdex_cnn.cutouts.batch import HEIGHT
 from hetdex_cnn.model.inputs import CROP
 
 if TYPE_CHECKING:
-    from hetdex_cnn.model.gradcam import Explanation
+    from hetdex_cnn.model.diagnostics import Explanation
 
 PIXELS: dict[str, Any] = {"cmap": "gray_r", "vmin": -2.5, "vmax": 4}
 HEAT: dict[str, Any] = {"cmap": "magma", "vmin": 0, "vmax": 1}

@@ -17,10 +17,10 @@ from hetdex_cnn.core.files import user_path
 from hetdex_cnn.core.outputs import new_folder
 from hetdex_cnn.core.provenance import UNKNOWN
 from hetdex_cnn.core.resume import file_stamp
-from hetdex_cnn.model.architectures import Shape
-from hetdex_cnn.model.derived import cache_folder
 from hetdex_cnn.model.ensemble import Model, ModelLike
 from hetdex_cnn.model.folder import COLLABORATION_FILES, read_model
+from hetdex_cnn.model.inference import cache_folder
+from hetdex_cnn.model.inputs import Shape
 from hetdex_cnn.survey.paths import package_folders
 
 COLLABORATION, SYNTHETIC = "mukae2026", "synthetic"

@@ -94,7 +94,7 @@ class Uncertainty(CutoutColumn):
         log.info("%s", cost)
 
     def compute(self, model: Model, cutouts: Cutouts, jobs: int | None) -> Array:
-        from hetdex_cnn.model.uncertainty import score_scatter
+        from hetdex_cnn.model.diagnostics import score_scatter
 
         return score_scatter(model, cutouts, jobs)
 

@@ -21,10 +21,9 @@ from hetdex_cnn.cutouts.selection import Selection
 from hetdex_cnn.cutouts.stream import gather
 from hetdex_cnn.labels.tables import read_labels
 from hetdex_cnn.labels.team import Classes
+from hetdex_cnn.model.diagnostics import grad_cam, subsample
 from hetdex_cnn.model.ensemble import ModelLike
 from hetdex_cnn.model.folder import trained_on
-from hetdex_cnn.model.gradcam import grad_cam
-from hetdex_cnn.model.uncertainty import subsample
 from hetdex_cnn.scoring.columns import Uncertainty
 from hetdex_cnn.scoring.run import RunOptions
 from hetdex_cnn.scoring.tables import read_scores

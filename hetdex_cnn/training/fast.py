@@ -10,8 +10,7 @@ from torch.nn import functional
 
 from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.model.inference import POSITIONS, basis, patches
-from hetdex_cnn.model.networks import Network
-from hetdex_cnn.model.on_torch import pooling_matrix
+from hetdex_cnn.model.networks import Network, pooling_matrix
 
 
 class _SmallConvolution(torch.autograd.Function):

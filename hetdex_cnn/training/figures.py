@@ -25,7 +25,7 @@ from hetdex_cnn.core.drawing import (
     panels,
     steps,
 )
-from hetdex_cnn.model.uncertainty import SN_EDGES
+from hetdex_cnn.model.diagnostics import SN_EDGES
 from hetdex_cnn.survey.catalog import fwhm_kms, log_luminosity
 from hetdex_cnn.survey.constants import regimes
 from hetdex_cnn.training.metrics import Metrics, confusion, ranking

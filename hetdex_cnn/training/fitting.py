@@ -19,9 +19,8 @@ from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.core.arrays import blocks
 from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.core.threads import one_blas_thread
-from hetdex_cnn.model.architectures import Inputs
-from hetdex_cnn.model.networks import Network
-from hetdex_cnn.model.on_torch import runnable, torch_threads
+from hetdex_cnn.model.inputs import Inputs
+from hetdex_cnn.model.networks import Network, runnable, torch_threads
 from hetdex_cnn.training.fast import training_logits
 from hetdex_cnn.training.recipe import HORIZONTAL, VERTICAL, Recipe
 

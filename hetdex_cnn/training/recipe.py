@@ -12,7 +12,7 @@ import numpy as np
 
 from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.core.errors import InputError, require_within
-from hetdex_cnn.model.architectures import Shape
+from hetdex_cnn.model.inputs import Shape
 from hetdex_cnn.survey.constants import regimes
 
 log = logging.getLogger(__name__)

@@ -23,8 +23,8 @@ from hetdex_cnn.core.drawing import (
     with_interval,
     write_page,
 )
+from hetdex_cnn.model.diagnostics import Explanation
 from hetdex_cnn.model.gallery import collapsed_spectra, gallery
-from hetdex_cnn.model.gradcam import Explanation
 from hetdex_cnn.survey.constants import regimes
 from hetdex_cnn.training import figures as figures
 from hetdex_cnn.training.figures import distributions

@@ -20,11 +20,10 @@ from hetdex_cnn.core.outputs import guarded_file
 from hetdex_cnn.core.resume import FinishedWork, fingerprint
 from hetdex_cnn.core.threads import allowed_cores
 from hetdex_cnn.core.workers import Workers
-from hetdex_cnn.model.architectures import Shape
 from hetdex_cnn.model.ensemble import Model, ModelLike
+from hetdex_cnn.model.inputs import Shape
 from hetdex_cnn.model.locate import load_model
-from hetdex_cnn.model.networks import Network, build
-from hetdex_cnn.model.on_torch import torch_device
+from hetdex_cnn.model.networks import Network, build, torch_device
 from hetdex_cnn.training.fitting import Examples, Fit, Fold
 from hetdex_cnn.training.recipe import Recipe, add_flips, configure
 

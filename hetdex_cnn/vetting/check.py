@@ -18,8 +18,8 @@ from hetdex_cnn.core.status import usable
 from hetdex_cnn.cutouts.inputs import select
 from hetdex_cnn.cutouts.selection import Selection
 from hetdex_cnn.cutouts.stream import gather
+from hetdex_cnn.model.diagnostics import Explanation, grad_cam
 from hetdex_cnn.model.ensemble import ModelLike
-from hetdex_cnn.model.gradcam import Explanation, grad_cam
 from hetdex_cnn.scoring.run import choose_model
 from hetdex_cnn.tableio.overwrite import OutputFolder
 from hetdex_cnn.vetting.card import Card

@@ -23,8 +23,8 @@ from hetdex_cnn.cutouts.stream import gather
 from hetdex_cnn.cutouts.targets import Targets
 from hetdex_cnn.forced.fit import Outcome
 from hetdex_cnn.forced.positions import WAVE_RANGE, measure_positions
+from hetdex_cnn.model.diagnostics import grad_cam
 from hetdex_cnn.model.ensemble import Model, ModelLike
-from hetdex_cnn.model.gradcam import grad_cam
 from hetdex_cnn.model.inputs import CROP
 from hetdex_cnn.model.locate import load_model
 from hetdex_cnn.scoring.published import published_scores
