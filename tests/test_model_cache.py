@@ -118,15 +118,17 @@ def test_changed_networks_change_the_scores_and_reach_no_later_load(checkpoints,
         network.classifier[2].bias.data += 50
     changed = hetdex_cnn.Model("changed", networks)
     assert changed.sha256 != weights and hetdex_cnn.score_cutouts(IMAGES, changed).min() > 0.999
+    assert model.sha256 == hetdex_cnn.Model("", model.modules()).sha256 == weights
+    assert_scores_as_torch_does(model, checkpoints)
     assert_scores_as_torch_does(
         hetdex_cnn.Model("", hetdex_cnn.load_model(checkpoints).networks[:]), checkpoints
     )
 
 
-def test_networks_are_a_list_that_outlives_its_files(checkpoints, tmp_path):
+def test_networks_outlive_their_files(checkpoints, tmp_path):
     model, copied = hetdex_cnn.load_model(checkpoints), shutil.copytree(checkpoints, tmp_path / "copy")
     os.remove(min(checkpoints.iterdir()))
-    networks = model.networks
+    networks = list(model.networks)
     assert_scores_as_torch_does(hetdex_cnn.Model("twice", networks + networks), copied)
     networks.append(networks.pop(0))
     del networks[0]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, MutableSequence, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -24,45 +24,29 @@ if TYPE_CHECKING:
     from hetdex_cnn.model.networks import Network, PlainFolds
 
 
-class LazyNetworks(MutableSequence["Network"]):
-    """A list of folds whose torch modules are loaded only when one is used.
+@dataclass(frozen=True, eq=False, repr=False)
+class StoredNetworks(Sequence["Network"]):
+    """The folds in some checkpoints, as a read-only sequence. Counting them does not import torch."""
 
-    Until then, ``derived`` stands for them. Afterwards it is None, as their user may have changed them.
-    """
+    derived: Derived
+    #: Each file's path and bytes, as it may be gone or replaced by the time that the modules are wanted.
+    checkpoints: Sequence[tuple[Path, bytes]] = ()
 
-    def __init__(self, derived: Derived, load: Callable[[], list[Network]] = list) -> None:
-        self.derived: Derived | None = derived
-        self._load = load
+    def read(self) -> list[Network]:
+        """New modules, with the weights that were stored."""
+        from hetdex_cnn.model.networks import read_checkpoint
+
+        return [read_checkpoint(*file, self.derived.arch, self.derived.shape) for file in self.checkpoints]
 
     @functools.cached_property
     def _modules(self) -> list[Network]:
-        modules = self._load()
-        self.derived = None
-        return modules
+        return self.read()
 
     def __len__(self) -> int:
-        return len(self._modules if self.derived is None else self.derived.folds)
+        return len(self.derived.folds)
 
     def __getitem__(self, which: Any) -> Any:
         return self._modules[which]
-
-    def __setitem__(self, which: Any, network: Any) -> None:
-        self._modules[which] = network
-
-    def __delitem__(self, which: Any) -> None:
-        del self._modules[which]
-
-    def insert(self, index: int, network: Network) -> None:
-        self._modules.insert(index, network)
-
-    def copy(self) -> list[Network]:
-        return list(self)
-
-    def __add__(self, others: Sequence[Network]) -> list[Network]:
-        return [*self, *others]
-
-    def __radd__(self, others: Sequence[Network]) -> list[Network]:
-        return [*others, *self]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -74,7 +58,7 @@ class Model:
     name : str
     networks : sequence of torch.nn.Module
         The folds. Using one imports torch, which scoring on the CPU does not. A calibration of finished
-        scores has none. If you change them, make a new `Model` of them.
+        scores has none. To score with changed ones, make a new `Model` of them.
     card : dict
         The folder's ``model.json``: data, recipe, split, curves, metrics and calibration. Empty for
         bare checkpoints.
@@ -87,6 +71,8 @@ class Model:
     card: dict[str, Any] = field(default_factory=dict)
     folder: Path | None = None
     device: str = "cpu"
+    #: Set by `load_model`: the model is what its checkpoints hold, whatever is done to `networks`.
+    _as_stored: bool = field(default=False, kw_only=True)
 
     def __repr__(self) -> str:
         return f"<Model {self.name}: {len(self.networks)} folds, SHA-256 {self.sha256[:12]}>"
@@ -98,7 +84,15 @@ class Model:
             raise ModelError(
                 f"{self.name} is a calibration of finished scores. It has no weights, so it cannot score."
             )
-        return getattr(self.networks, "derived", None) or self._derived_from_modules
+        return self._stored.derived if self._stored else self._derived_from_modules
+
+    @property
+    def _stored(self) -> StoredNetworks | None:
+        return self.networks if self._as_stored and isinstance(self.networks, StoredNetworks) else None
+
+    def modules(self) -> Sequence[Network]:
+        """The torch modules whose weights `sha256` names."""
+        return self._stored.read() if self._stored else self.networks
 
     @functools.cached_property
     def _derived_from_modules(self) -> Derived:
@@ -136,13 +130,14 @@ class Model:
 
     def for_workers(self) -> Model:
         """A copy that only predicts, on the CPU. It is small, and is unpickled without torch."""
-        return Model(self.name, LazyNetworks(self.derived), {"familiar": self.card.get("familiar")})
+        card = {"familiar": self.card.get("familiar")}
+        return Model(self.name, StoredNetworks(self.derived), card, _as_stored=True)
 
     @functools.cached_property
     def _on_device(self) -> PlainFolds:
         from hetdex_cnn.model.networks import PlainFolds, torch_device
 
-        return PlainFolds(self.networks, torch_device(self.device))
+        return PlainFolds(self.modules(), torch_device(self.device))
 
     @property
     def _folds(self) -> FastFolds | PlainFolds:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import hashlib
 import json
 from collections.abc import Sequence
@@ -17,7 +16,7 @@ from hetdex_cnn.core.arrays import match, take
 from hetdex_cnn.core.errors import ModelError
 from hetdex_cnn.core.provenance import require_known_format
 from hetdex_cnn.cutouts.batch import Cutouts, centre
-from hetdex_cnn.model.ensemble import LazyNetworks, Model
+from hetdex_cnn.model.ensemble import Model, StoredNetworks
 from hetdex_cnn.model.inference import add_to_cache, cached_path, key_of, read_derived, write_derived
 from hetdex_cnn.model.inputs import Shape, stored_architecture
 
@@ -49,29 +48,21 @@ NOT_IN_SPLIT = -2
 LARGEST_CHECKPOINT = 64 << 20
 
 
-def _read_checkpoints(contents: list[tuple[Path, bytes]], arch: str, shape: Shape) -> list[Network]:
-    from hetdex_cnn.model.networks import read_checkpoint
-
-    return [read_checkpoint(path, content, arch, shape) for path, content in contents]
-
-
-def _read_folds(paths: list[Path], arch: str, shape: Shape) -> LazyNetworks:
+def _read_folds(paths: list[Path], arch: str, shape: Shape) -> StoredNetworks:
     """The folds in some checkpoints. torch is imported only if nothing has been derived from them yet."""
     for path in paths:
         if not path.is_file() or path.stat().st_size > LARGEST_CHECKPOINT:
             raise ModelError(f"{path} is missing, or is over the limit of {LARGEST_CHECKPOINT >> 20} MB.")
-    # The bytes are kept, as the files may be gone or replaced by the time that the modules are wanted.
-    contents = [path.read_bytes() for path in paths]
-    key = key_of(contents, arch)
-    load = functools.partial(_read_checkpoints, list(zip(paths, contents, strict=True)), arch, shape)
+    checkpoints = [(path, path.read_bytes()) for path in paths]
+    key = key_of([content for _, content in checkpoints], arch)
     derived = read_derived(paths[0].with_name(DERIVED), key, shape)
     derived = derived or read_derived(cached_path(key), key, shape)
     if derived is None:
-        from hetdex_cnn.model.networks import derive
+        from hetdex_cnn.model.networks import derive, read_checkpoint
 
-        derived = derive(load())
+        derived = derive([read_checkpoint(*file, arch, shape) for file in checkpoints])
         add_to_cache(derived, key)
-    return LazyNetworks(derived, load)
+    return StoredNetworks(derived, checkpoints)
 
 
 def _described_folds(folder: Path, card: dict) -> Sequence[Network]:
@@ -89,7 +80,7 @@ def _read_bare_checkpoints(folder: Path, name: str) -> Model:
         paths = sorted(folder.glob("[!.]*.pth"))
     if len(paths) != len(COLLABORATION_FILES):
         raise ModelError(f"{folder} has no {CARD}, and {len(paths)} .pth files where three are needed.")
-    return Model(name, _read_folds(paths, "paper", Shape()), folder=folder)
+    return Model(name, _read_folds(paths, "paper", Shape()), folder=folder, _as_stored=True)
 
 
 def read_model(folder: Path, name: str) -> Model:
@@ -99,7 +90,7 @@ def read_model(folder: Path, name: str) -> Model:
     try:
         card = json.loads((folder / CARD).read_bytes())
         require_known_format(card, folder, "model")
-        model = Model(name, _described_folds(folder, card), card, folder)
+        model = Model(name, _described_folds(folder, card), card, folder, _as_stored=True)
         if model.sha256 != card["model_sha256"]:
             raise ModelError(f"The weights in {folder} are not those that its {CARD} describes.")
     except (OSError, json.JSONDecodeError, UnicodeError, KeyError, TypeError, AttributeError) as error:
@@ -111,7 +102,8 @@ def other_seeds(model: Model) -> list[Model]:
     """The ensembles that training with several seeds made besides the model itself."""
     firsts = sorted(model.folder.glob(f"{_EACH_SEED}/fold1.pth")) if model.folder and model.card else []
     return [
-        Model(model.name, _described_folds(one.parent, model.card), device=model.device) for one in firsts
+        Model(model.name, _described_folds(one.parent, model.card), device=model.device, _as_stored=True)
+        for one in firsts
     ]
 
 
@@ -134,7 +126,7 @@ def write_model(folder: Path, model: Model) -> None:
     if model.networks:
         card["arch"] = model.derived.arch
         card["network"] = dataclasses.asdict(model.derived.shape)
-        card["files"] = write_folds(folder, model.networks)
+        card["files"] = write_folds(folder, model.modules())
     lines = [f" {json.dumps(key)}: {json.dumps(value, allow_nan=False)}" for key, value in card.items()]
     (folder / CARD).write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
