@@ -494,7 +494,7 @@ def test_completeness_refuses_what_it_cannot_use(sky, injected, tmp_path):
 
 
 def test_a_fitted_curve_and_its_errors_match_a_known_one():
-    from hetdex_cnn.injection.function import Curve
+    from hetdex_cnn.injection.function import SmoothShare
 
     def draw(n):
         values = {
@@ -512,7 +512,7 @@ def test_a_fitted_curve_and_its_errors_match_a_known_one():
         (rng.random(6000) < truth, 0.025),
         (rng.beta(20 * truth, 20 * (1 - truth) + 1e-9), 0.01),
     ]:
-        curve = Curve.fit(values, share)
+        curve = SmoothShare.fit(values, share)
         miss, error = curve.at(fresh) - fresh_truth, curve.at(fresh, error=True)
         assert np.sqrt(np.mean(miss**2)) < tolerance
         assert 0.4 < np.sqrt(np.mean(miss**2) / np.mean(error**2)) < 2

@@ -88,7 +88,7 @@ def _fit_logistic(design: Array, share: Array, worth: float) -> tuple[Array, Arr
 
 
 @dataclass(frozen=True, eq=False)
-class Curve:
+class SmoothShare:
     """A share from 0 to 1, whose log odds are smooth in `VARIABLES`."""
 
     coefficients: Array
@@ -97,7 +97,7 @@ class Curve:
     ranges: dict[str, tuple[float, float]]
 
     @classmethod
-    def fit(cls, values: Mapping[str, Array], share: Array) -> Curve:
+    def fit(cls, values: Mapping[str, Array], share: Array) -> SmoothShare:
         """Fit each trial's ``share``: 0 or 1 for a cut, or a weight between them."""
         ranges = {name: (float(values[name].min()), float(values[name].max())) for name in VARIABLES}
         design = _design(values, ranges)
@@ -140,8 +140,8 @@ class Completeness:
         The provenance, with the closure test's result.
     """
 
-    kept_curve: Curve
-    detected_curve: Curve
+    kept_curve: SmoothShare
+    detected_curve: SmoothShare
     cut: str
     sn_cut: float
     seeing: float
@@ -152,6 +152,8 @@ class Completeness:
 
     def __call__(self, flux: Any, f50: Any, wave: Any, linewidth: Any = 3.0, seeing: Any = None) -> Array:
         """The share kept, or the mean weight, of the detected lines. The arguments broadcast.
+
+        A Quantity, or a table's column that declares a unit, is converted. A masked value gives NaN.
 
         Parameters
         ----------
@@ -177,12 +179,18 @@ class Completeness:
         return self._evaluate(self.detected_curve, flux, f50, wave, linewidth, seeing, faintest_is_zero=True)
 
     def f50(self, noise: Any, wave: Any, linewidth: Any = 3.0) -> Array:
-        """The flux limit that hetdex_api's ``get_f50`` gives for a local ``noise``, in that one's unit."""
-        return flux_limit(np.asarray(noise), np.asarray(wave), np.asarray(linewidth), self.sn_cut)
+        """The flux limit that hetdex_api's ``get_f50`` gives for a local ``noise``, in that one's unit.
+
+        If ``noise`` declares its unit, the result does too.
+        """
+        wave, linewidth = _numbers(wave, "AA", "wave"), _numbers(linewidth, "AA", "linewidth")
+        unit = _unit_of(noise)
+        limit = flux_limit(_numbers(noise, unit, "noise"), wave, linewidth, self.sn_cut)
+        return limit if unit is None else limit * unit
 
     def _evaluate(
         self,
-        curve: Curve,
+        curve: SmoothShare,
         flux: Any,
         f50: Any,
         wave: Any,
@@ -223,7 +231,7 @@ class Completeness:
                 f"This completeness has format version {description['version']}. Upgrade hetdex_cnn."
             )
         kept, detected = (
-            Curve(columns[name], columns[f"{name}_covariance"], description[name])
+            SmoothShare(columns[name], columns[f"{name}_covariance"], description[name])
             for name in ("kept", "detected")
         )
         return cls(
@@ -231,9 +239,26 @@ class Completeness:
         )
 
 
+def _unit_of(values: Any) -> Any:
+    """The unit that a Quantity or a table's column declares, or None."""
+    unit = getattr(values, "unit", None)
+    return None if unit is None or unit == "" else unit
+
+
+def _numbers(values: Any, unit: Any, name: str) -> Array:
+    """Plain numbers, NaN where masked. Values that declare a unit are converted to ``unit``."""
+    numbers, declared = np.where(np.ma.getmask(values), np.nan, np.asarray(values, float)), _unit_of(values)
+    if declared is None or declared == unit:
+        return numbers
+    try:
+        return np.asarray(declared.to(unit, numbers))
+    except ValueError as error:
+        raise InputError(f"{name} is in {declared}, which cannot be converted to {unit}.") from error
+
+
 def _in_unit(values: Any, unit: str, name: str, low: float, high: float) -> Array:
-    """Plain numbers from numbers or an astropy Quantity. Refuses them if all are in another unit."""
-    values = np.asarray(values.to_value(unit) if hasattr(values, "to_value") else values, float)
+    """As `_numbers`, but refused if none lies from ``low`` to ``high``: they are then in another unit."""
+    values = _numbers(values, unit, name)
     known = values[np.isfinite(values)]
     if len(known) and not np.any((known >= low) & (known <= high)):
         raise InputError(f"{name} must be in {unit.replace('AA', 'Å')}, and the first is {known[0]:g}.")
@@ -241,9 +266,9 @@ def _in_unit(values: Any, unit: str, name: str, low: float, high: float) -> Arra
 
 
 def _brightness(flux: Any, f50: Any) -> Array:
-    if hasattr(flux, "to_value") or hasattr(f50, "to_value"):
-        flux, f50 = (x.to_value("erg / (s cm2)") if hasattr(x, "to_value") else x for x in (flux, f50))
-    flux, f50 = np.broadcast_arrays(np.asarray(flux, float), np.asarray(f50, float))
+    shared = _unit_of(flux) is not None and _unit_of(flux) == _unit_of(f50)
+    unit = _unit_of(flux) if shared else "erg / (s cm2)"
+    flux, f50 = np.broadcast_arrays(_numbers(flux, unit, "flux"), _numbers(f50, unit, "f50"))
     with np.errstate(all="ignore"):
         ratio = flux / f50
     telling = ratio[(ratio > 0) & np.isfinite(ratio) & (f50 != _MASKED_LIMIT)]

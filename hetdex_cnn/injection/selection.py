@@ -23,7 +23,7 @@ from hetdex_cnn.cutouts.inputs import select
 from hetdex_cnn.cutouts.selection import Selection
 from hetdex_cnn.cutouts.stored_hdf5 import CUTOUT_INFO
 from hetdex_cnn.hdf5.ranges import RangeFile
-from hetdex_cnn.injection.function import Completeness, Curve
+from hetdex_cnn.injection.function import Completeness, SmoothShare
 from hetdex_cnn.injection.stored import Injections
 from hetdex_cnn.instrument.limits import flux_limit
 from hetdex_cnn.model.ensemble import Model
@@ -187,9 +187,9 @@ def measure_selection(
     lines["brightness"] = trials["true_flux"] / flux_limit(
         lines["noise"], lines["wave"], lines["linewidth"], sn_cut
     )
-    kept_curve = Curve.fit({name: column[detected] for name, column in lines.items()}, kept)
+    kept_curve = SmoothShare.fit({name: column[detected] for name, column in lines.items()}, kept)
     function = Completeness(
-        kept_curve, Curve.fit(lines, detected), str(rule), sn_cut, float(np.median(lines["seeing"]))
+        kept_curve, SmoothShare.fit(lines, detected), str(rule), sn_cut, float(np.median(lines["seeing"]))
     )
     if count < ADVISED_LINES:
         notes.append(
