@@ -11,6 +11,7 @@ import hetdex_cnn
 from benchmarks import inputs
 from benchmarks.harness import REPOSITORY, WORK, command, table
 from hetdex_cnn.model.gallery import sheet
+from hetdex_cnn.model.tiles import cutout_tile
 from hetdex_cnn.training.metrics import passes_at_recall
 from tests.blind_search import (
     covered_lines,
@@ -165,10 +166,7 @@ def pictures(root, truth):
     table("realism", ["Measure", "Real", "Simulated", "Tolerance"], rows)
     groups = {"real data": real, "lines, S/N > 5.5": like}
     groups |= {name: made[truth["family"] == name] for name in sorted(set(truth["family"]))}
-    tiles = [
-        (name, [(x, "", {"cmap": "gray_r", "vmin": -3, "vmax": 3}) for x in some[:7]])
-        for name, some in groups.items()
-    ]
+    tiles = [(name, [cutout_tile("", x) for x in some[:7]]) for name, some in groups.items()]
     sheet(tiles, 7).savefig(WORK / "real_and_simulated.png", dpi=130)
     print(f"Open {WORK / 'real_and_simulated.png'}")
 

@@ -133,6 +133,24 @@ def test_what_bare_images_lack_is_left_out(batch, tmp_path):
     assert no_model.image is not None and "no model" in no_model.status
 
 
+@pytest.mark.parametrize("padded_rows", [0, 3])
+def test_a_gallery_and_a_card_draw_a_cutout_alike(batch, padded_rows):
+    from hetdex_cnn.model.gallery import gallery
+
+    images = batch.images[:1].copy()
+    images[:, :padded_rows] = 0
+    sheet = gallery(hetdex_cnn.explain(images, model="synthetic"), {"one": np.arange(1)}, 1, maps=False)
+    (card,) = hetdex_cnn.check(images, model="synthetic")
+    in_gallery, on_card = (
+        np.asarray(figure.axes[0].images[0].get_array(), int)[padded_rows:, :, 0]
+        for figure in (sheet, card.figure())
+    )
+    # Standardising hides which pixels are padding, so with them the zero level may differ a little.
+    assert np.ptp(on_card) > 100 and np.ptp(in_gallery - on_card) <= (25 if padded_rows else 2)
+    brightest = np.argmax(images[0, padded_rows:, 30:70])
+    assert on_card.flat[brightest] == on_card.min()
+
+
 def test_plot_shows_in_a_notebook_whatever_the_scripts_settings(original, detections, monkeypatch, tmp_path):
     usual = hetdex_cnn.plot(original, detections["detectid"][0])._repr_png_()
     monkeypatch.setenv("PATH", str(tmp_path))  # no LaTeX

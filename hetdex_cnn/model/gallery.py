@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -13,14 +13,11 @@ from hetdex_cnn.core.arrays import blocks
 from hetdex_cnn.core.drawing import BLUE, ORANGE, finish, own_style, panels
 from hetdex_cnn.cutouts.batch import HEIGHT
 from hetdex_cnn.model.inputs import CROP
+from hetdex_cnn.model.tiles import Tile, cutout_tile, map_tile
 
 if TYPE_CHECKING:
     from hetdex_cnn.model.diagnostics import Explanation
 
-PIXELS: dict[str, Any] = {"cmap": "gray_r", "vmin": -2.5, "vmax": 4}
-HEAT: dict[str, Any] = {"cmap": "magma", "vmin": 0, "vmax": 1}
-#: A picture, its title, and `PIXELS` or `HEAT`.
-Tile = tuple[Array, str, dict[str, Any]]
 _LAYERS = {"conv1": BLUE, "conv2": ORANGE}
 #: In a cutout's pixels: the room for a row's label, between tiles, and above a row with and without titles.
 _MARGIN, _GAP, _TITLED, _UNTITLED = 22, 2, 5.5, 0.6
@@ -29,7 +26,9 @@ _MARGIN, _GAP, _TITLED, _UNTITLED = 22, 2, 5.5, 0.6
 @own_style()
 def sheet(rows: Sequence[tuple[str, Sequence[Tile]]], columns: int) -> Figure:
     """Labelled rows of 9 by 40 tiles. One axis holds them all, which is many times quicker than one each."""
-    bottoms = np.cumsum([HEIGHT + (_TITLED if not tiles or tiles[0][1] else _UNTITLED) for _, tiles in rows])
+    bottoms = np.cumsum(
+        [HEIGHT + (_TITLED if not tiles or tiles[0].title else _UNTITLED) for _, tiles in rows]
+    )
     pitch = CROP + _GAP
     width = _MARGIN + columns * pitch
     inch = min(11 / width, 0.07)
@@ -38,10 +37,9 @@ def sheet(rows: Sequence[tuple[str, Sequence[Tile]]], columns: int) -> Figure:
         ax.text(-_GAP, HEIGHT / 2 - bottom, label, ha="right", va="center", fontsize=9, parse_math=False)
         if not tiles:
             ax.text(0, HEIGHT / 2 - bottom, "none", va="center", fontsize=8, color="#666666")
-        for i, (pixels, title, colours) in enumerate(tiles):
-            extent = (i * pitch, i * pitch + CROP, -bottom, HEIGHT - bottom)
-            ax.imshow(pixels, origin="lower", extent=extent, interpolation="none", **colours)
-            ax.text(i * pitch, HEIGHT + 0.7 - bottom, title, fontsize=7)
+        for i, tile in enumerate(tiles):
+            tile.draw(ax, i * pitch, i * pitch + CROP, -bottom, HEIGHT - bottom)
+            ax.text(i * pitch, HEIGHT + 0.7 - bottom, tile.title, fontsize=7)
     ax.set(xlim=(-_MARGIN, columns * pitch), ylim=(-bottoms[-1] - 1, 0))
     ax.set_axis_off()
     return figure
@@ -63,10 +61,10 @@ def gallery(explanation: Explanation, groups: Mapping[str, Array], columns: int,
         if len(group) == 0:
             rows.append((name, []))
         for part in blocks(len(group), columns):
-            cutouts = [(explanation.images[i], _caption(explanation, i), PIXELS) for i in group[part]]
+            cutouts = [cutout_tile(_caption(explanation, i), explanation.images[i]) for i in group[part]]
             rows.append((name if part.start == 0 else "", cutouts))
             for layer in _LAYERS if maps else ():
-                rows.append((layer, [(getattr(explanation, layer)[i], "", HEAT) for i in group[part]]))
+                rows.append((layer, [map_tile("", getattr(explanation, layer)[i]) for i in group[part]]))
     return sheet(rows, columns)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.core.status import Status
 from hetdex_cnn.survey.constants import is_continuum_id, redshift
+from hetdex_cnn.vetting.panels import CatalogLine, Panels, plots, tile_rows
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -168,12 +169,26 @@ class Card:
         """The card as a matplotlib figure."""
         from hetdex_cnn.vetting.figure import draw_card
 
-        return draw_card(self)
+        return draw_card(panels_of(self))
 
     def _repr_png_(self) -> bytes:
         from hetdex_cnn.vetting.figure import draw_card
 
-        return draw_card(self)._repr_png_()
+        return draw_card(panels_of(self))._repr_png_()
+
+
+def panels_of(card: Card) -> Panels:
+    """What the figure and the vetting page show of a card."""
+    return Panels(
+        name=card.name,
+        scores=card.scores(),
+        measurements=card.measurements(),
+        status=card.status_in_words(),
+        needs_care=bool(card.status),
+        simulated=card.simulated,
+        tiles=tile_rows(card.image, card.fibers, card.weights, card.maps),
+        plots=plots(card.spectrum, card.spectrum_err, CatalogLine(card.wave, card.flux, card.linewidth)),
+    )
 
 
 def _known(*entries: tuple[str, float, str]) -> list[tuple[str, str]]:

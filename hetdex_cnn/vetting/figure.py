@@ -6,11 +6,10 @@ import textwrap
 from typing import Any
 
 import numpy as np
-from matplotlib.colors import LinearSegmentedColormap
 
 from hetdex_cnn.core.drawing import BLUE, ORANGE, Picture, own_style
-from hetdex_cnn.vetting.card import Card
-from hetdex_cnn.vetting.panels import FLUX_UNIT, LEGENDS, PALETTES, Plot, Tile, plots, tile_rows
+from hetdex_cnn.model.tiles import LEGENDS, Tile
+from hetdex_cnn.vetting.panels import FLUX_UNIT, Panels, Plot
 
 _MARGIN, _HALF_WIDTH = 0.2, 5.4
 #: The heights of the text on top, of a tile's title, of the legend below, and the least of the plots.
@@ -35,32 +34,25 @@ def _tile_size(row: list[Tile]) -> tuple[float, float]:
     return width, width * row[0].levels.shape[0] / row[0].levels.shape[1]
 
 
-def _draw_header(figure: Picture, card: Card) -> None:
-    scores = "    ".join(f"{name} {text}" for name, text in card.scores())
+def _draw_header(figure: Picture, card: Panels) -> None:
+    scores = "    ".join(f"{name} {text}" for name, text in card.scores)
     _write(figure, _MARGIN, 0.35, card.name, 13, weight="bold")
     _write(figure, _MARGIN + 0.2 + 0.13 * len(card.name), 0.35, scores, 10)
-    _write(figure, _MARGIN, 0.62, "    ".join(f"{name} {text}" for name, text in card.measurements()), 8.5)
-    status = textwrap.shorten(card.status_in_words(), 150, placeholder=" ...")
-    _write(figure, _MARGIN, 0.86, status, 8.5, color=ORANGE if card.status else _QUIET)
+    _write(figure, _MARGIN, 0.62, "    ".join(f"{name} {text}" for name, text in card.measurements), 8.5)
+    status = textwrap.shorten(card.status, 150, placeholder=" ...")
+    _write(figure, _MARGIN, 0.86, status, 8.5, color=ORANGE if card.needs_care else _QUIET)
 
 
 def _draw_tiles(figure: Picture, rows: list[list[Tile]], height: float) -> None:
     """All tiles on one axis, whose unit is the inch, counted downwards."""
     ax = _axes(figure, _MARGIN, _HEADER, _HALF_WIDTH, height)
-    colours = {name: LinearSegmentedColormap.from_list(name, steps) for name, steps in PALETTES.items()}
     top, pointers = 0.0, []
     for row in rows:
         wide, high = _tile_size(row)
         top += _TITLE
         for k, tile in enumerate(row):
             left, columns = k * (wide + _TILE_GAP), tile.levels.shape[1]
-            extent = left, left + wide, top + high, top
-            ax.imshow(
-                colours[tile.palette](tile.levels, bytes=True),
-                origin="lower",
-                extent=extent,
-                interpolation="none",
-            )
+            tile.draw(ax, left, left + wide, top + high, top)
             _write(figure, _MARGIN + left, _HEADER + top - 0.05, tile.title, 8, color=_QUIET)
             pointers.append((left + wide * (columns // 2 + 0.5) / columns, top - 0.045))
         top += high
@@ -96,9 +88,9 @@ def _draw_plots(figure: Picture, spectra: list[Plot], left: float, height: float
 
 
 @own_style()
-def draw_card(card: Card) -> Picture:
+def draw_card(card: Panels) -> Picture:
     """The text on top, the cutouts on the left, and the spectra on the right."""
-    rows, spectra = tile_rows(card), plots(card)
+    rows, spectra = card.tiles, card.plots
     tiles_height = sum(_TITLE + _tile_size(row)[1] for row in rows)
     height = max(tiles_height, _PLOTS if spectra else 0)
     figure = Picture((2 * _HALF_WIDTH + 3 * _MARGIN, _HEADER + height + _FOOTER))

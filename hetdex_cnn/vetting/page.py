@@ -13,8 +13,9 @@ from jinja2 import Environment
 
 from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.core.resume import fingerprint
-from hetdex_cnn.vetting.card import Card
-from hetdex_cnn.vetting.panels import FLUX_UNIT, LEGENDS, PALETTES, Plot, Tile, plots, tile_rows
+from hetdex_cnn.model.tiles import LEGENDS, PALETTES, Tile
+from hetdex_cnn.vetting.card import Card, panels_of
+from hetdex_cnn.vetting.panels import FLUX_UNIT, Plot
 
 #: In the order in which they depend on one another.
 _SCRIPTS = ("review_card.js", "review_labels.js", "review_store.js", "review_gallery.js", "review.js")
@@ -57,15 +58,16 @@ def _plot(plot: Plot) -> dict[str, Any]:
 
 
 def _card(card: Card) -> dict[str, Any]:
+    panels = panels_of(card)
     return {
-        "id": card.name,  # as text: JavaScript's numbers cannot hold every 64-bit id
+        "id": panels.name,  # as text: JavaScript's numbers cannot hold every 64-bit id
         "report": card.report_url,
-        "measurements": card.measurements(),
-        "scores": card.scores(),
-        "status": card.status_in_words(),
-        "needsCare": bool(card.status),
-        "tiles": [[_tile(tile) for tile in row] for row in tile_rows(card)],
-        "plots": [_plot(plot) for plot in plots(card)],
+        "measurements": panels.measurements,
+        "scores": panels.scores,
+        "status": panels.status,
+        "needsCare": panels.needs_care,
+        "tiles": [[_tile(tile) for tile in row] for row in panels.tiles],
+        "plots": [_plot(plot) for plot in panels.plots],
     }
 
 

@@ -1,5 +1,5 @@
 "use strict";
-// Draws a card. Its scales, ranges and words come from card_panels.py. Text is only ever set as text.
+// Draws a card. Its scales, ranges and words come from panels.py and tiles.py. Text is only ever set as text.
 
 const PAGE = JSON.parse(document.getElementById("page").textContent);
 const byId = (id) => document.getElementById(id);
