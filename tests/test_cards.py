@@ -86,6 +86,13 @@ def test_check_at_a_position_finds_the_catalogs_line_or_says_why_not(run, survey
     assert "3476 to 5534" in run("check", "--at", *at[:2], 450, "--root", survey, status=1).err
 
 
+def test_check_hands_a_position_on_as_text(run, monkeypatch):
+    calls = []
+    monkeypatch.setattr(hetdex_cnn, "check", lambda *arguments, at, **others: calls.append(at) or [])
+    run("check", "--at", "10:00:28.6", "-02:12:00", "z=2.5", "-q")
+    assert calls == [("10:00:28.6", "-02:12:00", "z=2.5")]
+
+
 def test_check_loads_no_heavy_library(survey, detections):
     code = (
         "import atexit, sys; from hetdex_cnn.cli.main import main;"
