@@ -1,5 +1,6 @@
 """The speed of `score POSITIONS` beside hetdex_api's get_spectra, and of `inject`, on one core."""
 
+from hetdex_cnn.survey.fibers import ShotFibers
 import functools
 import os
 import shutil
@@ -14,7 +15,7 @@ from benchmarks.harness import REPOSITORY, WORK, command, process, seconds, tabl
 from hetdex_cnn.core.threads import one_blas_thread
 from hetdex_cnn.forced.blank import KnownSources
 from hetdex_cnn.forced.closure import Scale
-from hetdex_cnn.injection.lines import TrialShot as Shot
+from hetdex_cnn.injection.lines import TrialShot
 from hetdex_cnn.injection.lines import plant_lines
 
 SKY = WORK / "positions"
@@ -97,8 +98,13 @@ def cost(work):
 
 def inject_table():
     path = next(SKY.glob("hdr5/reduction/data/*.h5"))
-    shot = Shot(0, str(path), KnownSources.read(0, []), Scale())
-    scattered, crowded = (cost(functools.partial(plant_lines, shot, n, [0])) for n in (20 * IFUS, 250 * IFUS))
+    shot = TrialShot(0, KnownSources.read(0, []), Scale())
+
+    def plant(n):
+        with ShotFibers(path) as file:
+            plant_lines(file, shot, n, [0])
+
+    scattered, crowded = (cost(functools.partial(plant, n)) for n in (20 * IFUS, 250 * IFUS))
     whole = command("inject", DETECTIONS, "-o", SKY / "injected.h5", "-n", 3000, "-j", 1, "--overwrite", "-q")
     table(
         "inject_speed",
