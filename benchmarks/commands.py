@@ -1,15 +1,14 @@
-"""Every command and its library call, on a small input and on a large one, beside its peer."""
+"""Every command and its library call, on a small input and on a large one, beside any peer."""
 
 import functools
 import sys
-from pathlib import Path
 
 import numpy as np
 from astropy.table import Table
 
 import hetdex_cnn
 from benchmarks import inputs, peers, probabilities
-from benchmarks.harness import WORK, command, first_release, process, race, seconds, table
+from benchmarks.harness import WORK, command, process, race, seconds, table
 from benchmarks.shots import copy_of
 from tests.helpers import elixer_folds, hooked_grad_cam
 
@@ -24,8 +23,6 @@ print(time.perf_counter() - start)
 """
 _CALLS = {"score": "write_scores", "cutouts": "write_cutouts", "votes": "count_votes", "label": "make_labels"}
 _CALLS |= {"dee": "dee_table", "release": "make_release"}
-#: The baseline of the commands that no other program does: the same command, in our first release.
-_FIRST_RELEASE = "0.1.0"
 #: What a peer would pay as a command of its own.
 _START_UPS = dict.fromkeys(["DataLoader", "hook loop"], "import tables, torch")
 _START_UPS |= {
@@ -35,7 +32,7 @@ _START_UPS |= {
 
 
 def _row(name, size, peer, source, **options):
-    """``source`` may be a function that makes it anew. ``peer`` is its name and seconds."""
+    """``source`` may be a function that makes it anew. ``peer`` is its name and seconds, or None."""
     fresh = source if callable(source) else lambda: source
     options = {key: value if isinstance(value, int) else str(value) for key, value in options.items()}
     words = [word for key, value in options.items() for word in (f"--{key}", value)]
@@ -49,17 +46,7 @@ def _row(name, size, peer, source, **options):
     call = process(sys.executable, "-c", script)
     spent = float(call.output)
     row = [f"`{name}`", size, whole.seconds, spent, whole.megabytes]
-    if peer is _FIRST_RELEASE:
-        words = [word if word != options.get("output") else _sibling(word) for word in words]
-        target = _sibling(fresh()) if name in ("simulate", "demo") else fresh()
-        baseline = command(name, target, *words, *flags, env=first_release())
-        return [*row, peer, baseline.seconds / whole.seconds, None]
     return _beside(row, *peer) if peer else [*row, None, None, None]
-
-
-def _sibling(path):
-    """Where the baseline writes its own output."""
-    return Path(path).with_name(f"first_{Path(path).name}")
 
 
 def _beside(row, peer, spent):
@@ -74,14 +61,14 @@ def _from_shots(out):
         hetdex_cnn.score(det)
         yield _row("annotate", n, ("`get_2Dimage`", n * each), functools.partial(copy_of, det))
         yield _row("cutouts", n, ("`get_2Dimage`", n * each), det, output=out / "cutouts.h5")
-        yield _row("info", n, _FIRST_RELEASE, det.with_name("copy.h5"))
+        yield _row("info", n, None, det.with_name("copy.h5"))
 
 
 def _from_stored(out):
     folds = elixer_folds(hetdex_cnn.load_model("synthetic").folder)
     for n in (2000, 10_000):
         root = out / "simulation"
-        yield _row("simulate", n, _FIRST_RELEASE, root, cutouts=n, seed=3014)
+        yield _row("simulate", n, None, root, cutouts=n, seed=3014)
         stored, truth, export = root / "cutouts.h5", root / "truth.fits", root / "classifications.csv"
         batch = hetdex_cnn.get_cutouts(stored)
         loader = seconds(functools.partial(peers.data_loader, batch.images, folds, 0))
@@ -91,9 +78,9 @@ def _from_stored(out):
         votes = len(export.read_bytes().splitlines()) - 1
         script = seconds(functools.partial(peers.pandas_votes, export))
         yield _row("votes", votes, ("pandas", script), export, output=out / "votes.fits")
-        yield _row("calibrate", n, _FIRST_RELEASE, stored, labels=truth, output=out / "calibrated")
-        yield _row("evaluate", n, _FIRST_RELEASE, stored, labels=truth, output=out / "evaluation")
-        yield _row("dee", n, _FIRST_RELEASE, stored, votes=out / "votes.fits", output=out / "dee.fits")
+        yield _row("calibrate", n, None, stored, labels=truth, output=out / "calibrated")
+        yield _row("evaluate", n, None, stored, labels=truth, output=out / "evaluation")
+        yield _row("dee", n, None, stored, votes=out / "votes.fits", output=out / "dee.fits")
         row = _row("train", n, None, stored, labels=truth, max_epochs=4, output=out / "model")
         known = (
             batch.images,
@@ -112,15 +99,13 @@ def _from_catalogs(out):
         yield _row(
             "label",
             n,
-            _FIRST_RELEASE,
+            None,
             catalog,
             votes=folder / "votes.fits",
             specz=specz,
             output=out / "labels.fits",
         )
-        yield _row(
-            "release", n, _FIRST_RELEASE, catalog, scores=folder / "scores.fits", output=out / "release"
-        )
+        yield _row("release", n, None, catalog, scores=folder / "scores.fits", output=out / "release")
 
 
 def main():
@@ -130,7 +115,7 @@ def main():
         *_from_shots(out),
         *_from_stored(out),
         *_from_catalogs(out),
-        _row("demo", 1700, _FIRST_RELEASE, out / "demo"),
+        _row("demo", 1700, None, out / "demo"),
     ]
     header = ["Command", "Rows", "Command, s", "Call, s", "Peak MB", "Peer", "Command ratio", "Call ratio"]
     table("commands", header, sorted(rows, key=lambda row: row[:2]))

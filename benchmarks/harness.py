@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 REPOSITORY = Path(__file__).parents[1]
-FIRST_RELEASE = "600329f"
 #: Inputs are kept here between runs. They take 30 GB.
 WORK = Path(os.environ.get("HETDEX_CNN_BENCH", REPOSITORY / "build/bench")).absolute()
 (WORK / "tables").mkdir(parents=True, exist_ok=True)
@@ -43,16 +42,6 @@ def process(*words, **settings):
 def command(*words, **settings):
     # Run elsewhere, so that the checkout does not hide the package that PYTHONPATH names.
     return process(sys.executable, "-m", "hetdex_cnn", *words, cwd=WORK, **settings)
-
-
-def first_release():
-    """An environment in which `command` runs version 0.1.0, the baseline where there is no other peer."""
-    site = WORK / "first_release"
-    if not site.exists():
-        options = ["-q", "--no-deps", "--no-build-isolation", "--no-index", "--target", site]
-        source = f"git+{REPOSITORY.as_uri()}@{FIRST_RELEASE}"
-        subprocess.run([sys.executable, "-m", "pip", "install", *options, source], check=True)
-    return {**os.environ, "PYTHONPATH": str(site)}
 
 
 def seconds(work):

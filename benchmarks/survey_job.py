@@ -13,7 +13,7 @@ from unittest import mock
 
 import hetdex_cnn
 from benchmarks import inputs
-from benchmarks.harness import WORK, command, evict, first_release, process, seconds, table
+from benchmarks.harness import WORK, command, evict, process, seconds, table
 from hetdex_cnn.hdf5.overlap import Reader
 
 _IMPORT_TORCH = (sys.executable, "-c", "import torch")
@@ -35,37 +35,33 @@ def _launcher_task():
     words = ["score", det, "-s", inputs.FIRST_SHOT + 7, "-o", WORK / "part.fits", "--overwrite", "-q"]
     entries = {
         "`score -s SHOT`": functools.partial(command, *words),
-        "the same, in 0.1.0": functools.partial(command, *words, env=first_release()),
         '`python -c "import torch"`': functools.partial(process, *_IMPORT_TORCH),
     }
     turns = [[work().seconds for work in entries.values()] for _ in range(5)]
     best = [min(times) for times in zip(*turns, strict=True)]
-    calls = [_file_calls(sys.executable, "-m", "hetdex_cnn", *words), None, _file_calls(*_IMPORT_TORCH)]
+    calls = [_file_calls(sys.executable, "-m", "hetdex_cnn", *words), _file_calls(*_IMPORT_TORCH)]
     rows = [[name, spent, spent / best[-1], n] for name, spent, n in zip(entries, best, calls, strict=True)]
     table("launcher", ["Process", "Seconds", "Of torch's import", "`stat` and `open` calls"], rows)
 
 
-def _with_slow_reads(environment, pattern):
+def _with_slow_reads(pattern):
     library = WORK / "slow_reads.so"
     source = Path(__file__).with_name("slow_reads.c")
     subprocess.run(["cc", "-O2", "-shared", "-fPIC", "-o", library, source, "-ldl"], check=True)
-    return {**environment, "LD_PRELOAD": str(library), "SLOW_READS_OF": pattern}
+    return {**os.environ, "LD_PRELOAD": str(library), "SLOW_READS_OF": pattern}
 
 
 def _slow_storage():
     rows = []
-    # Large enough for both versions to start workers.
+    # Large enough to start workers.
     cases = [(12, 250, "*/shot.h5"), (30, 50, "*/shot.h5"), (200, 1, "*/shot.h5"), (12, 250, "*.h5")]
     for shots, per_shot, pattern in cases:
         words = ["score", inputs.survey(shots, per_shot), "-o", WORK / "scores.fits", "--overwrite", "-q"]
         command(*words)  # so that only the imitated waits count
-        ours, first = (
-            command(*words, env=_with_slow_reads(environment, pattern)).seconds
-            for environment in (os.environ, first_release())
-        )
+        spent = command(*words, env=_with_slow_reads(pattern)).seconds
         which = "shots and detections" if pattern == "*.h5" else "shots"
-        rows.append([which, shots, per_shot, shots * per_shot / ours, shots * per_shot / first, first / ours])
-    table("slow", ["Slow files", "Shots", "Rows a shot", "Rows/s", "0.1.0, rows/s", "Ratio"], rows)
+        rows.append([which, shots, per_shot, shots * per_shot / spent])
+    table("slow", ["Slow files", "Shots", "Rows a shot", "Rows/s"], rows)
 
 
 def _ranges_read(det):
