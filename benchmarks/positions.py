@@ -1,6 +1,5 @@
 """The speed of `score POSITIONS` beside hetdex_api's get_spectra, and of `inject`, on one core."""
 
-from hetdex_cnn.survey.fibers import ShotFibers
 import functools
 import os
 import shutil
@@ -15,8 +14,8 @@ from benchmarks.harness import REPOSITORY, WORK, command, process, seconds, tabl
 from hetdex_cnn.core.threads import one_blas_thread
 from hetdex_cnn.forced.blank import KnownSources
 from hetdex_cnn.forced.closure import Scale
-from hetdex_cnn.injection.lines import TrialShot
-from hetdex_cnn.injection.lines import plant_lines
+from hetdex_cnn.injection.lines import TrialShot, plant_lines
+from hetdex_cnn.survey.fibers import ShotFibers
 
 SKY = WORK / "positions"
 DETECTIONS = SKY / "hdr5/detect/detect_hdr5.h5"

@@ -13,8 +13,7 @@ from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.core.arrays import blocks
 from hetdex_cnn.cutouts.batch import Cutouts, Request
 from hetdex_cnn.cutouts.extract import cut
-from hetdex_cnn.instrument.extraction import ExtractedSpectra
-from hetdex_cnn.instrument.extraction import Patches, bins_about, extract, fill_masks
+from hetdex_cnn.instrument.extraction import ExtractedSpectra, Patches, bins_about, extract, fill_masks
 from hetdex_cnn.instrument.psf import PipelinePSF
 from hetdex_cnn.instrument.search import Measurement
 from hetdex_cnn.survey import sky
@@ -98,7 +97,9 @@ class ShotSky:
             sites.offset, np.where(usable, flux, 0), np.where(usable, error, 0), SPECTRUM_WAVE[bins]
         )
 
-    def whole_spectra(self, sites: Sites, position: Array, changed: Patches | None = None) -> ExtractedSpectra:
+    def whole_spectra(
+        self, sites: Sites, position: Array, changed: Patches | None = None
+    ) -> ExtractedSpectra:
         """Spectra of all 1,036 bins, at ``position`` (n, 2) from each site.
 
         ``changed``, which are raw patches of the same sites, take the place of what is stored.
