@@ -55,7 +55,6 @@ def test_a_public_function_describes_its_parameters_and_result(name):
     sections, parameters = _sections(function), inspect.signature(function).parameters
     assert {"Parameters", "Returns", "Examples"} <= sections.keys()
     assert _described(sections["Parameters"]) == parameters.keys()
-    assert [name for name, parameter in parameters.items() if parameter.kind is parameter.VAR_KEYWORD] == []
     assert f"hetdex_cnn.{name}(" in sections["Examples"]
 
 

@@ -50,7 +50,8 @@ def check(words: tuple[str, ...], detectid: Any, **given: Any) -> None:
     if models := {card.model for card in cards if not math.isnan(card.cnn_score)}:
         simulated = ", on simulated data" if any(card.simulated for card in cards) else ""
         console.say(f"scores by the model {models.pop()}{simulated}")
-    console.say_notes({card.calibration for card in cards if card.calibration})
+    for calibration in {card.calibration for card in cards if card.calibration}:
+        console.say(calibration)
     if given["output"]:
         console.say(f"{given['output']}: a picture of each card")
     lacking = hetdex_cnn.Status.NO_SHOT

@@ -81,7 +81,7 @@ def release(**given: Any) -> None:
         )
     if made["weights"]:
         _say_expectation(made)
-    console.say_notes([*made["notes"], f"Open {given['output']}/report.html"])
+    console.say(f"Open {given['output']}/report.html")
 
 
 @click.command("calibrate", cls=options.TakesTables)

@@ -7,11 +7,12 @@ import logging
 import re
 import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from hetdex_cnn.core.aliases import Progress
 from hetdex_cnn.core.errors import printable
+from hetdex_cnn.core.notes import warn
 
 if TYPE_CHECKING:
     from hetdex_cnn.core.status import Summary
@@ -104,11 +105,6 @@ def progress_bar(unit: str) -> Iterator[Progress]:
             _bars.pop().close()
 
 
-def say_notes(notes: Iterable[str]) -> None:
-    for note in notes:
-        _log.log(getattr(note, "level", logging.INFO), "%s", note)
-
-
 def say_metrics(metrics: Mapping[str, Any]) -> None:
     """Print AUC, threshold, F1, precision and recall for each regime of S/N."""
     names = ("n", "auc", "threshold", "f1", "precision", "recall")
@@ -138,9 +134,8 @@ def conclude(summary: Summary, done: str, target: str) -> None:
     for bit, n in summary.counts.items():
         if n := n - summary.not_lines * (bit is Status.MISSING):
             say(f"  {n:>10,}  status {bit.value}: {MEANINGS[bit].replace('scored', done)}")
-    say_notes(summary.notes)
     if not summary.complete:
         if summary.missing:
             count, names = f"{len(summary.missing):,}", first_few(summary.missing, 3)
-            _log.warning("%s inputs were missing or unreadable: %s", count, names)
+            warn(f"{count} inputs were missing or unreadable: {names}")
         sys.exit(INCOMPLETE)

@@ -194,7 +194,7 @@ def evaluate(**given: Any) -> None:
     with console.progress_bar("rows") as progress:
         metrics = hetdex_cnn.evaluate(progress=progress, **given)
     console.say_metrics(metrics)
-    console.say_notes([*metrics["notes"], f"Open {given['output']}/report.html"])
+    console.say(f"Open {given['output']}/report.html")
 
 
 #: In the order of ``--help``.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypedDict
@@ -14,10 +13,9 @@ from scipy.special import ndtr
 from hetdex_cnn.core.aliases import Array, Progress
 from hetdex_cnn.core.arrays import blocks, drop_by_reason, run_starts
 from hetdex_cnn.core.errors import InputError
+from hetdex_cnn.core.notes import warn
 from hetdex_cnn.core.threads import allowed_cores, in_threads, startable_threads
 from hetdex_cnn.survey.constants import SN_LIMIT
-
-log = logging.getLogger(__name__)
 
 PERPLEXITY = 30
 #: openTSNE counts the early, exaggerated iterations apart; scikit-learn's 1,000 include them.
@@ -311,9 +309,9 @@ def spread_votes(
             name=SN_BINS[number], rows=len(rows), voted=voted, placed=placed, auc=auc, auc_error=error
         )
         if auc is None or error is None or auc < 0.5 + 2 * error:
-            log.warning(
-                "at %s the neighbours foretell the votes no better than chance: do not cut on dee_mean",
-                SN_BINS[number],
+            warn(
+                f"at {SN_BINS[number]} the neighbours foretell the votes no better than chance: do not cut "
+                f"on dee_mean"
             )
     return spread
 
@@ -354,7 +352,7 @@ def _members(
     if not members:
         raise InputError(f"No map can be made. The rows are: {causes or 'none'}.")
     if causes:
-        log.warning("rows with no dee_mean: %s", causes)
+        warn(f"rows with no dee_mean: {causes}")
     return members, without
 
 

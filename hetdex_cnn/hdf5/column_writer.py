@@ -7,7 +7,6 @@ swaps it in, all or nothing. Columns that exist are updated where they lie, and 
 from __future__ import annotations
 
 import json
-import logging
 import os
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -19,6 +18,7 @@ import numpy as np
 from hetdex_cnn.core.aliases import Array, PathLike
 from hetdex_cnn.core.errors import FileInUseError, HetdexCnnError, InputError, OutputError
 from hetdex_cnn.core.files import WholeReader, require_file, user_path
+from hetdex_cnn.core.notes import warn
 from hetdex_cnn.core.provenance import FORMAT_VERSIONS, RECORD
 from hetdex_cnn.hdf5 import journal, locks, rewrite
 from hetdex_cnn.hdf5.files import require_whole
@@ -37,7 +37,6 @@ from hetdex_cnn.hdf5.rewrite import (
 
 __all__ = ["ColumnWriter", "NewColumn"]
 
-log = logging.getLogger(__name__)
 
 #: The record has a fixed size, so that rewriting it takes no new space.
 RECORD_BYTES = 32_000
@@ -78,7 +77,7 @@ class ColumnWriter:
             with self._changing(patience=0) as file:
                 if journal.recover(file):
                     self.recovered = True
-                    log.warning("%s: cleared what an interrupted run left behind", self.path)
+                    warn(f"{self.path}: cleared what an interrupted run left behind")
                 require_whole(self._fd, self.path)
                 self._state = self._stamp()
             self._lock(exclusive=False)

@@ -13,7 +13,6 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
-import logging
 import os
 import random
 import shlex
@@ -25,10 +24,9 @@ from pathlib import Path
 from hetdex_cnn.core.aliases import PathLike
 from hetdex_cnn.core.errors import FileInUseError, OutputError
 from hetdex_cnn.core.files import make_shared_folder
+from hetdex_cnn.core.notes import tell, warn
 from hetdex_cnn.core.processes import Process
 from hetdex_cnn.core.threads import start_thread
-
-log = logging.getLogger(__name__)
 
 
 def lock(fd: int, path: PathLike, *, exclusive: bool, patience: float = 0) -> None:
@@ -191,7 +189,7 @@ class Lease:
         elif self._recover and claim.has_stopped():
             claim.path.unlink(missing_ok=True)
             time.sleep(_TRUSTED_BEATS * BEAT)  # had it woken just now, it would write for this long
-            log.warning("%s: broke the lease of process %d on %s", self._path, *claim.who)
+            warn("{}: broke the lease of process {} on {}".format(self._path, *claim.who))
         else:
             return False
         self.took_over = True
@@ -234,7 +232,7 @@ class _Claim:
         """Watch the heartbeat until it is overdue. The clocks may differ, so always for a few beats."""
         first = self._last_beat()
         wait = max(_SILENT_BEATS * BEAT - self.silence(), (_TRUSTED_BEATS + 1) * BEAT)
-        log.info("watching for %.0f s for a heartbeat of process %d on %s", wait, *self.who)
+        tell("watching for {:.0f} s for a heartbeat of process {} on {}".format(wait, *self.who))
         deadline = time.monotonic() + wait
         while time.monotonic() < deadline:
             time.sleep(BEAT / 4)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import logging
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +14,7 @@ from astropy.table import Table
 from hetdex_cnn.core.aliases import Array, PathLike, Progress, no_progress
 from hetdex_cnn.core.arrays import end_to_end
 from hetdex_cnn.core.errors import InputError, OutputError
+from hetdex_cnn.core.notes import warn
 from hetdex_cnn.core.provenance import provenance
 from hetdex_cnn.core.threads import allowed_cores
 from hetdex_cnn.synthetic import files
@@ -24,8 +24,6 @@ from hetdex_cnn.synthetic.plan import Observed, SurveyPlan, checked_plan
 from hetdex_cnn.synthetic.sparse import FIELD_SIDE
 from hetdex_cnn.tableio.overwrite import OutputFolder
 from hetdex_cnn.tableio.write import write_table
-
-log = logging.getLogger(__name__)
 
 #: The real catalog has this many candidates to an IFU. The quick sampler packs ours far more densely.
 CANDIDATES_PER_IFU = 3.8
@@ -124,7 +122,7 @@ def simulate(
     with output.writing() as partial:
         counts = _write_survey(partial, plan, record, cores, progress)
     if not counts["candidates"]:
-        log.warning("The search found no candidate. Raise `shots=`, `density=` or `noise_excess=`.")
+        warn("The search found no candidate. Raise `shots=`, `density=` or `noise_excess=`.")
     return Simulation(output.path, **counts)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import re
 import warnings
 from collections.abc import Mapping
@@ -12,9 +11,8 @@ import numpy as np
 
 from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.core.errors import InputError
+from hetdex_cnn.core.notes import warn
 from hetdex_cnn.tableio.cells import BLANKS, plain
-
-log = logging.getLogger(__name__)
 
 #: The best first. Beside ``RA_det``, a plain ``RA`` is the centre of the detection's source. VizieR's own
 #: ``_RAJ2000`` is in degrees, where a table's ``RAJ2000`` may be in hours.
@@ -91,7 +89,7 @@ def convert(values: Array, declared: Any, wanted: str, origin: str) -> Array:
     # Numbers in a scaled unit, such as 1e-17 erg, are often labelled with the plain one.
     is_absurd = np.count_nonzero(converted > 1e12) > np.count_nonzero(converted <= 1e12)
     if is_absurd and _parse_unit(wanted).scale < 1e-12:
-        log.warning("%s cannot be in %s, and is taken to be in %s", origin, unit, wanted)
+        warn(f"{origin} cannot be in {unit}, and is taken to be in {wanted}")
         return values
     return converted
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import copy
-import logging
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -13,9 +12,8 @@ import numpy as np
 from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.core.arrays import first_few
 from hetdex_cnn.core.errors import InputError
+from hetdex_cnn.core.notes import warn
 from hetdex_cnn.tableio.cells import MISSING, as_text, find_name, is_missing, is_text
-
-log = logging.getLogger(__name__)
 
 LONGEST_CONDITION = 10_000
 _EXAMPLE = 'Write it as "(sn >= 4.8) & (chi2 < 2.5)".'
@@ -88,7 +86,7 @@ class Condition:
         elif constants:
             self.compared_with_numbers |= names
         if isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Eq) and -MISSING in constants:
-            log.warning("%s is a missing value, which meets no comparison: use isnan(column)", MISSING)
+            warn(f"{MISSING} is a missing value, which meets no comparison: use isnan(column)")
 
     def __call__(self, column: Callable[[str], Array]) -> Array:
         """The mask of the rows that meet the condition. ``column`` gives each of `names`, in its own type."""
