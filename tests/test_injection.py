@@ -94,7 +94,7 @@ def test_the_catalogs_own_positions_give_its_rows_back(sky, catalog, run, tmp_pa
         Table.read(tmp_path / "forced.fits"),
         hetdex_cnn.score(sky / DETECTIONS, detectid=shuffled["detectid"]),
     )
-    assert forced.colnames == [
+    assert forced.colnames[:11] == [
         "row",
         "shotid",
         "ra",
@@ -108,6 +108,7 @@ def test_the_catalogs_own_positions_give_its_rows_back(sky, catalog, run, tmp_pa
         "detectid",
     ]
     assert_array_equal(forced["row"], np.arange(120))
+    assert_allclose(forced["wave_input"], shuffled["wave"], rtol=1e-6)
     assert set(forced["shotid"]) == {SHOT}
     assert np.mean(forced["detectid"] == shuffled["detectid"]) > 0.97
     assert np.median(np.abs(forced["sn"] / shuffled["sn"] - 1)) < 0.005

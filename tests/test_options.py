@@ -1,6 +1,7 @@
 """Every option of every command reaches the library, under a keyword that the library takes."""
 
 import inspect
+import typing
 
 import click
 import numpy as np
@@ -10,7 +11,6 @@ from astropy.table import Table
 
 import hetdex_cnn
 from hetdex_cnn.cli.main import COMMANDS, cli
-from hetdex_cnn.cutouts.inputs import Rows
 from hetdex_cnn.labels import votes
 
 #: The commands whose library call has another name.
@@ -49,14 +49,18 @@ def sample_words(parameter):
 @pytest.mark.parametrize("name", COMMANDS)
 def test_each_option_changes_one_argument_of_the_library_call(name, monkeypatch):
     owner, call = (votes, "count") if name == "votes" else (hetdex_cnn, CALLS.get(name, name))
-    signature = inspect.signature(getattr(owner, call))
+    signature = inspect.signature(real := getattr(owner, call))
 
     def spy(*arguments, **keywords):
         bound = signature.bind(*arguments, **keywords)
         bound.apply_defaults()
-        given = bound.arguments | bound.arguments.pop("rows", {})
-        assert set(keywords) <= {*signature.parameters, *Rows.__annotations__}
-        raise Called({key: value for key, value in given.items() if key not in ("progress", "rows")})
+        given = dict(bound.arguments)
+        for parameter in signature.parameters.values():
+            if parameter.kind is parameter.VAR_KEYWORD:
+                (keys,) = typing.get_args(eval(parameter.annotation, inspect.unwrap(real).__globals__))
+                assert given[parameter.name].keys() <= keys.__annotations__.keys()
+                given |= given.pop(parameter.name)
+        raise Called({key: value for key, value in given.items() if key != "progress"})
 
     monkeypatch.setattr(owner, call, spy)
     command = cli.get_command(None, name)
@@ -73,7 +77,7 @@ def test_each_option_changes_one_argument_of_the_library_call(name, monkeypatch)
     usual = arguments_with()
     for option in command.params:
         if isinstance(option, click.Option) and option not in needed and option.name not in NOT_PASSED_ON:
-            changed = [key for key, value in arguments_with(option).items() if value != usual[key]]
+            changed = [key for key, value in arguments_with(option).items() if value != usual.get(key)]
             assert changed in ([option.name], ["selection"]), option.opts
 
 

@@ -81,6 +81,7 @@ class FinishedWork:
     def put(self, key: object, arrays: Mapping[str, Any]) -> None:
         if not self._writable:
             return
+        self._asked.add(self._path(key))
         try:
             self.folder.parent.mkdir(parents=True, exist_ok=True)
             make_shared_folder(self.folder)

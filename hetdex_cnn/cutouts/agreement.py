@@ -12,6 +12,7 @@ import numpy as np
 
 from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.core.errors import InputError
+from hetdex_cnn.survey import sky
 from hetdex_cnn.survey.catalog import is_known
 
 COMPARED = ("shotid", "sn", "ra", "dec", "wave")
@@ -39,8 +40,7 @@ def _separation(ours: Mapping[str, Array], theirs: Mapping[str, Array]) -> Array
     """In arcsec, as long as it is small; less what rounding explains, if ours have only two decimals."""
     if not {"ra", "dec"} <= ours.keys() & theirs.keys():
         return np.empty(0)
-    east = ((ours["ra"] - theirs["ra"] + 180) % 360 - 180) * np.cos(np.radians(theirs["dec"]))
-    separation = 3600 * np.hypot(east, ours["dec"] - theirs["dec"])
+    separation = sky.distance(sky.offsets(ours["ra"], ours["dec"], theirs["ra"], theirs["dec"]))
     is_exact = any(np.any(np.abs(ours[name] - ours[name].round(2)) > 2e-5) for name in ("ra", "dec"))
     return separation if is_exact else separation - _ROUNDING
 

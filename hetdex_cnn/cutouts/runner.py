@@ -28,7 +28,7 @@ _SHOTS_AT_ONCE = 4
 _MOST_WARNINGS = 10
 
 
-class Outcome(NamedTuple):
+class TaskResult(NamedTuple):
     """What comes back from a task."""
 
     #: None if its file could not be used; ``problem`` then says why.
@@ -53,10 +53,10 @@ class Task(ABC):
 
     @abstractmethod
     def key(self) -> object:
-        """The `Outcome.key` that `run` would give now, without reading any pixels."""
+        """The `TaskResult.key` that `run` would give now, without reading any pixels."""
 
     @abstractmethod
-    def run(self, jobs: int | None, storage_is_slow: bool) -> Outcome:
+    def run(self, jobs: int | None, storage_is_slow: bool) -> TaskResult:
         """Do it, on so many cores. A file that cannot be read costs its rows, and is no error."""
 
 
@@ -79,15 +79,15 @@ class ShotTask(Task):
     def prepare(self) -> None:
         """For a subclass: complete ``work`` and ``inputs``. What fails here is not the shot's fault."""
 
-    def finish(self, result: Any, jobs: int | None) -> Outcome:
+    def finish(self, result: Any, jobs: int | None) -> TaskResult:
         """For a subclass: what is made of the result, once the file is closed."""
-        return Outcome(result)
+        return TaskResult(result)
 
     def key(self) -> object:
         self.prepare()
         return fingerprint(file_stamp(self.name), self.inputs)
 
-    def run(self, jobs: int | None, storage_is_slow: bool) -> Outcome:
+    def run(self, jobs: int | None, storage_is_slow: bool) -> TaskResult:
         def read() -> tuple[Any, bool]:
             with self.opener(self.name) as file, one_blas_thread():
                 if storage_is_slow:
@@ -98,7 +98,7 @@ class ShotTask(Task):
         try:
             (result, is_slow), stamp = read_unchanged(self.name, read)
         except InputError as error:
-            return Outcome(None, problem=(self.name, str(error)))
+            return TaskResult(None, problem=(self.name, str(error)))
         return self.finish(result, jobs)._replace(
             key=fingerprint(stamp, self.inputs), storage_is_slow=is_slow
         )
@@ -114,7 +114,7 @@ class _Bundle:
     tasks: list[Any]
     jobs: int | None
 
-    def __iter__(self) -> Iterator[Outcome]:
+    def __iter__(self) -> Iterator[TaskResult]:
         """Their outcomes in order. Once one has waited for the storage, the others overlap."""
         remaining = iter(self.tasks)
         for task in remaining:
@@ -124,7 +124,7 @@ class _Bundle:
                     lambda later: later.run(self.jobs, True), remaining, _SHOTS_AT_ONCE, len(self.tasks)
                 )
 
-    def __call__(self) -> list[Outcome]:
+    def __call__(self) -> list[TaskResult]:
         return list(self)
 
 
@@ -202,8 +202,8 @@ class Runner(ExitStack):
                     early[result[0]] = result
                 yield early.pop(task)
 
-    def _outcomes(self, tasks: Iterable[SomeTask]) -> Iterator[tuple[SomeTask, Outcome]]:
-        finished: Iterable[tuple[_Bundle, Iterable[Outcome]]]
+    def _outcomes(self, tasks: Iterable[SomeTask]) -> Iterator[tuple[SomeTask, TaskResult]]:
+        finished: Iterable[tuple[_Bundle, Iterable[TaskResult]]]
         if self.workers.run_here:  # a bundle gives each outcome as it comes, so that it is saved at once
             finished = ((bundle, bundle) for bundle in _bundled(tasks, _BUNDLE_COST, self._jobs))
         else:
@@ -213,7 +213,7 @@ class Runner(ExitStack):
             for outcome, task in zip(outcomes, bundle.tasks, strict=False):
                 yield task, outcome
 
-    def _after_loss(self, bundle: _Bundle, cause: str) -> list[Outcome]:
+    def _after_loss(self, bundle: _Bundle, cause: str) -> list[TaskResult]:
         """Try a bundle's tasks one by one. One that kills every worker has met a damaged shot file."""
         if len(bundle.tasks) > 1:
             for task in bundle.tasks:
@@ -221,7 +221,7 @@ class Runner(ExitStack):
             return []
         name = bundle.tasks[0].name
         return [
-            Outcome(
+            TaskResult(
                 None, problem=(name, f"each worker that reads {name} crashes or runs out of memory: {cause}")
             )
         ]

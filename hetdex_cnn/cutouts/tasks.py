@@ -21,7 +21,7 @@ from hetdex_cnn.core.status import WHY_NOT_ROUGH, Status, flag
 from hetdex_cnn.core.workers import Workers
 from hetdex_cnn.cutouts.batch import TOP_FIBERS, WIDTH, Cutouts, Request
 from hetdex_cnn.cutouts.extract import MOST_FIBERS, cut, rank_fibers
-from hetdex_cnn.cutouts.runner import SHOT_COST, Outcome, ShotTask, Task
+from hetdex_cnn.cutouts.runner import SHOT_COST, ShotTask, Task, TaskResult
 from hetdex_cnn.cutouts.stored import StoredCutouts, in_stored_order
 from hetdex_cnn.cutouts.targets import Targets, in_files, require_in_files
 from hetdex_cnn.survey.detections import DetectionFile, require_some
@@ -125,10 +125,10 @@ class _CutFromShot(ShotTask):
     def _cut(self, shot: ShotFile) -> Cutouts:
         return cut(shot, self._detectid, self._counts, self._fibers, self._cutting.request)
 
-    def finish(self, result: Cutouts, jobs: int | None) -> Outcome:
+    def finish(self, result: Cutouts, jobs: int | None) -> TaskResult:
         crowded = self._detectid[self._counts > MOST_FIBERS]
         warning = f"these have more than the limit of {MOST_FIBERS:,} rows in /Fibers: {first_few(crowded)}"
-        return Outcome(
+        return TaskResult(
             self._cutting.step(result, jobs), problem=(self.name, warning) if len(crowded) else None
         )
 
@@ -154,14 +154,14 @@ class _CutFromStored(Task):
         stamp = None if self.lacks_weights else self.stored.stamp(rows)
         return None if stamp is None else fingerprint(self.cutting.key, stamp, rows)
 
-    def run(self, jobs: int | None, storage_is_slow: bool) -> Outcome:
+    def run(self, jobs: int | None, storage_is_slow: bool) -> TaskResult:
         targets, key = self.targets[self.positions], self.key()
         cutouts = self.stored.cut(targets.stored_row, targets.detectid, self.cutting.request)
         if self.lacks_weights:
             cutouts.weights = _top_weights(targets)
             flag(cutouts.status, ~cutouts.weights.any(axis=1), Status.MISSING)
         is_whole = not (cutouts.status & Status.NO_SHOT.value).any() and key == self.key()
-        return Outcome(self.cutting.step(cutouts, jobs), key if is_whole else None)
+        return TaskResult(self.cutting.step(cutouts, jobs), key if is_whole else None)
 
 
 def require_pixels(targets: Targets, request: Request | None = None) -> None:

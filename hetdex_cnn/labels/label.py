@@ -216,7 +216,10 @@ def _confirmed(lines: Catalog, evidence: Mapping[str, Any], columns: Mapping[str
         for table in tables[kind]:
             confirmed[kind] |= counterparts.confirmed_by_redshift(lines, table, kind)
     for source in each_table(evidence["repeats"]):
-        confirmed["repeat"] |= np.isin(lines.columns["detectid"], open_catalog(source).ids())
+        table = open_catalog(source)
+        if "package_version" in table.meta and table.hint():
+            raise InputError(f"{table.origin} is no list of repeats that someone has vetted.{table.hint()}")
+        confirmed["repeat"] |= np.isin(lines.columns["detectid"], table.ids())
     return confirmed
 
 

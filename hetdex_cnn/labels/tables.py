@@ -97,7 +97,7 @@ class Labels:
         if not fair.any():
             raise InputError(
                 f"The labels of {self.table.origin} are no fair sample of a catalog, and cannot calibrate: "
-                f"{self.why_not_calibrate}. Use a random sample, or all the votes."
+                f"{self.why_not_calibrate}. Use a random sample, or the whole table of `hetdex-cnn votes`."
             )
         if not fair.all():
             warn(f"{self.table.origin}: some labels do not calibrate: {self.why_not_calibrate}")

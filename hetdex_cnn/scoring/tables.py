@@ -19,6 +19,7 @@ from hetdex_cnn.core.provenance import (
     PROBABILITY_FIT,
     UNKNOWN,
     common_settings,
+    plain,
     require_same_sky,
     settings_of,
 )
@@ -102,7 +103,10 @@ def read_scores(
             dee.add(ids, {DEE_MEAN: read_fraction(table, DEE_MEAN)}, table)
         elif not columns:
             table.refuse_renamed(SCORE, UPSTREAM_SCORE, "p_cnn", DEE_MEAN)
-            raise InputError(f"{table.origin} has no column {SCORE}, {UPSTREAM_SCORE}, p_cnn or {DEE_MEAN}.")
+            raise InputError(
+                f"{table.origin} has no column {SCORE}, {UPSTREAM_SCORE}, p_cnn or "
+                f"{DEE_MEAN}.{table.hint(SCORE)}"
+            )
         if check is not None:
             check(catalog)
         progress(done, len(tables))
@@ -276,8 +280,9 @@ def join_scores(catalog: Catalog, sources: Any) -> CatalogScores:
     if not has_new:
         table.refuse_renamed(SCORE, UPSTREAM_SCORE, "p_cnn")
         if not own:
+            others = "" if sources is None else f", nor has {plain(sources)}"
             raise InputError(
-                f"{table.origin} has no scores. Run `hetdex-cnn score` on it, and pass the table in "
+                f"{table.origin} has no scores{others}. Run `hetdex-cnn score` on it, and pass the table in "
                 "`scores=`."
             )
         joined.columns, joined.made_by = model_columns(table), {**NO_MODEL, **table.meta}

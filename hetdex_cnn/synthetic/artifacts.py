@@ -1,7 +1,6 @@
 """What lies in the stamps without sky or noise: each family of artifact, and faults that strike any site.
 
-No source gives the artifacts' rates or amplitudes, so those are free parameters. Shapes follow the
-descriptions that ``docs/simulator.md`` lists.
+No source gives the artifacts' rates or amplitudes, so those are free parameters.
 """
 
 from __future__ import annotations
@@ -18,7 +17,7 @@ from hetdex_cnn.instrument.psf import BETA, refraction
 from hetdex_cnn.instrument.stamp import ROW, STAMP_COLUMNS, STAMP_ROWS, X, in_rows, row_weights
 from hetdex_cnn.survey.constants import FIBERS_PER_AMPLIFIER
 from hetdex_cnn.synthetic import virus
-from hetdex_cnn.synthetic.ifu import OWN_ROWS, Points, true_psf
+from hetdex_cnn.synthetic.ifu import OWN_ROWS, PointSources, true_psf
 
 #: The values of S/N, without noise, over which each family's `Scene.prior` is given.
 STRENGTH = np.geomspace(0.25, 250, 240)
@@ -45,7 +44,7 @@ class Scene:
 
     def __init__(
         self,
-        sites: Points,
+        sites: PointSources,
         seeing: float,
         rng: np.random.Generator,
         trace_offset: float = TRACE_OFFSET,

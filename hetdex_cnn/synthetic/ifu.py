@@ -152,7 +152,7 @@ true_psf = functools.lru_cache(16)(TruePSF)
 
 
 @dataclass(frozen=True)
-class Points(Stamps):
+class PointSources(Stamps):
     """``n`` points of an IFU's data cube, each with the stamps of ``k`` fibres, the nearest first."""
 
     wave: Array  #: (n,) Å
@@ -166,8 +166,8 @@ class Points(Stamps):
     def __len__(self) -> int:
         return len(self.wave)
 
-    def __getitem__(self, rows: Array) -> Points:
-        return Points(*(values[rows] for values in vars(self).values()))
+    def __getitem__(self, rows: Array) -> PointSources:
+        return PointSources(*(values[rows] for values in vars(self).values()))
 
     @property
     def on_detector(self) -> Array:
@@ -276,13 +276,13 @@ class Ifu:
         """(n, `MOST_FIBERS`): the exposed fibres about each point, the nearest first."""
         return self._tree.query(position, MOST_FIBERS)[1]
 
-    def sites(self, position: Array, wave: Array, exposed: Array) -> Points:
+    def sites(self, position: Array, wave: Array, exposed: Array) -> PointSources:
         """Points of the data cube, each with its ``exposed`` fibres (n, k)."""
         column = self.column(exposed, wave[:, None])
         trace = self.trace(exposed, np.rint(column))
         is_last = self.fibidx[exposed] == FIBERS_PER_AMPLIFIER - 1
         following = np.where(is_last, exposed, exposed + 1)
-        return Points(
+        return PointSources(
             wave=wave,
             exposed=exposed,
             fiber=self.fiber[exposed],

@@ -15,7 +15,7 @@ from hetdex_cnn.survey.sky import distance
 from hetdex_cnn.synthetic import artifacts, virus
 from hetdex_cnn.synthetic.artifacts import ARTIFACTS, STRENGTH, Scene, is_visible
 from hetdex_cnn.synthetic.frames import Extractor, Frames
-from hetdex_cnn.synthetic.ifu import OWN_ROWS, Ifu, Points, true_psf
+from hetdex_cnn.synthetic.ifu import OWN_ROWS, Ifu, PointSources, true_psf
 from hetdex_cnn.synthetic.sources import (
     BRIGHTEST,
     FAINTEST,
@@ -167,7 +167,7 @@ def _add_continuum(frames: Frames, position: Array, electrons: float, fwhm: floa
     frames.light[exposed[:, 0]] += electrons * shares
 
 
-def _add_stamps(frames: Frames, sites: Points, electrons: Array) -> None:
+def _add_stamps(frames: Frames, sites: PointSources, electrons: Array) -> None:
     index, on_detector = (values[:, :, : OWN_ROWS + 1] for values in sites.in_frames())
     np.add.at(frames.pixels.reshape(-1), index[on_detector], electrons[:, :, : OWN_ROWS + 1][on_detector])
 
@@ -196,7 +196,9 @@ def _plant_artifacts(frames: Frames, mix: dict[str, float], rng: np.random.Gener
     return planted
 
 
-def _draw_artifacts(ifu: Ifu, sites: Points, family: Array, rng: np.random.Generator) -> tuple[Array, Array]:
+def _draw_artifacts(
+    ifu: Ifu, sites: PointSources, family: Array, rng: np.random.Generator
+) -> tuple[Array, Array]:
     """For each site, stamps of the electrons of an artifact of the named ``family``, and the columns to zero.
 
     Most artifacts are too faint to be detected, and `_WEAKEST_ARTIFACT` leaves out the hopeless ones.

@@ -62,7 +62,7 @@ def read_text(text: TextFile, keys: Collection[str]) -> UserTable:
     if _has_unnamed_index(header, below[len(remarks) :]):
         header = header._replace(names=["", *header.names], key=header.key + 1)
     units = {name: unit.strip("()[]") for name, unit in units.items()}
-    return TextTable(Rows(text, header, first_row, sample), units)
+    return TextTable(TextRows(text, header, first_row, sample), units)
 
 
 def _row_lines(lines: list[str]) -> list[str]:
@@ -164,7 +164,7 @@ def _all_contents(text: TextFile) -> list[str]:
         return _contents(line.replace("\0", "\ufffd") for line in file)
 
 
-# Rows
+# TextRows
 
 
 def _read_csv(file: Any, separator: str, **options: Any) -> Any:
@@ -188,7 +188,7 @@ def stream_columns(
             raise InputError(f"{text.path} is not well-formed CSV, and may be cut off: {error}") from error
 
 
-class Rows:
+class TextRows:
     """Every row from the line ``first_row`` on. ``sample`` holds the cells of the first few.
 
     A row that cannot be read is refused, never dropped. Comments, empty rows, rules and repeats of the
@@ -378,7 +378,7 @@ class Rows:
 class TextTable(UserTable):
     """A table whose columns' types were inferred from their text."""
 
-    def __init__(self, rows: Rows, units: Mapping[str, Any]) -> None:
+    def __init__(self, rows: TextRows, units: Mapping[str, Any]) -> None:
         self._rows = rows
         self._places = [i for i, name in enumerate(rows.header.names) if name]
         names = [rows.header.names[i] for i in self._places]

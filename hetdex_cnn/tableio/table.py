@@ -11,7 +11,7 @@ import numpy as np
 from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.core.arrays import first_few
 from hetdex_cnn.core.errors import InputError
-from hetdex_cnn.core.provenance import FITS_KEYWORDS, SIMULATED_MARK, require_known_format
+from hetdex_cnn.core.provenance import FITS_KEYWORDS, SIMULATED_MARK, WRITTEN_BY, require_known_format
 from hetdex_cnn.tableio import sky
 from hetdex_cnn.tableio.cells import (
     as_ids,
@@ -104,8 +104,16 @@ class UserTable:
             raise InputError(
                 f"{self.origin} has no column {' or '.join(aliases[:3])}; it has {first_few(self.names, 12)}."
                 f" If one of them is meant, add [{aliases[0]}=ITS_NAME] to the file's name."
+                f"{self.hint(*aliases)}"
             )
         return name
+
+    def hint(self, *lacking: str) -> str:
+        """For the end of a refusal: which of our tables this is, and which command writes what it lacks."""
+        own = next((WRITTEN_BY[name] for name in self.names if name in WRITTEN_BY), None)
+        needed = next((name for name in lacking if name in WRITTEN_BY), None)
+        text = f" It looks like a table of `hetdex-cnn {own}`." if own else ""
+        return text + (f" For {needed}, run `hetdex-cnn {WRITTEN_BY[needed]}`." if needed else "")
 
     def refuse_renamed(self, *aliases: str) -> None:
         """Refuse the table if it lacks a column only because a join has renamed it, as to ``chi2_1``."""

@@ -123,7 +123,7 @@ def _loss_and_accuracy(logits: Tensor, label: Tensor) -> tuple[float, float]:
     return cross_entropy(logits, label).item(), ((logits > 0) == (label > 0.5)).float().mean().item()
 
 
-class Fit:
+class FoldFit:
     """The training of one network on one fold.
 
     Attributes

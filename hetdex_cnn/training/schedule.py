@@ -24,7 +24,7 @@ from hetdex_cnn.model.ensemble import Model, ModelLike
 from hetdex_cnn.model.inputs import Shape
 from hetdex_cnn.model.locate import load_model
 from hetdex_cnn.model.networks import Network, build, torch_device
-from hetdex_cnn.training.fitting import Examples, Fit, Fold
+from hetdex_cnn.training.fitting import Examples, Fold, FoldFit
 from hetdex_cnn.training.recipe import Recipe, add_flips, configure
 
 MOST_SEEDS = 1000
@@ -68,7 +68,7 @@ class Plan:
             folds.append(Fold(rows, flips, np.flatnonzero(fold_of_row == k)))
         return folds
 
-    def begin(self, number: int, folds: list[Fold]) -> Fit:
+    def begin(self, number: int, folds: list[Fold]) -> FoldFit:
         """The fit with that number, before its first epoch."""
         k = number % len(folds)
         weights = None
@@ -76,7 +76,7 @@ class Plan:
             weights = self.start.networks[k % len(self.start.networks)].state_dict()
         seed = [self.seed, number]
         network = build(self.arch, self.shape, weights, int(np.random.default_rng(seed).integers(2**62)))
-        return Fit(network, folds[k], self.recipe, seed, self.device)
+        return FoldFit(network, folds[k], self.recipe, seed, self.device)
 
 
 def training_device(name: str | None) -> torch.device:
@@ -137,7 +137,7 @@ class _Turn:
         return pickle.dumps(fit)
 
 
-def _turns_here(fits: Iterable[tuple[int, Fit]], examples: Examples) -> Iterator[tuple[int, Fit]]:
+def _turns_here(fits: Iterable[tuple[int, FoldFit]], examples: Examples) -> Iterator[tuple[int, FoldFit]]:
     for number, fit in fits:
         while not fit.finished:
             fit.advance(examples, _TURN_SECONDS)
@@ -158,8 +158,8 @@ def _shared(examples: Examples, stack: ExitStack) -> Path | None:
 
 
 def _turns(
-    fits: Iterable[tuple[int, Fit]], examples: Examples, processes: int
-) -> Generator[tuple[int, Fit], None, None]:
+    fits: Iterable[tuple[int, FoldFit]], examples: Examples, processes: int
+) -> Generator[tuple[int, FoldFit], None, None]:
     """Each numbered fit after each of its turns, until all have finished. Earlier ones finish first."""
     with ExitStack() as stack:
         folder = _shared(examples, stack) if processes > 1 else None
