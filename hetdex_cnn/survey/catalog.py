@@ -272,7 +272,8 @@ def read_catalog(source: TableLike, names: Iterable[str] = FIELDS, *, or_positio
     """
     fields = {name: FIELDS[name] for name in names if name != "detectid"}
     soon = [alias for name, field in fields.items() for alias in (name, *field.aliases)]
-    table = open_catalog(source, soon, ("detectid", *RA_NAMES) if or_positions else ("detectid",))
+    of_positions = (*RA_NAMES, *FIELDS["wave"].aliases) if or_positions else ()
+    table = open_catalog(source, soon, ("detectid", *of_positions))
     table.refuse_renamed("detectid")
     is_positions = (
         or_positions
