@@ -77,8 +77,8 @@ def calibrate(
         A catalog, a detection file or stored cutouts, as for `score`. With ``scores`` it needs no pixels,
         and may be None if the score table or the labels have ``sn``.
     labels
-        A table with ``label``, a team's file, or all the volunteers' ``dee_prob``. The probability is then
-        that of such a label.
+        The table of `remeasure`. Or a table with ``label``, a team's file, or all the volunteers'
+        ``dee_prob``: the probability is then that of such a label.
     output
         The new model's folder.
     model
@@ -88,7 +88,8 @@ def calibrate(
         no weights: it serves `make_release`, and `annotate` with ``scores``.
     complete
         Declares that the labels are a complete follow-up of a random sample: each row was found to be real
-        or found to be false. Only then, or for the simulator's truth, does a release state a purity.
+        or found to be false. Only then, for repeats, or for the simulator's truth, does a release state a
+        purity.
     catalog
         A catalog of the same rows, if ``source`` is none. It tells which of them a release would keep.
     real_classes, false_classes
@@ -148,7 +149,11 @@ def _from_labels(scored: Scored, where: str | None) -> Calibration:
     cuts = cuts_passed(ids, [*scored.catalogs, *others])
     if where is not None:
         cuts[where] = np.ones(len(ids), bool)  # a release with the same condition is then followed
-    weight = _fair_weights(scored)[scored.held_out]
+    weight = _fair_weights(scored)
+    if (group := scored.labels.visit_group) is not None:
+        # A row's repeat was measured in the pixels of its partner from the other night.
+        weight[np.isin(group[scored.index], group[scored.index[~scored.held_out]])] = 0
+    weight = weight[scored.held_out]
     return labelled_calibration(scored.score, scored.labels, index, columns, scored.made_by, weight, cuts)
 
 
@@ -162,8 +167,8 @@ def _fair_weights(scored: Scored) -> Array:
     weight, fold = np.ones(len(scored.index)), scored.fold
     if fold is None:
         return weight
-    is_lost = fold == -1
-    for rows in groups(2 * scored.labels.label[scored.index].round() + regimes(scored.columns["sn"])["high"]):
+    is_lost, label = fold == -1, np.nan_to_num(scored.labels.label[scored.index])
+    for rows in groups(2 * label.round() + regimes(scored.columns["sn"])["high"]):
         tests, trained = rows[fold[rows] == 0], rows[fold[rows] > 0]
         if len(tests):
             weight[tests] += len(trained) / len(tests)
@@ -205,7 +210,11 @@ def _write(
         stored.write_model(partial, dataclasses.replace(model, card=card))
         own = Probabilities(calibration, calibration.variables(calibration.score, calibration.measured), ())
         sn = calibration.measured.get("sn", np.full(len(own.values), np.nan))
-        figure = reliability_figure(own.values, calibration.label, sn, KINDS[calibration.kind].real_means)
+        label, meaning = calibration.label, KINDS[calibration.kind].real_means
+        if calibration.kind == "repeats":  # a row's chance of being real, once its repeat is known
+            label = own.values * label / (own.values * label + (1 - own.values) * (1 - label))
+            meaning = "real, given each repeat"
+        figure = reliability_figure(own.values, label, sn, meaning)
         figure.suptitle(f"On its own sample: {calibration.made_of}", fontsize=10, parse_math=False, wrap=True)
         save(figure, partial / stored.RELIABILITY, record["simulated"])
         for name in (stored.SPLIT, stored.SCATTER, stored.SEEDS):

@@ -128,7 +128,10 @@ def loss(log_odds: Array, evidence: Array) -> tuple[Array, Array]:
 
 
 def _minimise(matrix: Array, prior: Array, evidence: Array, weights: Array, start: Array) -> Array:
-    """The most probable coefficients (functions, fits) for each column of ``weights`` (rows, fits)."""
+    """The most probable coefficients (functions, fits) for each column of ``weights`` (rows, fits).
+
+    ``evidence`` has one column, or as many.
+    """
     # In units of their errors about `start`, the coefficients are found in a few steps.
     at_start = chance(matrix @ start.astype(np.float32))
     spread = matrix * np.sqrt(weights.mean(axis=1) * at_start * (1 - at_start))[:, None]
@@ -140,7 +143,7 @@ def _minimise(matrix: Array, prior: Array, evidence: Array, weights: Array, star
         gradient = coefficients / prior[:, None] ** 2
         total = float(np.sum(gradient * coefficients)) / 2
         for rows in blocks(len(matrix), 2048):
-            losses, slopes = loss(matrix[rows] @ coefficients.astype(np.float32), evidence[rows, None])
+            losses, slopes = loss(matrix[rows] @ coefficients.astype(np.float32), evidence[rows])
             total += float(np.sum(losses * weights[rows], dtype=float))
             gradient += matrix[rows].T @ (slopes * weights[rows])
         return total, (unit.T @ gradient).ravel()
@@ -172,7 +175,8 @@ class Curve:
         terms = Terms({name: Axis.of(values) for name, values in variables.items()})
         start = guess if guess is not None and len(guess) == len(terms.prior) else np.zeros(len(terms.prior))
         return cls(
-            terms, _minimise(terms.matrix(variables), terms.prior, evidence, weight[:, None], start)[:, 0]
+            terms,
+            _minimise(terms.matrix(variables), terms.prior, evidence[:, None], weight[:, None], start)[:, 0],
         )
 
     def __call__(self, variables: Mapping[str, Array]) -> Array:
@@ -187,7 +191,10 @@ class Curve:
     def bootstrap(
         self, variables: Mapping[str, Array], evidence: Array, weight: Array, group: Array
     ) -> Array:
-        """The coefficients (functions, `REFITS`) of refits to the sample's groups, drawn with replacement."""
+        """The coefficients (functions, `REFITS`) of refits to the sample's groups, drawn with replacement.
+
+        ``evidence`` has one column, or one for each refit.
+        """
         number = np.unique(group, return_inverse=True)[1]
         n = number.max() + 1
         drawn = np.random.default_rng(0).multinomial(n, np.full(n, 1 / n), REFITS).T.astype(np.float32)

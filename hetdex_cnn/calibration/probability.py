@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from hetdex_cnn.calibration.repeats import RepeatFit
 from hetdex_cnn.calibration.sample import COLUMNS, Calibration
 from hetdex_cnn.calibration.stored import calibration_of, save_calibration
 from hetdex_cnn.core.aliases import Array
@@ -16,6 +17,7 @@ from hetdex_cnn.core.errors import InputError, ModelError
 from hetdex_cnn.core.notes import tell
 from hetdex_cnn.core.provenance import PROBABILITY_FIT, UNKNOWN, settings_of
 from hetdex_cnn.core.status import PROBABILITY
+from hetdex_cnn.labels.tables import REPEAT_DEPTH, REPEAT_SN
 from hetdex_cnn.scoring.columns import CatalogColumn, ColumnEstimate
 
 if TYPE_CHECKING:
@@ -61,6 +63,13 @@ class Probability(CatalogColumn):
         return ColumnEstimate(made.values, {PROBABILITY_FIT: made.record}, made.notes)
 
 
+def fit_repeats(
+    labels: Labels, rows: Array, columns: Mapping[str, Array], score: Array | None = None
+) -> RepeatFit:
+    """For some ``rows`` of a table of repeats, with the columns and perhaps the scores of the same rows."""
+    return RepeatFit.of(labels.column(REPEAT_SN)[rows], labels.column(REPEAT_DEPTH)[rows], columns, score)
+
+
 def labelled_calibration(
     score: Array,
     labels: Labels,
@@ -74,15 +83,17 @@ def labelled_calibration(
 
     ``origin`` is the provenance of their pixels.
     """
+    repeats = fit_repeats(labels, rows, columns, score) if labels.kind == "repeats" else None
     return Calibration.of(
         score,
-        labels.label[rows],
+        labels.label[rows] if repeats is None else repeats.evidence,
         columns,
         kind=labels.kind,
         source=f"{os.path.basename(labels.table.origin)}, with {labels.meaning}",
         weight=np.asarray(weight * labels.may_calibrate[rows], float),
         cuts=cuts,
         simulations=[settings_of(origin)] if origin["simulated"] else [],
+        doubt=None if repeats is None else repeats.doubt,
     )
 
 

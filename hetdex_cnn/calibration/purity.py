@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from hetdex_cnn.calibration.repeats import UNSEEN
 from hetdex_cnn.calibration.sample import Probabilities
 from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.core.arrays import thinned
@@ -107,6 +108,7 @@ class Expectations:
 
         self._chance, self._passes = probabilities.values, passes
         self._scored, self._known = np.isfinite(probabilities.variables["score"]), np.isfinite(self._chance)
+        self._unseen = UNSEEN if probabilities.calibration.kind == "repeats" else 0
         self._shot = None if shotid is None else np.unique(shotid, return_inverse=True)[1].astype(np.int32)
         # A few rows stand for all in the bootstrap. `_redrawn` is each row's place among them, or -1.
         kinds = [np.flatnonzero(self._known & (passes == passing)) for passing in (True, False)]
@@ -138,7 +140,14 @@ class Expectations:
         return float(np.sqrt(variance))
 
     def _with_interval(self, key: str, value: float, error: float) -> dict[str, Any]:
-        return {key: value, f"{key}_interval": interval_of_share(value, error * self._over_normal)}
+        low, high = interval_of_share(value, error * self._over_normal)
+        # Real lines that a second night cannot see add to the purity. They seldom pass, so they take from
+        # the completeness.
+        if key == "completeness":
+            low *= 1 - self._unseen
+        else:
+            high = min(1.0, high * (1 + self._unseen))
+        return {key: value, f"{key}_interval": [low, high]}
 
     def real_share(self, *, weighted: bool = False) -> tuple[float, float]:
         """The real rows' share of all rows, or of their summed probability; and its standard error."""

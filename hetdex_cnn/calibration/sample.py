@@ -46,6 +46,7 @@ class Kind(NamedTuple):
 KINDS = {
     "truth": Kind("real", "purity"),
     "follow-up": Kind("real", "purity"),
+    "repeats": Kind("real", "purity"),
     "labels": Kind("labelled real", "agreement with the labels"),
     "rules": Kind("labelled real", "agreement with the labels"),
     "votes": Kind("kept by a volunteer", "agreement with volunteers"),
@@ -91,6 +92,7 @@ class Calibration:
 
     score: Array
     #: 1 for a real line and 0 for a false one; or, between them, the share of the votes that call it real.
+    #: For repeats it is the evidence.
     label: Array
     #: For how many rows it stands.
     weight: Array
@@ -106,6 +108,8 @@ class Calibration:
     simulations: Sequence[str | None] = ()
     #: The coefficients of the curve in all the variables, as they were found before. They only save time.
     guess: Array | None = None
+    #: For repeats, `RepeatFit.doubt`.
+    doubt: Array | None = None
     _fits: dict[tuple, Fit] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
@@ -120,6 +124,7 @@ class Calibration:
         weight: Array | None = None,
         cuts: Mapping[str, Array] | None = None,
         simulations: Sequence[str | None] = (),
+        doubt: Array | None = None,
     ) -> Calibration:
         """From those rows that have a score and a weight.
 
@@ -144,17 +149,18 @@ class Calibration:
             kind,
             f"{len(rows):,} {'simulated ' if simulations else ''}rows of {source}",
             simulations,
+            doubt=None if doubt is None else doubt[rows],
         )
 
     def arrays(self) -> dict[str, Array]:
         """All its numbers, by name."""
-        shots = {} if self.shot is None else {"shot": self.shot}
+        optional = {"shot": self.shot, "doubt": self.doubt}
         cuts = np.array(list(self.cuts.values()), bool)
         return {
             "score": self.score,
             "label": self.label,
             "weight": self.weight,
-            **shots,
+            **{name: values for name, values in optional.items() if values is not None},
             **self.measured,
             "cuts": cuts,
         }
@@ -206,18 +212,18 @@ class Calibration:
             usable = [np.isfinite(own[name]) for name in names] + [self.cuts[name] for name in cuts]
             rows = np.flatnonzero(np.logical_and.reduce(usable))
             _require_both_classes(self.label[rows], f"After the release's cuts, the sample of {self.made_of}")
-            # A share of votes is a sure yes and a sure no, weighted.
-            shares = np.r_[self.label[rows], 1 - self.label[rows]]
-            evidence, rows = (
-                np.repeat(np.array([1, 0], np.float32), len(rows))[shares > 0],
-                np.r_[rows, rows][shares > 0],
-            )
+            evidence, weight = self.label[rows], self.weight[rows]
+            if self.doubt is None:  # a share of votes is a sure yes and a sure no, weighted
+                weight = np.r_[weight * evidence, weight * (1 - evidence)]
+                evidence = np.repeat(np.array([1, 0], np.float32), len(rows))[weight > 0]
+                rows, weight = np.r_[rows, rows][weight > 0], weight[weight > 0]
             self._fits[names, cuts] = Fit(
                 {name: own[name][rows] for name in names},
                 evidence,
-                self.weight[rows] * shares[shares > 0],
+                weight,
                 rows if self.shot is None else self.shot[rows],
                 self.guess if len(names) == len(own) else None,
+                None if self.doubt is None else self.doubt[rows],
             )
         return self._fits[names, cuts]
 
@@ -246,9 +252,15 @@ class Fit:
     """One curve, and how far its sample leaves it in doubt."""
 
     def __init__(
-        self, variables: dict[str, Array], evidence: Array, weight: Array, group: Array, guess: Array | None
+        self,
+        variables: dict[str, Array],
+        evidence: Array,
+        weight: Array,
+        group: Array,
+        guess: Array | None,
+        doubt: Array | None,
     ) -> None:
-        self._rows = variables, evidence, weight
+        self._rows, self._doubt = (variables, evidence, weight), doubt
         self._group = np.unique(group, return_inverse=True)[1]
         #: How many shots, or rows, the bootstrap draws from.
         self.groups = int(self._group.max()) + 1
@@ -257,7 +269,13 @@ class Fit:
 
     @functools.cached_property
     def _refits(self) -> Array:
-        return self.curve.bootstrap(*self._rows, self._group).astype(np.float32)
+        variables, evidence, weight = self._rows
+        evidence = evidence[:, None]
+        if self._doubt is not None:  # each refit has its own draw of the evidence's errors
+            draws = np.random.default_rng(1).standard_normal((self._doubt.shape[1], REFITS), np.float32)
+            if_real = evidence * np.exp(np.clip(self._doubt @ draws, -10, 10))
+            evidence = if_real / (if_real + (1 - evidence))
+        return self.curve.bootstrap(variables, evidence, weight, self._group).astype(np.float32)
 
     def redrawn(self, variables: Mapping[str, Array]) -> Array:
         """Some rows' probabilities (rows, `REFITS`) under each of the bootstrap's refits."""

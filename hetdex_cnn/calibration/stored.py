@@ -42,16 +42,22 @@ _OLD_BINS = np.linspace(-12, 12, 241)
 
 def save_calibration(calibration: Calibration, folder: Path) -> dict[str, Any]:
     """Write the sample into a model's folder, and return the description that its card must hold."""
-    guess = calibration.fit(("score", *calibration.measured)).curve.coefficients
-    np.savez_compressed(folder / FILE, **calibration.arrays(), guess=guess)  # type: ignore[arg-type]
-    real = round(float(calibration.label.sum(dtype=float)))
+    curve = calibration.fit(("score", *calibration.measured)).curve
+    np.savez_compressed(folder / FILE, **calibration.arrays(), guess=curve.coefficients)  # type: ignore[arg-type]
+    is_repeats = calibration.kind == "repeats"
+    shares = (
+        curve(calibration.variables(calibration.score, calibration.measured))
+        if is_repeats
+        else calibration.label
+    )
+    real = round(float(np.nanmean(shares, dtype=float) * len(shares)))
     return {
         "version": 3,
         "made_of": calibration.made_of,
         "kind": calibration.kind,
         "simulated": bool(calibration.simulations),
         "simulations": list(calibration.simulations),
-        "soft_labels": bool(np.any(calibration.label % 1)),
+        "soft_labels": not is_repeats and bool(np.any(calibration.label % 1)),
         "rows": len(calibration.score),
         "classes": {"real": real, "false": len(calibration.score) - real},
         "shots": None if calibration.shot is None else int(calibration.shot.max()) + 1,
@@ -98,7 +104,14 @@ def _load(folder: Path, described: str) -> Calibration:
     if description["version"] == 2:
         return _migrated(arrays["score"], arrays["membership"][0], measured, cuts, description)
     rows = (arrays["score"], arrays["label"], arrays["weight"], arrays.get("shot"), measured, cuts)
-    return Calibration(*rows, description["kind"], description["made_of"], description["simulations"], guess)
+    return Calibration(
+        *rows,
+        description["kind"],
+        description["made_of"],
+        description["simulations"],
+        guess,
+        arrays.get("doubt"),
+    )
 
 
 def _migrated(

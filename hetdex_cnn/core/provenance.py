@@ -23,7 +23,13 @@ RECORD = "hetdex_cnn"
 #: The key, in provenance, of the fit behind ``cnn_prob``, as JSON.
 PROBABILITY_FIT = "cnn_prob_fit"
 #: The columns by which our own tables are known, each with the command that writes it.
-WRITTEN_BY = {"label": "label", "dee_mean": "dee", "dee_prob": "votes", "cnn_score": "score"}
+WRITTEN_BY = {
+    "repeat_sn": "remeasure",
+    "label": "label",
+    "dee_mean": "dee",
+    "dee_prob": "votes",
+    "cnn_score": "score",
+}
 
 #: HDF5 limits an attribute of fixed length to 64 kB. A longer record is stored with a variable length.
 LONGEST_ATTRIBUTE = 60_000

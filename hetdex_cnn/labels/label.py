@@ -14,7 +14,7 @@ from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.core.notes import warn
 from hetdex_cnn.core.provenance import provenance
 from hetdex_cnn.labels import counterparts
-from hetdex_cnn.labels.tables import BY_EYE
+from hetdex_cnn.labels.tables import BY_EYE, REPEAT_SN
 from hetdex_cnn.labels.team import PICKED_BY, RANDOM, UNKNOWN_PICK, Classes, TeamLabels, meaning_of, read_team
 from hetdex_cnn.labels.votes import read_dee_prob
 from hetdex_cnn.survey.catalog import Catalog, open_catalog, read_catalog
@@ -217,7 +217,7 @@ def _confirmed(lines: Catalog, evidence: Mapping[str, Any], columns: Mapping[str
             confirmed[kind] |= counterparts.confirmed_by_redshift(lines, table, kind)
     for source in each_table(evidence["repeats"]):
         table = open_catalog(source)
-        if "package_version" in table.meta and table.hint():
+        if table.find(REPEAT_SN) or ("package_version" in table.meta and table.hint()):
             raise InputError(f"{table.origin} is no list of repeats that someone has vetted.{table.hint()}")
         confirmed["repeat"] |= np.isin(lines.columns["detectid"], table.ids())
     return confirmed

@@ -29,8 +29,10 @@ from hetdex_cnn.tableio.table import UserTable
 
 #: The column that is 1 where `label` chose a row because it was clear. Unlike a keyword, it survives CSV.
 BY_EYE = "chosen_by_eye"
+#: The columns of `remeasure`'s table that hold its evidence.
+REPEAT_SN, REPEAT_DEPTH = "repeat_sn", "repeat_depth"
 
-Kind = Literal["truth", "follow-up", "labels", "votes", "team", "rules"]
+Kind = Literal["truth", "follow-up", "labels", "votes", "team", "rules", "repeats"]
 _MEANINGS: dict[Kind, str] = {
     "truth": "the simulator's truth",
     "follow-up": "a complete follow-up",
@@ -38,6 +40,7 @@ _MEANINGS: dict[Kind, str] = {
     "votes": "volunteers' votes",
     "team": "the team's verdicts",
     "rules": "labels from votes and counterparts",
+    "repeats": "measurements on other nights",
 }
 #: The simulator's families of real lines.
 _LINES = (b"lae", b"oii")
@@ -56,6 +59,7 @@ class Labels:
 
     table: UserTable
     detectid: Array
+    #: NaN for repeats, which label no single row.
     label: Array
     row: Array
     kind: Kind
@@ -77,6 +81,16 @@ class Labels:
         """How many rows may not calibrate, and why; None if all may."""
         counts = {why: np.count_nonzero(self.picked_by == pick) for pick, why in _UNFAIR.items()}
         return "; ".join(f"{n:,} were {why}" for why, n in counts.items() if n) or None
+
+    def column(self, name: str) -> Array:
+        """A column of the table, for each id."""
+        return self.table.measured(name)[self.row]
+
+    @property
+    def visit_group(self) -> Array | None:
+        """For repeats: a number that rows share if they must be held out together."""
+        name = self.table.find("visit_group", "shotid") if self.kind == "repeats" else None
+        return None if name is None else self.table.ids(name)[self.row]
 
     def declared_complete(self) -> Labels:
         """The same, as the user declares them: every row of a random sample was found to be real or false."""
@@ -113,7 +127,7 @@ def read_labels(
     """A table with a column ``label``, or a team's file with ``vis_class``.
 
     ``label`` is 1 or 0, and blank or -1 where there is none. With ``soft`` it may lie between, and
-    ``dee_prob`` may stand in for it.
+    ``dee_prob`` may stand in for it. The table of `remeasure` is a kind of labels too.
     """
     table, meaning = open_catalog(source), meaning_of(real_classes, false_classes)
     ids = table.ids()
@@ -125,6 +139,10 @@ def read_labels(
         kind, picked_by = "team", team.picked_by[at]
     elif meaning is not None:
         raise InputError(f"{table.origin} is not a file of vis_class, so `real_classes=` has no use with it.")
+    elif table.find(REPEAT_SN) and not table.find("label"):
+        rows = _repeated_rows(table, ids)
+        unknown = np.full(len(rows), np.nan, np.float32)
+        return Labels(table, ids[rows], unknown, rows, "repeats", np.full(len(rows), RANDOM))
     elif soft and not table.find("label") and table.find(*DEE_PROB_NAMES):
         label = read_dee_prob(table, ids)[0]
         kind, picked_by = "votes", _picked_by(table)
@@ -133,6 +151,19 @@ def read_labels(
         kind, picked_by = _kind(table), _picked_by(table)
     rows = _labelled_rows(table.origin, ids, label, soft)
     return Labels(table, ids[rows], label[rows], rows, kind, picked_by[rows])
+
+
+def _repeated_rows(table: UserTable, ids: Array) -> Array:
+    """The rows of a table of repeats that have a measurement, by rising id."""
+    rows = np.flatnonzero(np.isfinite(table.measured(REPEAT_SN)) & (table.measured(REPEAT_DEPTH) > 0))
+    if len(rows) < len(ids):
+        warn(f"{table.origin}: {len(ids) - len(rows):,} rows have no measurement, and are left out")
+    if len(rows) >= 100 and table.measured(REPEAT_SN)[rows].min() >= 0:
+        raise InputError(
+            f"{table.origin} has no {REPEAT_SN} below 0, so it has been cut on that. Give the whole table of "
+            "`hetdex-cnn remeasure`."
+        )
+    return rows[np.unique(ids[rows], return_index=True)[1]]
 
 
 def _kind(table: UserTable) -> Kind:
