@@ -1,4 +1,5 @@
 from .calibration.calibrate import calibrate as calibrate
+from .calibration.remeasure import remeasure as remeasure
 from .core.errors import FileInUseError as FileInUseError
 from .core.errors import HetdexCnnError as HetdexCnnError
 from .core.errors import InputError as InputError

@@ -37,7 +37,13 @@ def _say_expectation(made: Mapping[str, Any]) -> None:
             console.say(f"  expected {label}: too few rows to tell")
         else:
             low, high = whole[f"{name}_interval"]
-            console.say(f"  expected {label} {whole[name]:.3f} ({low:.3f} to {high:.3f})")
+            if name == key and made[key]["at_least"]:
+                console.say(
+                    f"  purity at least {low:.3f}; the estimate is {whole[name]:.3f}, and it may be "
+                    f"{high:.3f}"
+                )
+            else:
+                console.say(f"  expected {label} {whole[name]:.3f} ({low:.3f} to {high:.3f})")
     console.say(
         f"  dilution with weights {made['weights']['dilution']:.3f} ± "
         f"{made['weights']['dilution_error']:.3f} (one standard error); a power spectrum takes its square"
@@ -84,9 +90,24 @@ def release(**given: Any) -> None:
     console.say(f"Open {given['output']}/report.html")
 
 
+@click.command("remeasure")
+@options.together(options.source, options.output("TABLE", "The table to write."), options.selection)
+@options.together(options.jobs, options.scheduler, options.common)
+def remeasure(**given: Any) -> None:
+    """Measure candidates again on the survey's other nights.
+
+    A false line has no flux there. The table serves as --labels, so that a purity, or a better model, needs
+    no label by eye.
+    """
+    with console.progress_bar("shots") as progress:
+        table = hetdex_cnn.remeasure(progress=progress, **given)
+    console.say(f"{given['output']}: {len(table):,} rows, for --labels")
+    console.exit_if_missing(table.meta["missing"])
+
+
 @click.command("calibrate", cls=options.TakesTables)
 @options.optional_source
-@options.labels(help="detectid with label or dee_prob, or a team's file.")
+@options.labels(help="The table of `remeasure`; detectid with label or dee_prob; or a team's file.")
 @options.together(options.output("MODEL", "The new model's folder."), options.model, options.scores)
 @click.option("--complete", is_flag=True, help="The labels are a complete follow-up of a random sample.")
 @options.catalog(help="A catalog of the same rows, if INPUT is none.")
@@ -94,7 +115,7 @@ def release(**given: Any) -> None:
 def calibrate(**given: Any) -> None:
     """Copy a model, calibrated so that it can give probabilities.
 
-    The sample must not have been chosen by eye, as that of `label` is. Use a follow-up sample, a random
+    The sample must not have been chosen by eye, as that of `label` is. Use repeats, a follow-up, a random
     sample that the team has vetted, or all voted sources with their dee_prob. With --scores, finished scores
     are calibrated, and no pixels or weights are needed.
     """
@@ -153,4 +174,4 @@ def completeness(**given: Any) -> None:
 
 
 #: In the order of ``--help``.
-COMMANDS = [annotate, release, calibrate, inject, completeness]
+COMMANDS = [annotate, release, remeasure, calibrate, inject, completeness]

@@ -119,9 +119,17 @@ def say_metrics(metrics: Mapping[str, Any]) -> None:
         )
 
 
+def exit_if_missing(missing: list[str]) -> None:
+    """Name the input files that could not be used, if there are any, and exit with status 3."""
+    from hetdex_cnn.core.arrays import first_few
+
+    if missing:
+        warn(f"{len(missing):,} inputs were missing or unreadable: {first_few(missing, 3)}")
+        sys.exit(INCOMPLETE)
+
+
 def conclude(summary: Summary, done: str, target: str) -> None:
     """Print what a run did, and exit with status 3 if an input file was missing."""
-    from hetdex_cnn.core.arrays import first_few
     from hetdex_cnn.core.status import MEANINGS, NOT_LINES, Status
 
     if summary.rows or not summary.notes:
@@ -134,8 +142,6 @@ def conclude(summary: Summary, done: str, target: str) -> None:
     for bit, n in summary.counts.items():
         if n := n - summary.not_lines * (bit is Status.MISSING):
             say(f"  {n:>10,}  status {bit.value}: {MEANINGS[bit].replace('scored', done)}")
+    exit_if_missing(summary.missing)
     if not summary.complete:
-        if summary.missing:
-            count, names = f"{len(summary.missing):,}", first_few(summary.missing, 3)
-            warn(f"{count} inputs were missing or unreadable: {names}")
         sys.exit(INCOMPLETE)

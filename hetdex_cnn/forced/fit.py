@@ -22,7 +22,7 @@ from hetdex_cnn.survey import sky
 from hetdex_cnn.survey.constants import SN_LIMIT, SPECTRUM_WAVE
 from hetdex_cnn.survey.fibers import ShotFibers
 
-FITTED = ("ra", "dec", "wave", "sn", "flux", "linewidth", "continuum", "chi2", "seeing")
+FITTED = ("ra", "dec", "wave", "sn", "flux", "flux_err", "linewidth", "continuum", "chi2", "seeing")
 #: A refinement begins at the best of the blind search's positions within this many arcsec.
 REFINE_RADIUS = 0.75
 
@@ -82,8 +82,13 @@ class Forcing:
         return columns
 
 
-def force_shot(file: ShotFibers, ra: Array, dec: Array, wave: Array, forcing: Forcing) -> Columns:
-    """Columns for those of the places that the shot covers, and their indices as ``covered``."""
+def force_shot(
+    file: ShotFibers, ra: Array, dec: Array, wave: Array, width: Array, forcing: Forcing
+) -> Columns:
+    """Columns for those of the places that the shot covers, and their indices as ``covered``.
+
+    ``width`` is each line's sigma, where the fit is not free.
+    """
     view = ShotSky(file)
     sites = view.sites(ra, dec, wave, REFINE_REACH + REFINE_RADIUS if forcing.refine else APERTURE)
     covered = np.flatnonzero(sites.covered)
@@ -94,7 +99,9 @@ def force_shot(file: ShotFibers, ra: Array, dec: Array, wave: Array, forcing: Fo
         raw = view.raw_patches(some)
         clear = np.flatnonzero(~_is_masked(view, some, raw))
         if len(clear):
-            for name, values in _measure(view, some[clear], raw[clear], forcing).items():
+            for name, values in _measure(
+                view, some[clear], raw[clear], width[covered[part]][clear], forcing
+            ).items():
                 columns[name][part.start + clear] = values
     return columns | {"covered": covered}
 
@@ -109,12 +116,14 @@ def _is_masked(view: ShotSky, sites: Sites, raw: Patches) -> Array:
     return nearest_is_lost | ((shares * at_centre).sum(axis=1) > 0.5 * shares.sum(axis=1))
 
 
-def _measure(view: ShotSky, sites: Sites, raw: Patches, forcing: Forcing) -> Columns:
+def _measure(view: ShotSky, sites: Sites, raw: Patches, width: Array, forcing: Forcing) -> Columns:
     if forcing.refine:
         measured = measure(view.psf, filled(raw), sites.wave, REFINE_RADIUS)
     else:
         measured = measure_at(view.psf, filled(raw), sites.wave)
-    columns = _fitted_columns(sites, measured) | {"outcome": np.full(len(sites), Outcome.MEASURED)}
+    columns = _fitted_columns(sites, measured, width, forcing.refine) | {
+        "outcome": np.full(len(sites), Outcome.MEASURED)
+    }
     columns["seeing"] = np.full(len(sites), view.file.observing.seeing)
     cutouts = view.cutouts(sites, measured, forcing.request)
     cutouts.sn = columns["sn"].astype(np.float32)
@@ -127,20 +136,13 @@ def _measure(view: ShotSky, sites: Sites, raw: Patches, forcing: Forcing) -> Col
     return columns
 
 
-def _fitted_columns(sites: Sites, measured: Measurement) -> Columns:
-    """The free fit or, where that found no line or wandered off to another, a fit of the flux alone."""
+def _fitted_columns(sites: Sites, measured: Measurement, width: Array, is_free: bool) -> Columns:
+    """A fit of the flux alone; or, if it ``is_free``, the pipeline's fit wherever that found this line."""
     fit = measured.fit
-    is_a_line = (fit.flux > 0) & (fit.linewidth > 1) & (fit.linewidth < 50) & np.isfinite(fit.sn)
+    is_a_line = is_free & (fit.flux > 0) & (fit.linewidth > 1) & (fit.linewidth < 50) & np.isfinite(fit.sn)
     is_a_line &= np.abs(fit.wave - measured.wavein) < np.maximum(2 * SEARCH_WIDTH, fit.linewidth)
-    flux, continuum, sn = fit_fixed_line(measured.spectra, measured.wavein)
-    fixed: dict[str, Array | float] = {
-        "wave": measured.wavein,
-        "sn": sn,
-        "flux": flux,
-        "linewidth": SEARCH_WIDTH,
-        "continuum": continuum,
-        "chi2": np.nan,
-    }
+    fixed: dict[str, Array | float] = fit_fixed_line(measured.spectra, measured.wavein, width)._asdict()
+    fixed |= {"wave": measured.wavein, "linewidth": width, "chi2": np.nan}
     ra, dec = sky.moved(sites.ra, sites.dec, measured.position)
     return {"ra": ra, "dec": dec} | {
         name: np.where(is_a_line, getattr(fit, name), fixed[name]) for name in fixed

@@ -10,12 +10,14 @@ import numpy as np
 
 from hetdex_cnn.core.aliases import Array, Columns, PathLike
 from hetdex_cnn.core.arrays import blocks, end_to_end, groups
+from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.core.status import STATUS
 from hetdex_cnn.cutouts.batch import Cutouts, Request
 from hetdex_cnn.cutouts.runner import SHOT_COST, Runner, ShotTask
 from hetdex_cnn.cutouts.stream import RunOptions
 from hetdex_cnn.forced.blank import NO_ID, KnownSources
 from hetdex_cnn.forced.fit import Forcing, KeepCutouts, Outcome, force_shot
+from hetdex_cnn.instrument.fit import FIT_REACH, SEARCH_WIDTH
 from hetdex_cnn.survey import sky
 from hetdex_cnn.survey.catalog import FIELDS, Catalog
 from hetdex_cnn.survey.constants import SPECTRUM_WAVE
@@ -31,22 +33,37 @@ _POSITIONS_PER_TASK = 1024
 _COST = 2
 
 
+def fixed_widths(linewidth: Array) -> Array:
+    """A table's widths, with that of the search where it has none."""
+    if np.count_nonzero(linewidth > FIT_REACH) > np.count_nonzero(linewidth > 0) / 2:
+        raise InputError(
+            f"Most of the linewidths are over {FIT_REACH:g}. Give the line's Gaussian sigma in Å, not km/s."
+        )
+    return np.where(linewidth > 0, linewidth, SEARCH_WIDTH).astype(np.float32)
+
+
 @dataclass(frozen=True)
 class Positions:
-    """Where to look: degrees and Å, and each position's shot, or 0 for every shot that covers it."""
+    """Where to look: degrees and Å, and each position's shot, or 0 for every shot that covers it.
+
+    ``width`` is the line's sigma in a fit that is not free.
+    """
 
     ra: Array
     dec: Array
     wave: Array
     shotid: Array
+    width: Array
 
     @classmethod
     def of(cls, catalog: Catalog) -> Positions:
         """Those of a table's rows."""
         ra, dec = catalog.table.positions()
         catalog.table.require(*FIELDS["wave"].aliases)
-        columns = catalog.numbers(["wave", "shotid"], np.arange(len(ra)))
-        return cls(ra, dec, columns["wave"].astype(float), columns.get("shotid", np.zeros(len(ra), np.int64)))
+        columns = catalog.numbers(["wave", "shotid", "linewidth"], np.arange(len(ra)))
+        shotid = columns.get("shotid", np.zeros(len(ra), np.int64))
+        widths = fixed_widths(columns.get("linewidth", np.zeros(len(ra))))
+        return cls(ra, dec, columns["wave"].astype(float), shotid, widths)
 
     def __len__(self) -> int:
         return len(self.ra)
@@ -112,7 +129,7 @@ def measure_positions(
         *(np.atleast_1d(np.asarray(values, float)) for values in (ra, dec, wave))
     )
     only = None if shotid is None else np.array([parse_shotid(shot) for shot in np.atleast_1d(shotid)])
-    positions = Positions(ra, dec, wave, np.zeros(len(ra), np.int64))
+    positions = Positions(ra, dec, wave, np.zeros(len(ra), np.int64), np.full(len(ra), SEARCH_WIDTH))
     forcing = Forcing(request or Request(), KeepCutouts(), refine, spectra)
     return measure_all(positions, Archive.find(root, shots), forcing, only, RunOptions(jobs=jobs))
 
@@ -125,7 +142,7 @@ def measure_all(
     options: RunOptions,
 ) -> Measured:
     """Measure ``positions``. Those that name no shot are looked for in every shot, or in those ``only``."""
-    pairs, unplaced = _pair_with_shots(positions, archive, only)
+    pairs, unplaced = pair_with_shots(positions, archive, only)
     tasks = {
         _task(archive, shotid, positions, rows[part], forcing): rows[part]
         for shotid, rows in pairs.items()
@@ -152,7 +169,7 @@ def measure_all(
     )
 
 
-def _pair_with_shots(
+def pair_with_shots(
     positions: Positions, archive: Archive, only: Array | None
 ) -> tuple[dict[int, Array], dict[str, str]]:
     """The positions that each shot may cover; and the files whose pointing is unknown, with the reason."""
@@ -183,6 +200,7 @@ def _task(archive: Archive, shotid: int, positions: Positions, rows: Array, forc
         "ra": positions.ra[rows],
         "dec": positions.dec[rows],
         "wave": positions.wave[rows],
+        "width": positions.width[rows],
     }
     work, inputs = (
         functools.partial(force_shot, **where, forcing=forcing),

@@ -98,11 +98,12 @@ class ShotSky:
         )
 
     def whole_spectra(
-        self, sites: Sites, position: Array, changed: Patches | None = None
+        self, sites: Sites, position: Array, changed: Patches | None = None, *, without_dead: bool = False
     ) -> ExtractedSpectra:
         """Spectra of all 1,036 bins, at ``position`` (n, 2) from each site.
 
-        ``changed``, which are raw patches of the same sites, take the place of what is stored.
+        ``changed``, which are raw patches of the same sites, take the place of what is stored. The pipeline
+        counts a dead fibre as one that saw no light; ``without_dead`` leaves it out.
         """
         offset = sites.offset - position[:, None].astype(np.float32)
         order = np.argsort(sky.distance(offset), axis=1)[
@@ -117,9 +118,10 @@ class ShotSky:
             if changed is not None:
                 for values, patch in ((flux, changed.flux), (error, changed.error)):
                     np.put_along_axis(values, sites[part].bins[:, None], patch[each, order[part]], axis=2)
-            spectra = extract(
-                self.psf, filled(Patches(offset[each, order[part]], flux, error, SPECTRUM_WAVE))
-            )
+            used = offset[each, order[part]]
+            if without_dead:
+                used[~(error[..., ::16] > 0).any(axis=2)] = np.nan
+            spectra = extract(self.psf, filled(Patches(used, flux, error, SPECTRUM_WAVE)))
             for name, values in vars(spectra).items():
                 getattr(whole, name)[part] = values
         return whole

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -93,17 +94,30 @@ def fit_line(spectra: ExtractedSpectra, wavein: Array) -> LineFit:
     )
 
 
-def fit_fixed_line(spectra: ExtractedSpectra, wave: Array) -> tuple[Array, Array, Array]:
-    """The flux, continuum and S/N, of either sign, of a line of the search's width at exactly ``wave``."""
-    x = spectra.wave - wave[:, None]
-    line = unit_line(x, SEARCH_WIDTH)
+class FixedFit(NamedTuple):
+    """One value for each spectrum.
+
+    ``sn`` is defined as in the catalog, and is not quite the flux over its error.
+    """
+
+    flux: Array
+    flux_err: Array
+    continuum: Array
+    sn: Array
+
+
+def fit_fixed_line(spectra: ExtractedSpectra, wave: Array, width: Array) -> FixedFit:
+    """A line of sigma ``width`` at exactly ``wave``, over a constant. It is linear, and of either sign."""
+    x, width = (spectra.wave - wave[:, None]).astype(np.float32), width[:, None].astype(np.float32)
+    line = unit_line(x, width).astype(np.float32)
     with np.errstate(all="ignore"):
-        weight = np.where((np.abs(x) < FIT_REACH) & (spectra.error > 0), spectra.error**-2.0, 0)
+        weight = np.where((np.abs(x) < FIT_REACH) & (spectra.error > 0), 1 / spectra.error**2, 0)
         mean_line, mean_flux = ((weight * y).sum(axis=1) / weight.sum(axis=1) for y in (line, spectra.flux))
         line -= mean_line[:, None]
-        flux = (weight * line * spectra.flux).sum(axis=1) / (weight * line**2).sum(axis=1)
-        noise = np.sqrt((spectra.error**2 * (np.abs(x) <= 2 * SEARCH_WIDTH)).sum(axis=1))
-        return flux, mean_flux - flux * mean_line, SIGNAL_SHARE * flux / noise
+        information = (weight * line**2).sum(axis=1)
+        flux = (weight * line * spectra.flux).sum(axis=1) / information
+        noise = np.sqrt((spectra.error**2 * (np.abs(x) <= np.maximum(2 * width, 3))).sum(axis=1))
+        return FixedFit(flux, information**-0.5, mean_flux - flux * mean_line, SIGNAL_SHARE * flux / noise)
 
 
 def in_catalog(fit: LineFit, sn_limit: float = SN_LIMIT) -> Array:

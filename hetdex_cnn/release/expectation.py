@@ -100,6 +100,7 @@ class Expected:
             "measures": self.measures,
             "calibration": model_name,
             "made_of": self._probabilities.calibration.made_of,
+            "at_least": self._probabilities.calibration.kind == "repeats",
             "goal": goal,
             "goal_is_met": None if goal is None else not doubts,
             "threshold": self._passing.threshold,

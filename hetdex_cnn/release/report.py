@@ -132,6 +132,9 @@ def _explanation(expectation: Row, each_slice: bool) -> str:
             sentences.insert(0, f"The cut meets {goal} with the most sources.")
         else:
             sentences.insert(0, f"The cut aims at {goal}, but is not known to meet it: quote the interval.")
+    if expectation["at_least"] and (interval := expectation["expected"][0]["purity_interval"]):
+        reason = "a line too faint for the second night counts as false"
+        sentences.insert(0, f"The purity is at least {interval[0]:.1%}. Repeats err low, since {reason}.")
     return " ".join(sentences)
 
 

@@ -25,7 +25,20 @@ from hetdex_cnn.survey.pointings import Archive
 
 #: Each position is held in memory with its results, which take about 100 bytes for each covering shot.
 MOST_POSITIONS = 20_000_000
-_COLUMNS = ("row", "shotid", "ra", "dec", "wave", "sn", "flux", "linewidth", SCORE, STATUS, "detectid")
+_COLUMNS = (
+    "row",
+    "shotid",
+    "ra",
+    "dec",
+    "wave",
+    "sn",
+    "flux",
+    "linewidth",
+    SCORE,
+    STATUS,
+    "detectid",
+    "flux_err",
+)
 _REASONS = {
     Outcome.NO_POSITION: "have no ra or dec",
     Outcome.OUT_OF_RANGE: f"have no wavelength from {WAVE_RANGE[0]:.0f} to {WAVE_RANGE[1]:.0f} Å",
