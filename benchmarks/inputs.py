@@ -10,7 +10,7 @@ from astropy.table import Table
 import hetdex_cnn
 from benchmarks.harness import WORK
 from hetdex_cnn.synthetic import files
-from hetdex_cnn.synthetic.files import IFU_SLOT
+from hetdex_cnn.synthetic.ifu import IFU_SLOT
 from hetdex_cnn.tableio.write import write_table
 
 #: The survey has 30 million detections in about 6,500 shots.

@@ -33,6 +33,7 @@ _CONDITIONS = {
     "--source-size": "An emitter's FWHM over a star's.  [default: 1]",
     "--psf-beta": "The power of the true Moffat PSF.  [default: 3.9]",
     "--red-wing": "The share of a line's flux in a red wing.  [default: 0]",
+    "--lasting-faults": "With --visits: the share of a detector's faults that stay on it.  [default: 0.3]",
 }
 
 
@@ -49,6 +50,9 @@ _CONDITIONS = {
     help="Search whole frames blind: 230 MB and about 5 candidates an IFU. With --cutouts, in memory.",
 )
 @click.option("--ifus", type=int, metavar="N", help="With --sparse: the IFUs in a shot.  [default: 1]")
+@click.option(
+    "--visits", type=int, metavar="N", help="With --sparse: N shots in a row see one field.  [default: 1]"
+)
 @options.together(*(click.option(flag, type=float, help=text) for flag, text in _CONDITIONS.items()))
 @options.together(options.jobs, options.common)
 def simulate(**given: Any) -> None:

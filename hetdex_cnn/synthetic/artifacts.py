@@ -284,14 +284,16 @@ class Artifact(NamedTuple):
     wavelengths: Callable[[Array], Array] = np.ones_like
     #: Whether it adds a feature. The others only make peaks of the noise more common.
     adds_light: bool = True
+    #: Whether it is a flaw of the detector, which may still be there on another night.
+    may_last: bool = False
 
 
 ARTIFACTS = {
     "cosmic_masked": Artifact(cosmic_masked, 2),
     "cosmic": Artifact(cosmic, 6),
-    "hot_pixel": Artifact(hot_pixel, 3),
-    "hot_column": Artifact(hot_column, 3),
-    "charge_trap": Artifact(charge_trap, 3),
+    "hot_pixel": Artifact(hot_pixel, 3, may_last=True),
+    "hot_column": Artifact(hot_column, 3, may_last=True),
+    "charge_trap": Artifact(charge_trap, 3, may_last=True),
     "flat_defect": Artifact(flat_defect, 3, adds_light=False),
     "sky_residual": Artifact(sky_residual, 6, lambda wave: virus.bumps(wave, [*virus.SKY_PEAKS], 2)),
     "interference": Artifact(interference, 2, adds_light=False),

@@ -83,13 +83,11 @@ def rows_of(dtype: np.dtype, n: int, values: dict) -> np.ndarray:
     return rows
 
 
-#: The slot of a shot's first IFU.
-IFU_SLOT = 21
 _FAMILY = np.array(NAMES, "S")
 
 
 def _slot(ifu: Ifu) -> str:
-    return f"{IFU_SLOT + ifu.number:03d}"
+    return f"{ifu.shot.ifu_slot(ifu.number):03d}"
 
 
 def shot_columns(shot: SimulatedShot, n_ifu: int) -> dict[str, Any]:
@@ -202,7 +200,7 @@ def planted_records(observed: Observed) -> dict[str, Array]:
     """The columns of ``planted.fits``: all that was planted in a sparse IFU, detected or not."""
     planted, shot = observed.planted, observed.ifu.shot
     assert planted is not None
-    ra, dec = shot.coordinates(planted["position"])
+    ra, dec = shot.true_coordinates(planted["position"])
     detected = planted["candidate"] >= 0
     is_listed = detected & (planted["candidate"] < len(observed.rows))  # `cutouts=` cuts the last IFU short
     is_lae = planted["family"] == NAMES.index("lae")

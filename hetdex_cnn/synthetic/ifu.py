@@ -52,6 +52,9 @@ class Conditions:
         The power of the true Moffat profile. The pipeline assumes 3.9.
     red_wing
         The share of a line's flux in a red wing: a Gaussian twice as wide, two sigmas to the red.
+    lasting_faults
+        With several ``visits``: the share of the hot pixels, hot columns and charge traps that are on the
+        same pixels whenever that IFU returns to the field.
 
     Examples
     --------
@@ -69,6 +72,7 @@ class Conditions:
     source_size: float = _ranged(1.0, 1, 2)
     psf_beta: float = _ranged(BETA, 2, 10)
     red_wing: float = _ranged(0.0, 0, 0.5)
+    lasting_faults: float = _ranged(0.3, 0, 1)
 
     def __post_init__(self) -> None:
         require_within(self, {field.name: field.metadata["range"] for field in dataclasses.fields(self)})
@@ -87,6 +91,13 @@ class ConditionKeywords(TypedDict, total=False):
     source_size: float | None
     psf_beta: float | None
     red_wing: float | None
+    lasting_faults: float | None
+
+
+MOST_IN_A_SHOT = 78  # IFUs
+IFU_SPACING = 100.0  # arcsec
+#: The slot of a shot's first IFU.
+IFU_SLOT = 21
 
 
 class SimulatedShot:
@@ -114,6 +125,8 @@ class SimulatedShot:
         self.structaz = float(np.float32(180 + side * rng.uniform(36, 44)))
         #: The position angle of the IFUs' x axis, which points away from the zenith.
         self.pa = self.structaz - side * 6
+        #: The recorded positions less the true ones, arcsec east and north.
+        self.astrometric_error = np.zeros(2)
 
     @functools.cached_property
     def pipeline_psf(self) -> PipelinePSF:
@@ -128,9 +141,22 @@ class SimulatedShot:
         sin, cos = np.sin(np.radians(self.pa)), np.cos(np.radians(self.pa))
         return np.stack([x * sin + y * cos, x * cos - y * sin], axis=-1)
 
+    def in_plane(self, position: Array) -> Array:
+        """The inverse of `on_sky`, which is a reflection and so undoes itself."""
+        return self.on_sky(position[..., 0], position[..., 1])
+
+    def ifu_slot(self, number: int) -> int:
+        return IFU_SLOT + number
+
+    def ifu_centre(self, number: int) -> Array:
+        return IFU_SPACING * np.array([number % 4, number // 4])
+
     def coordinates(self, position: Array) -> tuple[Array, Array]:
-        """Right ascension and declination in degrees."""
+        """Right ascension and declination in degrees, as the survey records them."""
         return sky.moved(self.ra, self.dec, position)
+
+    def true_coordinates(self, position: Array) -> tuple[Array, Array]:
+        return self.coordinates(position - self.astrometric_error)
 
     def as_stored(self, position: Array) -> Array:
         """Positions after their coordinates are rounded to float32, which moves them by up to 0.03″."""
@@ -140,7 +166,6 @@ class SimulatedShot:
 
 #: No point has more fibres than this within the pipeline's aperture.
 MOST_FIBERS = 24
-_IFU_SPACING = 100.0  # arcsec
 _DEAD_SHARE = 0.005
 #: The sky model's error, as a share of the sky: once for a whole frame, and once more for each fibre.
 _SKY_ERROR = 0.005
@@ -201,12 +226,13 @@ class Ifu:
         #: From 0 to 447.
         self.fiber = self.amplifier * FIBERS_PER_AMPLIFIER + self.fibidx
         #: The IFU's centre in the focal plane, arcsec.
-        self.centre = _IFU_SPACING * np.array([number % 4, number // 4])
+        self.centre = shot.ifu_centre(number)
         in_plane = self.centre + virus.FIBERS[self.fiber] + virus.DITHERS[self.dither]
         self.position = shot.as_stored(shot.on_sky(*in_plane.T))
         self._tree = cKDTree(self.position)
         self._draw_optics(rng)
         self._draw_response(rng)
+        self.draw_sky_error(rng)
 
     def _draw_optics(self, rng: np.random.Generator) -> None:
         steps = rng.normal(virus.FIBER_PITCH, 0.12, (4, FIBERS_PER_AMPLIFIER))
@@ -223,6 +249,9 @@ class Ifu:
         # Levels, and slopes from the middle of the spectrum to its end.
         self._fiber_curve = rng.normal([1, 0], [0.06, 0.03], (fibers, 2)).astype(np.float32)[self.fiber]
         self._amplifier_curve = rng.normal([1, 0], [0.06, 0.03], (4, 2)).astype(np.float32)[self.amplifier]
+
+    def draw_sky_error(self, rng: np.random.Generator) -> None:
+        """Unlike the optics and the response, this is new on each night."""
         of_frame = rng.normal(0, _SKY_ERROR, (4, len(virus.DITHERS)))[self.amplifier, self.dither]
         #: The share of the sky that is left after its model is taken off.
         self.sky_error = (of_frame + rng.normal(0, _SKY_ERROR, len(self))).astype(np.float32)

@@ -21,14 +21,15 @@ from hetdex_cnn.survey.constants import SPECTRUM_WAVE
 from hetdex_cnn.synthetic import sources, sparse, virus
 from hetdex_cnn.synthetic.artifacts import artifact_mix
 from hetdex_cnn.synthetic.frames import Observation, cut_out
-from hetdex_cnn.synthetic.ifu import Conditions, Ifu, SimulatedShot
+from hetdex_cnn.synthetic.ifu import MOST_IN_A_SHOT, Conditions, Ifu, SimulatedShot
 from hetdex_cnn.synthetic.sampler import ORDER, Sampled, joined, pack, paste, sample
 from hetdex_cnn.synthetic.sources import NAMES, NOISE
+from hetdex_cnn.synthetic.visits import SharedByNights, Visit
 
 #: Each release's first id, and the year of its simulated shots.
 RELEASES = {"hdr3": (3_000_000_000, 2020), "hdr4": (4_013_843_051, 2022), "hdr5": (5_000_000_001, 2024)}
-#: The most IFUs on disk and in a shot, the most that are searched in memory, and the most cutouts.
-MOST_WRITTEN, MOST_IN_A_SHOT, MOST_SEARCHED, MOST_CUTOUTS = 300, 78, 30_000, 5_000_000
+#: The most IFUs on disk, the most that are searched in memory, the most cutouts, and visits to a field.
+MOST_WRITTEN, MOST_SEARCHED, MOST_CUTOUTS, MOST_VISITS = 300, 30_000, 5_000_000, 10
 #: The candidates in a shot of sampled cutouts.
 CUTOUTS_PER_SHOT = 200
 #: The lines that are offered to a packed shot, of which most find room.
@@ -68,7 +69,7 @@ class SurveyPlan:
     """A survey of ``shots`` shots with ``ifus`` IFUs in each.
 
     With ``cutouts``, it ends at that many candidates and keeps no frames. If ``sparse``, its candidates
-    come from the blind search, and else from the quick sampler.
+    come from the blind search, and else from the quick sampler. Each run of ``visits`` shots is of one field.
     """
 
     seed: int
@@ -77,6 +78,7 @@ class SurveyPlan:
     ifus: int = 1
     sparse: bool = False
     cutouts: int | None = None
+    visits: int = 1
 
     def stream(self, *purpose: int) -> np.random.Generator:
         """The random numbers for one purpose, which depend only on that and on the seed."""
@@ -87,9 +89,19 @@ class SurveyPlan:
         return list(RELEASES)[-1 if self.sparse else number * len(RELEASES) // self.shots]
 
     def shot(self, number: int) -> SimulatedShot:
-        day, obsid = divmod(number, 100)
+        if self.visits > 1:
+            return self._visit(number)
+        return SimulatedShot(self._shotid(number, 100), self.conditions, self.stream(1, number))
+
+    def _visit(self, number: int) -> Visit:
+        field, night = divmod(number, self.visits)
+        first = self._visit(number - night) if night else None
+        return Visit(self._shotid(number, 1), self.conditions, self.stream(1, number), field, night, first)
+
+    def _shotid(self, number: int, shots_a_night: int) -> int:
+        day, obsid = divmod(number, shots_a_night)
         date = RELEASES[self.release(number)][1] * 10_000 + (1 + day // 28) * 100 + 1 + day % 28
-        return SimulatedShot(date * 1000 + 1 + obsid, self.conditions, self.stream(1, number))
+        return date * 1000 + 1 + obsid
 
     @functools.cached_property
     def mix(self) -> dict[str, float]:
@@ -123,14 +135,36 @@ class SurveyPlan:
     def observe(self, number: int, ifu_number: int = 0) -> Observed:
         """One IFU of the shot with this ``number``."""
         rng = self.stream(3, number, ifu_number)
+        if self.visits > 1:
+            return self._visited(number, ifu_number, rng)
         is_packed = not self.sparse and self.cutouts is None
         ifu = Ifu(self.shot(number), rng, ifu_number, amplifiers=2 if is_packed else 4)
         if self.sparse:
             return self._searched(number, ifu, rng)
         return self._packed(number, ifu, rng) if is_packed else self._sampled(number, ifu, rng)
 
-    def _searched(self, number: int, ifu: Ifu, rng: np.random.Generator) -> Observed:
-        searched = sparse.observe(ifu, self.mix, rng)
+    def _visited(self, number: int, ifu_number: int, rng: np.random.Generator) -> Observed:
+        # The numbers of the field's first shot, and of its first through this IFU, name the shared streams.
+        of_sky = number - number % self.visits
+        of_detector = of_sky + self._visit(number).ifus_since
+
+        def ifu_in(shot: int) -> Ifu:
+            return Ifu(self.shot(shot), self.stream(5, of_detector, ifu_number), ifu_number)
+
+        shared = SharedByNights(
+            first_on_sky=ifu_in(of_sky),
+            sources=self.stream(6, of_sky, ifu_number),
+            first_on_detector=ifu_in(of_detector),
+            faults=self.stream(7, of_detector, ifu_number),
+        )
+        ifu = ifu_in(number)
+        ifu.draw_sky_error(rng)
+        return self._searched(number, ifu, rng, shared)
+
+    def _searched(
+        self, number: int, ifu: Ifu, rng: np.random.Generator, shared: SharedByNights | None = None
+    ) -> Observed:
+        searched = sparse.observe(ifu, self.mix, rng, shared)
         rows, extractor = searched.candidates, searched.extractor
         observed = Observed(
             self.release(number), ifu, rows, extractor.spectra(rows), planted=searched.planted
@@ -206,7 +240,7 @@ def _whole_spectra(shot: SimulatedShot, sampled: Sampled, rng: np.random.Generat
 
 
 def checked_plan(
-    seed: int, conditions: Conditions, shots: int, ifus: int, sparse: bool, cutouts: int | None
+    seed: int, conditions: Conditions, shots: int, ifus: int, sparse: bool, cutouts: int | None, visits: int
 ) -> SurveyPlan:
     """The plan of a survey, unless it is past the limits or is not expected to yield a candidate."""
     _require_whole("seed", seed, 0, 2**63 - 1)
@@ -214,6 +248,13 @@ def checked_plan(
     _require_whole("ifus", ifus, 1, MOST_IN_A_SHOT)
     if cutouts is not None:
         _require_whole("cutouts", cutouts, 1, MOST_CUTOUTS)
+    _require_whole("visits", visits, 1, MOST_VISITS)
+    if visits > 1 and (not sparse or cutouts is not None):
+        raise InputError("`visits=` needs whole frames on disk: pass `sparse=True`, and no `cutouts=`.")
+    if shots % visits:
+        raise InputError(f"`shots=` counts every visit, so it must be a multiple of {visits}, not {shots}.")
+    if visits == 1 and conditions.lasting_faults != Conditions.lasting_faults:
+        raise InputError("`lasting_faults=` describes a field that is seen again: also pass `visits=2`.")
     if not sparse:
         if ifus != 1 or conditions.density != 1:
             raise InputError("`ifus=` and `density=` describe a sparse survey: also pass `sparse=True`.")
@@ -221,7 +262,9 @@ def checked_plan(
             seed, conditions, math.ceil(cutouts / CUTOUTS_PER_SHOT) if cutouts else shots, cutouts=cutouts
         )
 
-    plan = SurveyPlan(seed, conditions, MOST_SEARCHED // ifus if cutouts else shots, ifus, sparse, cutouts)
+    plan = SurveyPlan(
+        seed, conditions, MOST_SEARCHED // ifus if cutouts else shots, ifus, sparse, cutouts, visits
+    )
     if cutouts is None and shots * ifus > MOST_WRITTEN:
         raise InputError(
             f"{shots * ifus:,} IFUs of 230 MB are over the limit of {MOST_WRITTEN}. With `cutouts=`, the "

@@ -57,6 +57,7 @@ def simulate(
     cutouts: int | None = None,
     sparse: bool = False,
     ifus: int = 1,
+    visits: int = 1,
     conditions: Conditions | None = None,
     overwrite: bool = False,
     jobs: int | None = None,
@@ -82,6 +83,9 @@ def simulate(
         ``planted.fits`` lists all that was planted. With ``cutouts``, the frames stay in memory.
     ifus
         The IFUs in each shot of a sparse survey.
+    visits
+        The nights on which a sparse survey sees each field, in consecutive shots, which ``shots`` all
+        counts. They share the sources, and each has its own weather, pointing and astrometric error.
     conditions
         The sky, the noise and the mix of candidates. By default those of ``Conditions()``.
     overwrite
@@ -110,7 +114,7 @@ def simulate(
             "A sparse survey's real share follows from its sky. In place of `real_fraction=`, give "
             "`density=` for more lines, or `noise_excess=` for more noise peaks."
         )
-    plan = checked_plan(seed, conditions, shots, ifus, sparse, cutouts)
+    plan = checked_plan(seed, conditions, shots, ifus, sparse, cutouts, visits)
     cores = allowed_cores(jobs)
     written = [MANIFEST, PLANTED_TABLE, *files.PATTERNS]
     output = OutputFolder(folder, overwrite, written, inputs=[], replaces_surveys=True)
@@ -118,7 +122,11 @@ def simulate(
         raise OutputError(f"{folder} holds files that the simulator did not write. Name another folder.")
 
     options = {"seed": seed, "shots": None if cutouts else shots, "cutouts": cutouts, "sparse": sparse}
-    record = provenance({**options, "ifus": ifus, **dataclasses.asdict(conditions)}, simulated=True)
+    options |= {"ifus": ifus, "visits": visits, **dataclasses.asdict(conditions)}
+    if visits == 1:
+        # A calibration serves only the settings that it records, and these two then have no effect.
+        del options["visits"], options["lasting_faults"]
+    record = provenance(options, simulated=True)
     with output.writing() as partial:
         counts = _write_survey(partial, plan, record, cores, progress)
     if not counts["candidates"]:

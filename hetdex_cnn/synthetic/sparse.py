@@ -15,7 +15,7 @@ from hetdex_cnn.survey.sky import distance
 from hetdex_cnn.synthetic import artifacts, virus
 from hetdex_cnn.synthetic.artifacts import ARTIFACTS, STRENGTH, Scene, is_visible
 from hetdex_cnn.synthetic.frames import Extractor, Frames
-from hetdex_cnn.synthetic.ifu import OWN_ROWS, Ifu, PointSources, true_psf
+from hetdex_cnn.synthetic.ifu import IFU_SPACING, OWN_ROWS, Ifu, PointSources, true_psf
 from hetdex_cnn.synthetic.sources import (
     BRIGHTEST,
     FAINTEST,
@@ -27,6 +27,7 @@ from hetdex_cnn.synthetic.sources import (
     choose,
     draw_wavelengths,
 )
+from hetdex_cnn.synthetic.visits import SharedByNights
 
 #: Sources are planted evenly in a square of this side, in arcsec, which reaches 3″ past the fibres.
 FIELD_SIDE = 56.0
@@ -62,14 +63,43 @@ class SearchedIfu:
     candidates: Array  #: rows of `CANDIDATE`
 
 
-def observe(ifu: Ifu, mix: dict[str, float], rng: np.random.Generator) -> SearchedIfu:
-    """Plant a sky with the ``mix`` of artifacts, expose and reduce its frames, and search them."""
-    frames = Frames(ifu)
+class _Sky:
+    """Where an IFU's sources are drawn: in its own square, or in the larger one that its nights share."""
+
+    def __init__(self, ifu: Ifu, rng: np.random.Generator, shared: SharedByNights | None) -> None:
+        self._shot, self._shared = ifu.shot, shared
+        self._middle = ifu.centre + virus.DITHERS.mean(axis=0)
+        self.rng = shared.sources if shared else rng
+        self.area = (IFU_SPACING if shared else FIELD_SIDE) ** 2
+        #: A continuum is drawn in the first night's electrons. This turns them into tonight's.
+        self.transparency = ifu.shot.throughput / shared.first_on_sky.shot.throughput if shared else 1.0
+
+    def positions(self, n: int) -> Array:
+        if self._shared:
+            return self._shared.source_positions(self._shot, n)
+        x, y = (self._middle + FIELD_SIDE * self.rng.uniform(-0.5, 0.5, (n, 2))).T
+        return self._shot.on_sky(x, y)
+
+    def in_view(self, position: Array) -> Array:
+        """Which positions lie in the IFU's own square."""
+        return np.abs(self._shot.in_plane(position) - self._middle).max(axis=-1) <= FIELD_SIDE / 2
+
+
+def observe(
+    ifu: Ifu, mix: dict[str, float], rng: np.random.Generator, shared: SharedByNights | None = None
+) -> SearchedIfu:
+    """Plant a sky with the ``mix`` of artifacts, expose and reduce its frames, and search them.
+
+    In a field that is visited again, the sources and the lasting faults are the ``shared`` ones.
+    """
+    frames, sky = Frames(ifu), _Sky(ifu, rng, shared)
     planted = np.concatenate(
         [
-            *(_plant_lines(frames, name, population, rng) for name, population in POPULATIONS.items()),
-            _plant_artifacts(frames, mix, rng),
-            _plant_background(frames, rng),
+            *(_plant_lines(frames, name, population, sky) for name, population in POPULATIONS.items()),
+            _plant_lasting_and_new(frames, mix, rng, shared)
+            if shared
+            else _plant_artifacts(frames, ifu, mix, rng),
+            _plant_background(frames, sky, rng),
         ]
     )
     frames.expose(rng)
@@ -108,26 +138,22 @@ def _identify(candidates: Array, planted: Array) -> None:
             planted["candidate"][source] = number
 
 
-def _field_positions(ifu: Ifu, n: int, rng: np.random.Generator) -> Array:
-    x, y = (ifu.centre + virus.DITHERS.mean(axis=0) + FIELD_SIDE * rng.uniform(-0.5, 0.5, (n, 2))).T
-    return ifu.shot.on_sky(x, y)
-
-
-def _plant_lines(frames: Frames, name: str, population: Population, rng: np.random.Generator) -> Array:
-    shot = frames.ifu.shot
+def _plant_lines(frames: Frames, name: str, population: Population, sky: _Sky) -> Array:
+    shot, rng = frames.ifu.shot, sky.rng
     step = _LOG_FLUX_EDGES[1] - _LOG_FLUX_EDGES[0]
     per_arcsec2 = population.counts(WAVE[:, None], np.exp(_LOG_FLUX_EDGES[:-1] + step / 2)) * 2 * step
-    n = rng.poisson(per_arcsec2.sum() * FIELD_SIDE**2 * shot.conditions.density)
+    n = rng.poisson(per_arcsec2.sum() * sky.area * shot.conditions.density)
     cell = rng.choice(per_arcsec2.size, n, p=per_arcsec2.ravel() / per_arcsec2.sum())
     wave_cell, flux_cell = np.unravel_index(cell, per_arcsec2.shape)
 
     lines = np.zeros(n, PLANTED)
     lines["family"] = NAMES.index(name)
-    lines["position"] = _field_positions(frames.ifu, n, rng)
+    lines["position"] = sky.positions(n)
     lines["wave"] = WAVE[wave_cell] + rng.uniform(-1, 1, n)
     lines["flux"] = np.exp(_LOG_FLUX_EDGES[flux_cell] + step * rng.random(n))
     lines["linewidth"] = population.draw_widths(n, rng)
-    for line in lines:
+    in_view = lines[sky.in_view(lines["position"])]
+    for line in in_view:
         _add_line(frames, line, population.fwhm(shot))
     # A crowded sky would be covered in continuum, so only as many galaxies have one as in the real sky.
     with_continuum = lines[rng.random(n) * shot.conditions.density < 1]
@@ -135,8 +161,8 @@ def _plant_lines(frames: Frames, name: str, population: Population, rng: np.rand
         with_continuum, population.draw_continuum(len(with_continuum), rng), strict=True
     ):
         if electrons:
-            _add_continuum(frames, line["position"], electrons, population.fwhm(shot))
-    return lines
+            _add_continuum(frames, line["position"], electrons * sky.transparency, population.fwhm(shot))
+    return in_view
 
 
 def _shares(ifu: Ifu, position: Array, fwhm: float, wave: Array) -> tuple[Array, Array]:
@@ -172,8 +198,24 @@ def _add_stamps(frames: Frames, sites: PointSources, electrons: Array) -> None:
     np.add.at(frames.pixels.reshape(-1), index[on_detector], electrons[:, :, : OWN_ROWS + 1][on_detector])
 
 
-def _plant_artifacts(frames: Frames, mix: dict[str, float], rng: np.random.Generator) -> Array:
-    ifu, conditions = frames.ifu, frames.ifu.shot.conditions
+def _plant_lasting_and_new(
+    frames: Frames, mix: dict[str, float], rng: np.random.Generator, shared: SharedByNights
+) -> Array:
+    """The faults that this IFU has on each of the field's nights, and then tonight's own artifacts."""
+    ifu, first = frames.ifu, shared.first_on_detector
+    share = ifu.shot.conditions.lasting_faults
+    lasting_mix = {name: mix[name] * share * ARTIFACTS[name].may_last for name in mix}
+    lasting = _plant_artifacts(frames, first, lasting_mix, shared.faults)
+    # They keep their place among the fibres, wherever those now point.
+    x, y = (first.shot.in_plane(lasting["position"]) - first.centre + ifu.centre).T
+    lasting["position"] = ifu.shot.on_sky(x, y)
+    new = _plant_artifacts(frames, ifu, {name: mix[name] - lasting_mix[name] for name in mix}, rng)
+    return np.concatenate([lasting, new])
+
+
+def _plant_artifacts(frames: Frames, ifu: Ifu, mix: dict[str, float], rng: np.random.Generator) -> Array:
+    """Draw artifacts for ``ifu``, which is that of the ``frames`` on this night or an earlier one."""
+    conditions = ifu.shot.conditions
     expected = _ARTIFACTS_PER_IFU * conditions.artifact_fraction * conditions.density
     counts = {
         name: rng.poisson(expected * mix[name]) for name, artifact in ARTIFACTS.items() if artifact.adds_light
@@ -223,11 +265,12 @@ def _draw_artifacts(
     return scene.light + scene.pattern * amplitude.astype(np.float32)[:, None, None, None], scene.rejected
 
 
-def _plant_background(frames: Frames, rng: np.random.Generator) -> Array:
+def _plant_background(frames: Frames, sky: _Sky, rng: np.random.Generator) -> Array:
     """What `artifacts.background_faults` puts in stamps, over whole frames. Returns the cosmic rays."""
     ifu, size = frames.ifu, frames.rejected.size
-    for position in _field_positions(ifu, rng.poisson(artifacts.STARS_PER_ARCSEC2 * FIELD_SIDE**2), rng):
-        _add_continuum(frames, position, 10 ** rng.uniform(*artifacts.STAR_BRIGHTNESS), ifu.shot.seeing)
+    for position in sky.positions(sky.rng.poisson(artifacts.STARS_PER_ARCSEC2 * sky.area)):
+        electrons = 10 ** sky.rng.uniform(*artifacts.STAR_BRIGHTNESS)
+        _add_continuum(frames, position, electrons * sky.transparency, ifu.shot.seeing)
 
     n = rng.poisson(artifacts.BLOCKS_PER_COLUMN * size)
     from_centre = np.abs(virus.COLUMNS - rng.uniform(0, virus.DETECTOR, (n, 1)))
