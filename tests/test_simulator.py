@@ -220,6 +220,8 @@ def test_each_condition_is_a_keyword_that_prevails_and_is_recorded(tmp_path):
     assert ConditionKeywords.__annotations__.keys() == dataclasses.asdict(given).keys()
     hetdex_cnn.simulate(tmp_path, cutouts=2, conditions=given, seeing=1.3, sky=None)
     options = json.loads(json.loads((tmp_path / "simulation.json").read_text())["options"])
-    assert options.items() >= (dataclasses.asdict(given) | {"seeing": 1.3}).items()
+    expected = dataclasses.asdict(given) | {"seeing": 1.3}
+    del expected["lasting_faults"]  # recorded only with several visits
+    assert options.items() >= expected.items() and "lasting_faults" not in options
     with pytest.raises(TypeError, match="seing"):
         hetdex_cnn.simulate(tmp_path / "other", cutouts=2, seing=1.3)
