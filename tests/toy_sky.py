@@ -58,3 +58,19 @@ def draw(n, real_share=0.5, seed=0, artifact_share=0.25):
             "truth": density[REAL] / np.sum(density, axis=0),
         }
     )
+
+
+def with_repeats(catalog, seed=0, faint_share=0.0):
+    """The catalog with a second night's measurements in place of its labels.
+
+    A real line's true S/N is a scattered part of the fitted one. ``faint_share`` of them are four times
+    fainter.
+    """
+    rng, n = np.random.default_rng(seed), len(catalog)
+    depth = rng.lognormal(-0.3, 0.35, n)
+    amplitude = rng.gamma(6, 1 / 6, n) * (catalog["sn"] - 1.8) / np.where(rng.random(n) < faint_share, 4, 1)
+    repeats = catalog.copy()
+    repeats["repeat_depth"] = depth
+    repeats["repeat_sn"] = rng.normal(size=n) + catalog["label"] * amplitude * depth
+    repeats.remove_columns(["label", "member", "truth"])
+    return repeats
