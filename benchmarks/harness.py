@@ -56,6 +56,10 @@ def race(entries, rounds=3):
     return {name: min(turn[name] for turn in times) for name in entries}
 
 
+def bytes_read():
+    return int(Path("/proc/self/io").read_text().split()[1])
+
+
 def evict(*paths):
     """Drop files from the page cache."""
     for path in paths:

@@ -4,13 +4,12 @@ import functools
 import os
 import shutil
 import time
-from pathlib import Path
 
 import numpy as np
 from astropy.table import Table
 
 import hetdex_cnn
-from benchmarks.harness import REPOSITORY, WORK, command, process, seconds, table
+from benchmarks.harness import REPOSITORY, WORK, bytes_read, command, process, seconds, table
 from hetdex_cnn.core.threads import one_blas_thread
 from hetdex_cnn.forced.blank import KnownSources
 from hetdex_cnn.forced.closure import Scale
@@ -85,9 +84,6 @@ def positions_table():
 
 def cost(work):
     """The seconds that ``work`` takes, and the megabytes that it reads."""
-
-    def bytes_read():
-        return int(Path("/proc/self/io").read_text().split()[1])
 
     before, start = bytes_read(), time.perf_counter()
     with one_blas_thread():

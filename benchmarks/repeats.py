@@ -9,8 +9,8 @@ import numpy as np
 from astropy.table import Table, join
 
 import hetdex_cnn
-from benchmarks.harness import REPOSITORY, WORK, table
-from benchmarks.positions import bytes_read
+from benchmarks import inputs
+from benchmarks.harness import REPOSITORY, WORK, bytes_read, table
 from hetdex_cnn.forced.positions import Positions
 from hetdex_cnn.forced.repeats import _rows_by_shot
 
@@ -35,11 +35,7 @@ def percent(*shares):
 def brute_force():
     rows, costs = [], []
     for noise, seed, shots in SKIES:
-        root = WORK / f"repeats_{seed}"
-        if not root.exists():
-            hetdex_cnn.simulate(
-                root, seed=seed, shots=shots, sparse=True, visits=2, density=25, noise_excess=noise
-            )
+        root = inputs.simulation(seed, shots=shots, sparse=True, visits=2, density=25, noise_excess=noise)
         catalog, truth = root / "source_catalog.fits", Table.read(root / "truth.fits")["detectid", "label"]
         hetdex_cnn.remeasure(catalog, root=root, jobs=1)
         before, start = bytes_read(), time.process_time()

@@ -37,6 +37,15 @@ def stored(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def twice(tmp_path_factory):
+    """One crowded field, on two nights."""
+    settings = {"sparse": True, "visits": 2, "shots": 2, "density": 40, "seeing": 1.5}
+    root = hetdex_cnn.simulate(tmp_path_factory.mktemp("twice"), seed=13, **settings).root
+    yield root
+    shutil.rmtree(root)
+
+
+@pytest.fixture(scope="session")
 def truth(stored):
     return Table.read(stored / "truth.fits")
 

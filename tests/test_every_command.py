@@ -28,6 +28,7 @@ LINES = [
     f"inject {DETECTIONS} -n 4 {FEW} -o ~/out/injected.h5",
     "label ~/survey/source_catalog.fits --team ~/survey/team_labels.txt -o ~/out/labels.ecsv",
     "release ~/toy.fits --scores ~/toy.fits -o ~/out/release",
+    "remeasure ~/twice/source_catalog.fits --root ~/twice -j 1 -o ~/out/repeats.fits",
     f"review {IN_SURVEY} {FEW} -o ~/out/page.html",
     *(f"score {IN_SURVEY} {FEW} -o ~/out/scores.{kind}" for kind in ("fits", "fits.gz", "h5", "ecsv", "csv")),
     "score ~/stored/source_catalog.fits --cutouts ~/stored/cutouts.h5 --dets ~/some.txt -o ~/out/scores.txt",
@@ -40,9 +41,10 @@ OTHERS = {"annotate", "demo", "fetch-model", "info"}
 
 
 @pytest.fixture(scope="module")
-def inputs(tmp_path_factory, survey, stored, truth, original):
+def inputs(tmp_path_factory, survey, twice, stored, truth, original):
     folder = tmp_path_factory.mktemp("home")
     (folder / "survey").symlink_to(survey)
+    (folder / "twice").symlink_to(twice)
     (folder / "stored").symlink_to(stored)
     (folder / "few.txt").write_text("3000000003\n3000000004\n")
     (folder / "some.txt").write_text("\n".join(map(str, truth["detectid"][:400])))

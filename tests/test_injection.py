@@ -132,7 +132,10 @@ def test_blank_sky_is_scored_and_has_no_signal(sky, trials):
     forced = hetdex_cnn.score(table, root=sky, refine=False)
     assert np.mean(np.isfinite(forced["cnn_score"] + forced["sn"])) > 0.9
     assert np.mean(forced["sn"] < 0) > 0.15
-    assert np.nanmedian(forced["sn"]) < 1.5
+    pull = forced["flux"] / forced["flux_err"]
+    assert abs(np.nanmedian(pull)) < 0.4  # four errors of the median
+    assert 1.0 < np.nanstd(pull) < 1.7  # this sky's noise is 1.25 times its errors
+    assert np.nanmax(np.abs(forced["wave"] - blank["true_wave"])) < 0.01
     assert set(forced["detectid"]) == {-999}
     assert not np.any(forced["cnn_status"][forced["sn"] < 4.8] & Status.UNFAMILIAR)
 
