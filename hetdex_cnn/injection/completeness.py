@@ -54,7 +54,8 @@ def completeness(
     threshold
         The cut keeps a ``cnn_score`` of this or more.
     release
-        A folder from `make_release`, whose cut is taken instead.
+        A folder from `make_release`, whose threshold is taken instead, with its default cuts and its
+        ``where``. The default cuts that no planted line can meet are named, and such a ``where`` is refused.
     weights
         Give the mean of ``cnn_prob``, for a catalog that is weighted by it. It needs a calibrated model, and
         is the default if there is no cut.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -87,6 +87,14 @@ def _fit_logistic(design: Array, share: Array, worth: float) -> tuple[Array, Arr
     raise InputError("The fit of the selection function does not settle. Inject more lines.")
 
 
+def in_gaps(wave: Array, gaps: Sequence[tuple[float, float]]) -> Array:
+    """The mask of the wavelengths that lie in one of the ranges ``gaps``."""
+    inside = np.zeros(np.shape(wave), bool)
+    for low, high in gaps:
+        inside |= (wave >= low) & (wave < high)
+    return inside
+
+
 @dataclass(frozen=True, eq=False)
 class SmoothShare:
     """A share from 0 to 1, whose log odds are smooth in `VARIABLES`."""
@@ -138,6 +146,10 @@ class Completeness:
         The trials' median seeing, which is used if none is given.
     meta : dict
         The provenance, with the closure test's result.
+    applied, left_out : list of str
+        The release's cuts on the catalog's columns that the function includes, and those that it does not.
+    gaps : list of (float, float)
+        The ranges of wavelength, in Å, that the release cuts out. The function is 0 there.
     """
 
     kept_curve: SmoothShare
@@ -146,6 +158,9 @@ class Completeness:
     sn_cut: float
     seeing: float
     meta: dict[str, Any] = field(default_factory=dict)
+    applied: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
+    gaps: list[tuple[float, float]] = field(default_factory=list)
 
     def __repr__(self) -> str:
         return f"<Completeness: {self.cut}, among lines of S/N {self.sn_cut:g} or more>"
@@ -159,17 +174,18 @@ class Completeness:
         ----------
         flux, f50
             The line's true flux, and the local limit for its width, from hetdex_api's ``get_f50``. Both are
-            in erg/s/cm², or in any one unit.
+            in erg/s/cm², or in any one unit. For a larger source, give the noise-free flux that a point
+            source's profile would measure.
         wave, linewidth
             Its wavelength and true Gaussian sigma, in Å.
         seeing
             The shot's ``fwhm_virus``, in arcsec.
         """
-        return self._evaluate(self.kept_curve, flux, f50, wave, linewidth, seeing)
+        return self._evaluate(self.kept_curve, flux, f50, wave, linewidth, seeing, gaps=self.gaps)
 
     def error(self, flux: Any, f50: Any, wave: Any, linewidth: Any = 3.0, seeing: Any = None) -> Array:
         """The standard error of a call with the same arguments, from the number of trials."""
-        return self._evaluate(self.kept_curve, flux, f50, wave, linewidth, seeing, error=True)
+        return self._evaluate(self.kept_curve, flux, f50, wave, linewidth, seeing, gaps=self.gaps, error=True)
 
     def detected(self, flux: Any, f50: Any, wave: Any, linewidth: Any = 3.0, seeing: Any = None) -> Array:
         """The share of all lines that is detected: the trials' own measure of ``return_completeness``.
@@ -197,6 +213,7 @@ class Completeness:
         linewidth: Any,
         seeing: Any,
         *,
+        gaps: Sequence[tuple[float, float]] = (),
         error: bool = False,
         faintest_is_zero: bool = False,
     ) -> Array:
@@ -208,7 +225,7 @@ class Completeness:
         )
         arrays = np.broadcast_arrays(*given)
         values = {name: array.ravel() for name, array in zip(VARIABLES, arrays, strict=True)}
-        result = curve.at(values, error)
+        result = curve.at(values, error) * ~in_gaps(values["wave"], gaps)
         if faintest_is_zero:
             result[values["brightness"] < curve.ranges["brightness"][0]] = 0
         return result.reshape(arrays[0].shape)[()]
@@ -219,14 +236,15 @@ class Completeness:
         columns: dict[str, Array] = {}
         for name, curve in curves.items():
             columns |= {name: curve.coefficients, f"{name}_covariance": curve.covariance}
-        description = {"version": 1, "cut": self.cut, "sn_cut": self.sn_cut, "seeing": self.seeing}
+        description = {"version": 2, "cut": self.cut, "sn_cut": self.sn_cut, "seeing": self.seeing}
+        description |= {"applied": self.applied, "left_out": self.left_out, "gaps": self.gaps}
         return columns, json.dumps(description | {name: curve.ranges for name, curve in curves.items()})
 
     @classmethod
     def from_table(cls, columns: Mapping[str, Array], text: str, meta: Mapping[str, Any]) -> Completeness:
-        """The inverse of `to_table`."""
+        """The inverse of `to_table`. Version 1 knows none of a release's cuts on the catalog's columns."""
         description = json.loads(text)
-        if description["version"] != 1:
+        if description["version"] not in (1, 2):
             raise InputError(
                 f"This completeness has format version {description['version']}. Upgrade hetdex_cnn."
             )
@@ -235,7 +253,15 @@ class Completeness:
             for name in ("kept", "detected")
         )
         return cls(
-            kept, detected, description["cut"], description["sn_cut"], description["seeing"], dict(meta)
+            kept,
+            detected,
+            description["cut"],
+            description["sn_cut"],
+            description["seeing"],
+            dict(meta),
+            applied=description.get("applied", []),
+            left_out=description.get("left_out", []),
+            gaps=[(low, high) for low, high in description.get("gaps", [])],
         )
 
 

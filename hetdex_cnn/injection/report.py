@@ -150,6 +150,15 @@ def luminosity_figure(shares: Sequence[Array]) -> Figure:
     return figure
 
 
+def _cuts_section(function: Completeness) -> Section:
+    rows = [[name, "yes"] for name in function.applied] + [[name, "no"] for name in function.left_out]
+    text = (
+        "A detected line that fails one of the release's cuts counts as lost. The cuts on what a planted "
+        "line lacks are not in the function, and what they lose must be allowed for separately."
+    )
+    return Section("The release's other cuts", text, tables=[[["cut", "in the function"], *rows]])
+
+
 def _closure_section(closures: Sequence[Closure]) -> Section:
     rows = [
         [
@@ -199,6 +208,7 @@ def write_completeness_report(
             {"selection": curves_figure(measured)},
             [values],
         ),
+        *([_cuts_section(function)] if function.applied else []),
         Section(
             "What ignoring it does to a luminosity function",
             f"A Schechter function of slope {_SLOPE}, as it would be measured from the real lines of this "

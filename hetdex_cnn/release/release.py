@@ -22,9 +22,10 @@ from hetdex_cnn.release.outliers import standing_out
 from hetdex_cnn.release.passing import P_CNN, Criteria, changes, choose_passing
 from hetdex_cnn.release.report import OPTIONAL_FIGURES, write_survey_report
 from hetdex_cnn.scoring.tables import CatalogScores, join_scores
-from hetdex_cnn.survey.catalog import Catalog, read_catalog
+from hetdex_cnn.survey.catalog import FIELDS, Catalog, read_catalog
 from hetdex_cnn.survey.selection import Candidates, select_candidates
 from hetdex_cnn.tableio.overwrite import OutputFolder
+from hetdex_cnn.tableio.where import Condition
 from hetdex_cnn.tableio.write import write_table
 
 if TYPE_CHECKING:
@@ -105,6 +106,7 @@ def assemble(
         "rule": passing.rule,
         "per_ifu": None if n_ifu is None else int(passing.mask.sum()) / n_ifu,
         "cuts": candidates.counts,
+        "where_scales": _where_scales(catalog, where),
         **dict.fromkeys(["purity", "agreement", "weights"]),
         "changes": changed,
         "standing_out": _outliers(columns),
@@ -120,6 +122,22 @@ def assemble(
         summary["weights"], shots = expected.weights(), expected.by_shot()
         table[PROBABILITY].description = f"Probability that the line is {kind.real_means}; its weight"
     return Release(table, joinable, shots, summary)
+
+
+def _where_scales(catalog: Catalog, where: str | None) -> dict[str, float]:
+    """For each column of ``where`` that declares a unit, the factor that turns its numbers into ours.
+
+    `completeness` needs them to apply the condition to planted lines.
+    """
+    table, scales = catalog.table, {}
+    used = [] if where is None else Condition(where, table.names).names
+    units = {alias: field.unit for name, field in FIELDS.items() for alias in field.aliases or (name,)}
+    for name, unit in units.items():
+        if unit and table.find(name) in set(used) & set(table.units):
+            theirs, ours = table.measured(name, dtype=float), table.measured(name, dtype=float, unit=unit)
+            if (telling := np.isfinite(theirs) & (theirs != 0)).any():
+                scales[name] = float(ours[telling][0] / theirs[telling][0])
+    return scales
 
 
 def _warn_of_selection(catalog: Catalog, candidates: Candidates, columns: Mapping[str, Array]) -> None:
