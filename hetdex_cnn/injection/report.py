@@ -71,7 +71,7 @@ def curves_figure(measured: MeasuredSelection) -> Figure:
             rows = (lines[by] >= low) & (lines[by] < high)
             if rows.sum() < 10:
                 continue
-            grid = np.geomspace(*function.kept_curve.ranges[name], 40)
+            grid = np.geomspace(*function.kept_curve.ranges[name], 300 if name == "wave" else 40)
             mean, error = _mean_curve(
                 function, {key: values[rows] for key, values in lines.items()}, name, grid
             )
