@@ -170,11 +170,14 @@ def test_spec1d_is_per_angstrom_and_a_real_files_is_corrected(det, tmp_path):
         del h5.root._v_attrs.hetdex_cnn_simulated
     (note,) = hetdex_cnn.write_cutouts(det, tmp_path / "plain.h5", detectid=IDS[::-1]).notes
     assert note.level == logging.WARNING and "wdcor.txt" in note
+    with tables.open_file(tmp_path / "plain.h5") as h5:
+        assert "Spec1D" not in h5.root
     factor = np.linspace(0.8, 1.3, 1036)
     np.savetxt(det.with_name("wdcor.txt"), np.c_[3470 + 2 * np.arange(1036), factor])
     assert not hetdex_cnn.write_cutouts(det, tmp_path / "corrected.h5", detectid=IDS[::-1]).notes
     hetdex_cnn.write_cutouts(tmp_path / "corrected.h5", tmp_path / "copied.h5")
-    for name, divisor in (("plain", 2), ("corrected", 2 * factor), ("copied", 2 * factor)):
+    divisor = 2 * factor
+    for name in ("corrected", "copied"):
         stored = _spec1d(tmp_path / f"{name}.h5")
         assert stored["detectid"].tolist() == IDS[::-1].tolist()
         np.testing.assert_allclose(stored["spec1D"], per_bin["spec1d"] / divisor, rtol=1e-6)

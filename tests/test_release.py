@@ -52,7 +52,7 @@ def release(survey, catalog, scores, tmp_path_factory):
 def test_the_catalog_is_the_papers_selection(release, catalog):
     c, found = catalog, Table.read(release / "catalog.fits", mask_invalid=False)
     keep = (c["source_type"] == "lae") & c["selected_det"] & (c["sn"] >= np.float32(4.8)) & (c["chi2"] < 2.5)
-    keep &= (c["z_hetdex"] > 1.9) & (c["z_hetdex"] < 3.5) & (c["flag_best"] == 1) & (c["agn_flag"] == -1)
+    keep &= (np.abs(c["z_hetdex"].round(2) - 2.7) < 0.825) & (c["flag_best"] == 1) & (c["agn_flag"] == -1)
     assert found["detectid"].tolist() == c["detectid"][keep].tolist() and found["wave"].unit == "Angstrom"
     assert np.array_equal(
         found["flag_pass"] == 1, (found["p_cnn"] >= 0.5) & ~(found["dee_mean"] < np.float32(0.2))
@@ -107,7 +107,7 @@ def test_each_cut_takes_its_own_row_at_its_own_edge(no_report, tmp_path):
     }
     good |= {"agn_flag": -1, "det_type": "line", "cnn_score": 0.7, "dee_mean": 0.2, "p_conf": 0.5}
     dropped = [{"det_type": "cont"}, {"source_type": "oii"}, {"selected_det": 0}, {"sn": 4.79}, {"chi2": 2.5}]
-    dropped += [{"z_hetdex": 3.5}, {"z_hetdex": 1.9}, {"flag_best": 0}, {"agn_flag": 0}]
+    dropped += [{"z_hetdex": 3.53}, {"z_hetdex": 1.87}, {"flag_best": 0}, {"agn_flag": 0}]
     failing = [{"cnn_score": 0.69}, {"dee_mean": 0.19}, {"p_conf": 0.49}, {"cnn_score": np.nan}]
     rows = Table([good | change for change in [{}, {"dee_mean": -1}, {"p_conf": -1}, *failing, *dropped]])
     rows["detectid"] = 5 * 10**9 + np.arange(len(rows))

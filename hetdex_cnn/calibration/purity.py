@@ -10,12 +10,14 @@ import numpy as np
 from hetdex_cnn.calibration.sample import Probabilities
 from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.core.arrays import thinned
+from hetdex_cnn.survey.constants import in_redshift_range
 
 #: No rate is shown that rests on fewer rows than this.
 FEWEST_FOR_A_RATE = 20
 
 
 #: Bins of 0.025 in redshift, as in the paper's figure 1, and four slices of 0.4 that each hold 16 of them.
+#: The outermost also take the ends of the survey's range, which the paper rounds off.
 REDSHIFT_EDGES = np.linspace(1.9, 3.5, 65)
 _BINS = len(REDSHIFT_EDGES) - 1
 SLICES = {
@@ -52,9 +54,9 @@ def reliability(probability: Array, label: Array, bins: int = 10) -> tuple[Array
 
 
 def redshift_bin(z: Array) -> Array:
-    """Each row's bin of `REDSHIFT_EDGES`. A row in none of them gets the number after the last."""
+    """Each row's bin of `REDSHIFT_EDGES`. A row beyond the survey's range gets the number after the last."""
     position = np.floor((z - REDSHIFT_EDGES[0]) / (REDSHIFT_EDGES[1] - REDSHIFT_EDGES[0]))
-    return np.where((position >= 0) & (position < _BINS), position, _BINS).astype(np.int16)
+    return np.where(in_redshift_range(z), position.clip(0, _BINS - 1), _BINS).astype(np.int16)
 
 
 def running_purity(ranked_by: Array, probability: Array) -> tuple[Array, Array, Array]:

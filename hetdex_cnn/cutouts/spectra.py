@@ -59,8 +59,8 @@ class TargetSpectra:
         return True
 
     def __bool__(self) -> bool:
-        """Whether there are any."""
-        return bool(self._holders)
+        """Whether there are any to store. Readers take ``/Spec1D`` as corrected, so all must be."""
+        return bool(self._holders) and not self.uncorrected
 
     @property
     def uncorrected(self) -> list[str]:

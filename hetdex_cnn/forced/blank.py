@@ -13,6 +13,7 @@ from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.forced.sites import ShotSky
 from hetdex_cnn.instrument.search import SAME_LINE
 from hetdex_cnn.survey import sky
+from hetdex_cnn.survey.constants import FIRST_CURRENT_ID
 from hetdex_cnn.survey.detections import DetectionFile
 
 #: The catalogs' value for an id that does not exist.
@@ -43,6 +44,13 @@ class KnownSources:
             )
             parts.append((detectid, ra, dec, *fitted))
         return cls(*(np.concatenate(column) for column in zip(*parts, strict=True)))
+
+    def current(self) -> KnownSources:
+        """Without hdr2.1's sources, if a later release has the shot too."""
+        is_current = self.detectid >= FIRST_CURRENT_ID
+        if not is_current.any():
+            return self
+        return KnownSources(*(values[is_current] for values in vars(self).values()))
 
     def any_near(self, ra: Array, dec: Array, wave: Array, radius: float, wave_range: float) -> Array:
         """Which places have a continuum source within ``radius``, or a line also within ``wave_range``."""

@@ -1,16 +1,18 @@
 """The closure test: does our copy of the pipeline give a release's own weights, spectra and S/N back?
 
-The recipe is that of HDR2.1, and later releases may differ. A smooth offset in S/N is measured and applied.
-Scatter cannot be mended, and is refused.
+The recipe is that of HDR2.1, and later releases may differ. The test finds whether a release's positions are
+free of refraction, as HDR3's are. A smooth offset in S/N is measured and applied. Scatter cannot be mended,
+and is refused.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import numpy as np
 
@@ -21,11 +23,12 @@ from hetdex_cnn.cutouts.runner import SHOT_COST, Runner, ShotTask
 from hetdex_cnn.forced.footprint import Footprint
 from hetdex_cnn.forced.sites import ShotSky, Sites, filled
 from hetdex_cnn.instrument.extraction import BIN, ExtractedSpectra, Patches
-from hetdex_cnn.instrument.psf import APERTURE
+from hetdex_cnn.instrument.psf import APERTURE, catalog_shift, with_refraction
 from hetdex_cnn.instrument.search import measure_at
 from hetdex_cnn.instrument.stamp import STAMP_COLUMNS, STAMP_ROWS
 from hetdex_cnn.survey import sky
 from hetdex_cnn.survey import spectra as stored_spectra
+from hetdex_cnn.survey.constants import FIRST_CURRENT_ID
 from hetdex_cnn.survey.detections import HDR3_SN_FACTOR, DetectionFile, has_inflated_sn
 from hetdex_cnn.survey.fibers import ShotFibers
 
@@ -33,11 +36,16 @@ from hetdex_cnn.survey.fibers import ShotFibers
 ROWS, SHOTS = 300, 12
 _FEWEST_ROWS = 3
 WAVE_EDGES = (3470, 4000, 4500, 5000, 5540)
+#: A range of wavelength is judged on its own if it has this many detections.
+_FEWEST_IN_A_RANGE = 8
+#: Refraction of this many arcsec shows in the weights, though positions are rounded to as much as 0.1″.
+_TELLING_SHIFT = 0.15
 #: Stored over ours, for each detection. ``frames`` compares ``clean_image`` with ``sky_subtracted``.
 RATIOS = ("sn", "flux", "linewidth", "weight", "spectrum", "frames")
 #: For each measure of disagreement: the most that is accepted, and what it is.
 LIMITS = {
     "sn_scatter": (0.04, "the scatter of S/N about a smooth curve"),
+    "sn_miss": (0.04, "the median distance of S/N from a smooth curve"),
     "sn_offset": (0.25, "the offset of S/N"),
     "sn_offset_error": (0.015, "the error of that offset, which more detections would lower,"),
     "weight_mismatch": (0.10, "the share of the weight that lies in other fibres"),
@@ -51,9 +59,13 @@ class Closure(TypedDict):
 
     release: str
     rows: int
+    #: Whether its positions are free of refraction, and whether that was measured or is the release's
+    #: default. Results from before version 0.3 have neither.
+    free_of_refraction: NotRequired[bool]
+    refraction_measured: NotRequired[bool]
     #: The catalog's S/N over ours: a polynomial, highest power first, in (wavelength - 4500 Å) / 1000 Å.
     sn_scale: list[float]
-    #: The measures that `LIMITS` names.
+    #: The measures that `LIMITS` names, over all wavelengths.
     disagreement: dict[str, float | None]
     #: For each range of `WAVE_EDGES`: ``wave_min``, ``wave_max``, ``rows`` and the medians of `RATIOS`.
     by_wavelength: list[dict[str, float | None]]
@@ -81,6 +93,14 @@ def _scaled(wave: Array) -> Array:
     return (np.clip(wave, 3500, 5500) - 4500) / 1000
 
 
+def is_free_of_refraction(detectid: Array, simulated: bool) -> Array:
+    """Whether detections' positions are free of refraction by their release's default: so from hdr3 on.
+
+    In hdr2.1, and in the simulator's catalogs, a position is the centre of the line's weights.
+    """
+    return (detectid >= FIRST_CURRENT_ID) & (not simulated)
+
+
 def closure_test(
     file: DetectionFile, shots: Sequence[int], folders: Sequence[Path], runner: Runner
 ) -> Closure | None:
@@ -102,7 +122,14 @@ def closure_test(
             break
     if not compared:
         return None
-    return _judge(file, end_to_end(compared))
+    both = end_to_end(compared)
+    measured = _measured_convention(both)
+    is_free = (
+        bool(is_free_of_refraction(both["detectid"][0, 0], file.simulated)) if measured is None else measured
+    )
+    closure = _judge(file, {name: values[:, int(is_free)] for name, values in both.items()})
+    closure["free_of_refraction"], closure["refraction_measured"] = is_free, measured is not None
+    return closure
 
 
 def _task(
@@ -124,32 +151,42 @@ def _task(
         stored["spectrum"] = table.around(
             table.rows_of(stored["detectid"], rows), stored["wavein"], lambda n: None
         )
-    inputs = ("closure", list(stored.values()), counts, list(fibers.values()))
+    inputs = ("closure by convention", list(stored.values()), counts, list(fibers.values()))
     return ShotTask(
         folders,
         shotid,
         ShotFibers,
         functools.partial(_compare, stored, counts, fibers),
         inputs,
-        4 * len(rows) + SHOT_COST,
+        8 * len(rows) + SHOT_COST,
     )
 
 
 def _compare(stored: Columns, counts: Array, fibers: Columns, file: ShotFibers) -> Columns:
-    """For some detections of one shot: their ``wave``, each of `RATIOS`, and the mismatches."""
+    """For some detections of one shot: their ``detectid`` and ``wave``, each of `RATIOS`, and the mismatches.
+
+    Each is (n, 2): with the positions as they stand, and with them taken as free of refraction.
+    """
     with np.errstate(all="ignore"):
         file.require_planting()
         stored, counts, fibers = _on_held_fibers(file, stored, counts, fibers)
-        view = ShotSky(file)
-        sites = view.sites(
-            stored["ra"].astype(float), stored["dec"].astype(float), stored["wavein"], APERTURE
+        view, wave = ShotSky(file), stored["wavein"]
+        listed = stored["ra"].astype(float), stored["dec"].astype(float)
+        plain, refracted = (
+            _compare_at(view, view.sites(*centre, wave, APERTURE), stored, counts, fibers)
+            for centre in (listed, with_refraction(*listed, wave, file.observing.pa))
         )
-        raw = view.raw_patches(sites)
-        measured = measure_at(view.psf, filled(raw), sites.wave)
-        compared = {name: stored[name] / getattr(measured.fit, name) for name in ("sn", "flux", "linewidth")}
-        compared |= _compare_weights(view, sites, counts, fibers)
-        compared |= _compare_spectra(measured.spectra, sites.wave, stored["spectrum"])
-        return compared | {"wave": sites.wave, "frames": _compare_frames(view, sites, raw)}
+        return {name: np.column_stack([plain[name], refracted[name]]) for name in plain}
+
+
+def _compare_at(view: ShotSky, sites: Sites, stored: Columns, counts: Array, fibers: Columns) -> Columns:
+    raw = view.raw_patches(sites)
+    measured = measure_at(view.psf, filled(raw), sites.wave)
+    compared = {name: stored[name] / getattr(measured.fit, name) for name in ("sn", "flux", "linewidth")}
+    compared |= _compare_weights(view, sites, counts, fibers)
+    compared |= _compare_spectra(measured.spectra, sites.wave, stored["spectrum"])
+    compared["frames"] = _compare_frames(view, sites, raw)
+    return compared | {"detectid": stored["detectid"], "wave": sites.wave}
 
 
 def _on_held_fibers(
@@ -211,10 +248,19 @@ def _median(values: Array) -> float | None:
     return round(float(np.median(known)), 5) if len(known) else None
 
 
-def _smooth_scale(wave: Array, ratio: Array) -> tuple[Array, float]:
-    """A polynomial through the ratios, of as high a degree as their number allows, and their scatter.
+def _measured_convention(both: Columns) -> bool | None:
+    """Whether most weights fit positions that are free of refraction better. None if too few can tell."""
+    can_tell = np.abs(catalog_shift(both["wave"][:, 0])) > _TELLING_SHIFT
+    if np.count_nonzero(can_tell) < _FEWEST_ROWS:
+        return None
+    plain, refracted = both["weight_mismatch"][can_tell].T
+    return bool(np.mean(refracted < plain) > 0.5)
 
-    The scatter is the relative distance within which 68% of them lie. A failed fit counts as far off.
+
+def _smooth_scale(wave: Array, ratio: Array) -> tuple[Array, Array]:
+    """A polynomial through the ratios, of as high a degree as their number allows.
+
+    Also returns each one's relative distance from it. A failed fit counts as far off.
     """
     ratio = np.where(np.isfinite(ratio), ratio, 0)
     coefficients = np.array([np.median(ratio)])
@@ -224,7 +270,22 @@ def _smooth_scale(wave: Array, ratio: Array) -> tuple[Array, float]:
         degree = int(np.searchsorted([30, 100], len(np.unique(wave[close]))))
         coefficients = np.polyfit(_scaled(wave[close]), ratio[close], degree)
     curve = np.maximum(np.polyval(coefficients, _scaled(wave)), 1e-3)
-    return coefficients, float(np.quantile(np.abs(ratio / curve - 1), 0.68))
+    return coefficients, np.abs(ratio / curve - 1)
+
+
+def _median_mismatches(compared: Columns) -> dict[str, float | None]:
+    """Those of `LIMITS` that are medians, and so can be judged on the few detections of one range."""
+    frames = _median(compared["frames"])
+    medians = {name: _median(compared[name]) for name in ("sn_miss", "weight_mismatch", "spectrum_mismatch")}
+    return medians | {"frames_offset": None if frames is None else round(abs(frames - 1), 5)}
+
+
+def _failures(disagreement: dict[str, float | None], where: str = "") -> list[str]:
+    return [
+        f"{meaning} is {value:.1%}{where} (at most {limit:.1%})"
+        for name, (limit, meaning) in LIMITS.items()
+        if (value := disagreement.get(name)) is not None and value > limit
+    ]
 
 
 def _judge(file: DetectionFile, compared: Columns) -> Closure:
@@ -234,33 +295,28 @@ def _judge(file: DetectionFile, compared: Columns) -> Closure:
             f"The closure test needs {_FEWEST_ROWS} detections of {file.path} with their fibres, and "
             f"these shots have {len(wave)}. Select more shots."
         )
-    coefficients, scatter = _smooth_scale(wave, compared["sn"])
-    frames = _median(compared["frames"])
+    coefficients, miss = _smooth_scale(wave, compared["sn"])
+    compared, scatter = compared | {"sn_miss": miss}, float(np.quantile(miss, 0.68))
     disagreement = {
         "sn_scatter": round(scatter, 5),
         "sn_offset": round(float(np.abs(np.polyval(coefficients, _scaled(wave)) - 1).max()), 5),
         "sn_offset_error": round(scatter * (len(coefficients) / len(wave)) ** 0.5, 5),
-        "weight_mismatch": _median(compared["weight_mismatch"]),
-        "spectrum_mismatch": _median(compared["spectrum_mismatch"]),
-        "frames_offset": None if frames is None else round(abs(frames - 1), 5),
+        **_median_mismatches(compared),
     }
-    failures = [
-        f"{meaning} is {value:.1%} (at most {limit:.1%})"
-        for name, (limit, meaning) in LIMITS.items()
-        if (value := disagreement[name]) is not None and value > limit
-    ]
-    if failures:
+    by_wavelength, failed_in_ranges = [], []
+    for low, high in itertools.pairwise(WAVE_EDGES):
+        inside = {name: values[(wave >= low) & (wave < high)] for name, values in compared.items()}
+        medians = {name: _median(inside[name]) for name in RATIOS}
+        by_wavelength.append({"wave_min": low, "wave_max": high, "rows": len(inside["wave"]), **medians})
+        if len(inside["wave"]) >= _FEWEST_IN_A_RANGE:
+            failed_in_ranges += _failures(_median_mismatches(inside), f" from {low} to {high} Å")
+    if failures := _failures(disagreement) or failed_in_ranges:
         raise InputError(
             f"The closure test failed for {file.path}: on {len(wave)} of its detections, our copy of the "
             f"pipeline does not give the stored values back, for {'; and '.join(failures)}. "
             "Planted lines would not be selected as its own were. Check that these shot files belong to this "
             "release."
         )
-    by_wavelength = []
-    for low, high in zip(WAVE_EDGES, WAVE_EDGES[1:], strict=False):
-        inside = (wave >= low) & (wave < high)
-        medians = {name: _median(compared[name][inside]) for name in RATIOS}
-        by_wavelength.append({"wave_min": low, "wave_max": high, "rows": int(inside.sum()), **medians})
     return Closure(
         release=file.path.stem.removeprefix("detect_"),
         rows=len(wave),
@@ -273,8 +329,13 @@ def _judge(file: DetectionFile, compared: Columns) -> Closure:
 def describe(closure: Closure) -> str:
     """One line for the console and the report."""
     scale = Scale(tuple(closure["sn_scale"])).at(np.array([3700, 4500, 5300]))
-    return (
+    text = (
         f"closure test of {closure['release']}, on {closure['rows']} detections: the catalog's S/N is "
         f"{', '.join(f'{factor:.3f}' for factor in scale)} times ours at 3700, 4500, 5300 Å, with a scatter "
         f"of {closure['disagreement']['sn_scatter']:.1%}"
     )
+    if "free_of_refraction" in closure:
+        text += f"; its positions {'are free of' if closure['free_of_refraction'] else 'include'} refraction"
+        if not closure["refraction_measured"]:
+            text += ", by the release's default, since too few detections can tell"
+    return text

@@ -10,7 +10,7 @@ from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.forced.sites import Alteration, Sites
 from hetdex_cnn.instrument.detector import bin_columns, count_errors, resample
-from hetdex_cnn.instrument.extraction import BIN, Patches
+from hetdex_cnn.instrument.extraction import BIN, Patches, bins_about
 from hetdex_cnn.instrument.stamp import (
     CENTRE,
     STAMP_COLUMNS,
@@ -26,8 +26,10 @@ from hetdex_cnn.survey.fibers import ShotFibers
 
 #: Light is added to this many of the nearest fibres, which reach 4.4″.
 LIT_FIBERS = 32
-#: The calibration is measured within this many Å of the site's wavelength.
-_CALIBRATION_REACH = 30
+#: The calibration is measured in this many bins about the site's wavelength.
+_CALIBRATION_BINS = 30
+#: The steps, in columns, of the search for a frame's shift. It reaches 1.9 Å, and comes within 0.06 Å.
+_SHIFT_STEPS = (1 / 2, 1 / 4, 1 / 8, 1 / 16)
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Footprint(Stamps):
 
     raw: Patches  #: the stored spectra of all the sites' fibres, of which these k come first
     same_frame: Array  #: (n, k, k): whether two fibres share an amplifier and an exposure
-    wavelength: Array  #: (n, k, columns), Å
+    wavelength: Array  #: (n, k, columns), Å, with the amplifier's correction
     response: Array  #: (n, k, columns): ``fiber_to_fiber``; 0 in a masked column or off the detector
     counts: Array  #: (n, k, columns): ``sky_subtracted``, in electrons
     sky: Array  #: (n, k, columns): ``sky_spectrum``, in electrons
@@ -55,12 +57,14 @@ class Footprint(Stamps):
         is_fiber = np.isfinite(lit.offset[..., 0])
         response *= (response > 0.1) & (counts != 0) & is_fiber[..., None]
         bin_column = bin_column - first[..., None].astype(np.float32)
-        bin_column[~((bin_column >= 0) & (bin_column <= STAMP_COLUMNS - 1))] = np.nan
 
         same_frame = _same_frame(file, lit.fiber) & is_fiber[:, None]
-        is_near = np.abs(raw.wave - sites.wave[:, None])[:, None] < _CALIBRATION_REACH
-        calfib = raw.flux[:, : lit.fiber.shape[1]] * is_near
-        gain = _regress(_in_bins(counts, response, bin_column), calfib, same_frame)
+        near = (bins_about(sites.wave, _CALIBRATION_BINS) - sites.bins[:, :1])[:, None]
+        calfib = np.take_along_axis(raw.flux[:, : lit.fiber.shape[1]], near, axis=2)
+        near_column = _on_stamp(np.take_along_axis(bin_column, near, axis=2))
+        gain, shift = _calibrate(_flattened(counts, response), near_column, calfib, same_frame)
+        bin_column = _on_stamp(bin_column + shift[..., None])
+        wavelength -= BIN * shift[..., None]  # a column is about as wide as a bin
         if calfib.any() and not (gain.any() and sky.any()):
             raise InputError(
                 f"{file.path}: sky_subtracted, sky_spectrum, fiber_to_fiber or wavelength is zero or does "
@@ -92,7 +96,7 @@ class Footprint(Stamps):
         Masked bins stay masked.
         """
         before, after = (
-            _in_bins(counts, self.response, self.bin_column)
+            resample(_flattened(counts, self.response), self.bin_column)
             for counts in (self.counts, self.counts + self.extracted(stamps))
         )
         k = stamps.shape[1]
@@ -170,15 +174,37 @@ def _stamp_columns(file: ShotFibers, name: str, fiber: Array, first: Array) -> A
     return values
 
 
-def _in_bins(counts: Array, response: Array, bin_column: Array) -> Array:
-    return resample(counts / np.where(response > 0, response, np.inf), bin_column)
+def _on_stamp(column: Array) -> Array:
+    """Fractional columns of a stamp, with NaN for those beyond its ends."""
+    return np.where((column >= 0) & (column <= STAMP_COLUMNS - 1), column, np.nan)
 
 
-def _regress(electrons: Array, calfib: Array, same_frame: Array) -> Array:
-    """Electrons for each unit of ``calfib``, over each frame's fibres; 0 if the two are unrelated.
+def _flattened(counts: Array, response: Array) -> Array:
+    """The electrons at a response of 1; 0 where there is none."""
+    return counts / np.where(response > 0, response, np.inf)
 
-    The amplifier's sensitivity is not stored, but both arrays hold the same noise, and that measures it.
+
+def _calibrate(electrons: Array, bin_column: Array, calfib: Array, same_frame: Array) -> tuple[Array, Array]:
+    """Each frame's gain, and the shift to add to ``bin_column``: both (n, k), and 0 if they cannot be told.
+
+    The pipeline resamples ``calfib`` on ``wavelength`` plus a correction for each amplifier. Neither that nor
+    the amplifier's sensitivity is stored, but both arrays hold the same noise, and that measures them.
     """
+
+    def fit_at(shift: Array) -> Array:
+        in_bins = resample(electrons, bin_column + shift[..., None])
+        return np.stack([*_regress(in_bins, calfib, same_frame), shift], dtype=np.float32)
+
+    best = fit_at(np.zeros(calfib.shape[:2], np.float32))
+    for step in _SHIFT_STEPS:
+        for tried in (fit_at(best[2] - step), fit_at(best[2] + step)):
+            best = np.where(tried[0] > best[0], tried, best)
+    correlation, gain, shift = best
+    return gain * (correlation > 0.5), shift * (correlation > 0.5)
+
+
+def _regress(electrons: Array, calfib: Array, same_frame: Array) -> tuple[Array, Array]:
+    """Over each frame's fibres: the correlation of the two, and the electrons for each unit of ``calfib``."""
     used = (electrons != 0) & (calfib != 0)
     sums = [
         (first * second * used).sum(axis=-1)
@@ -187,5 +213,5 @@ def _regress(electrons: Array, calfib: Array, same_frame: Array) -> Array:
     product, calfib_power, electron_power = np.moveaxis(
         same_frame.astype(float) @ np.stack(sums, axis=-1), -1, 0
     )
-    related = product > 0.5 * np.sqrt(calfib_power * electron_power)
-    return np.where(related, product / np.where(related, calfib_power, 1), 0).astype(np.float32)
+    correlation = product / np.maximum(np.sqrt(calfib_power * electron_power), 1e-30)
+    return correlation, product / np.maximum(calfib_power, 1e-30)

@@ -197,7 +197,7 @@ def _catalog_ids(
     """The catalog's line at each fitted position or, failing that, at the one that was asked for."""
     if not len(rows):
         return fitted["detectid"]
-    known = KnownSources.read(shotid, catalogs)
+    known = KnownSources.read(shotid, catalogs).current()
     at_fit = known.ids_at(fitted["ra"], fitted["dec"], fitted["wave"])
     return np.where(
         at_fit != NO_ID, at_fit, known.ids_at(positions.ra[rows], positions.dec[rows], positions.wave[rows])

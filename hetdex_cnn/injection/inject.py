@@ -35,6 +35,7 @@ from hetdex_cnn.injection.stored import InjectionWriter
 from hetdex_cnn.survey.detections import DetectionFile
 from hetdex_cnn.survey.fibers import ShotFibers
 from hetdex_cnn.survey.paths import find_shot, shot_folders
+from hetdex_cnn.survey.spectra import flux_correction
 from hetdex_cnn.tableio.overwrite import check_output
 
 #: Fixed, so that a seed gives the same trials whatever the number of workers.
@@ -47,7 +48,7 @@ _COST = 8
 
 @dataclass(frozen=True)
 class InputShot:
-    """A shot of the input: how many of the input's rows it has, and its release's files and scale."""
+    """A shot of the input: how many of the input's rows it has, and its release's files and habits."""
 
     shotid: int
     folders: list[Path]
@@ -55,12 +56,16 @@ class InputShot:
     lines: DetectionFile
     continua: list[DetectionFile]
     scale: Scale
+    free_of_refraction: bool
+    #: hetdex_api's correction of the release's spectra; None if its table is not found.
+    correction: Array | None
 
     def task(self, n: int, seed: list[int]) -> ShotTask:
         """The task that plants ``n`` lines in it."""
         known = KnownSources.read(self.shotid, [self.lines], self.continua)
-        work = functools.partial(plant_lines, shot=TrialShot(self.shotid, known, self.scale), n=n, seed=seed)
-        inputs = (dataclasses.astuple(work.keywords["shot"]), n, seed)
+        shot = TrialShot(self.shotid, known, self.scale, self.free_of_refraction)
+        work = functools.partial(plant_lines, shot=shot, n=n, seed=seed)
+        inputs = (dataclasses.astuple(shot), n, seed)
         return ShotTask(self.folders, self.shotid, ShotFibers, work, inputs, _COST * n + SHOT_COST)
 
 
@@ -78,7 +83,14 @@ def tested_shots(targets: Targets, runner: Runner) -> tuple[list[InputShot], lis
         continua = [
             targets.sources.stack.enter_context(DetectionFile(path)) for path in _continuum_files(file)
         ]
-        shots += [InputShot(shotid, folders, rows[shotid], file, continua, scale) for shotid in sorted(rows)]
+        is_free, correction = (
+            closure["free_of_refraction"],
+            flux_correction(file, targets.detectid[positions]),
+        )
+        shots += [
+            InputShot(shotid, folders, rows[shotid], file, continua, scale, is_free, correction)
+            for shotid in sorted(rows)
+        ]
     if not shots:
         raise InputError(
             f"None of the shots that were tried can be used. {next(iter(runner.unusable.values()))}"
@@ -92,12 +104,22 @@ def plant_in_shots(
     """Plant ``n`` lines in proportion to the shots' rows. Says of each task whether it was saved."""
     shots = [shot for shot in shots if str(find_shot(shot.folders, shot.shotid)) not in runner.unusable]
     counts = _share_out(n, [shot.rows for shot in shots], np.random.default_rng([seed, 1]))
-    tasks = [
-        shot.task(part.stop - part.start, [seed, 1, shot.shotid, part.start])
+    tasks = {
+        shot.task(part.stop - part.start, [seed, 1, shot.shotid, part.start]): shot
         for shot, count in zip(shots, counts.tolist(), strict=True)
         for part in blocks(count, _TRIALS_PER_TASK)
-    ]
-    return ((trials, was_saved) for _, trials, was_saved in runner.in_order(tasks) if trials is not None)
+    }
+    return (
+        (_corrected(trials, tasks[task].correction), was_saved)
+        for task, trials, was_saved in runner.in_order(list(tasks))
+        if trials is not None
+    )
+
+
+def _corrected(trials: Trials, correction: Array | None) -> Trials:
+    """The trials with their spectra corrected as ``/Spec1D`` must be, or else with none."""
+    divisor = np.nan if correction is None else correction
+    return trials | {name: trials[name] / divisor for name in ("spectrum", "spectrum_err")}
 
 
 def _continuum_files(file: DetectionFile) -> list[str]:
@@ -208,6 +230,10 @@ def inject(
             writer.finish()
         for closure in closures:
             tell(describe(closure))
+        for name in dict.fromkeys(shot.lines.name for shot in usable if shot.correction is None):
+            warn(
+                f"the trials' /Spec1D is left zero, for want of hetdex_api's wdcor.txt: put it beside {name}"
+            )
         if lost := n - counts["tried"]:
             warn(f"{lost:,} of the {n:,} lines fell in unusable shots, or found no blank sky")
     saved.discard()

@@ -20,7 +20,7 @@ from hetdex_cnn.forced.sites import SITES_AT_ONCE, ShotSky, Sites, filled
 from hetdex_cnn.instrument.extraction import BIN, extract
 from hetdex_cnn.instrument.fit import in_catalog
 from hetdex_cnn.instrument.limits import flux_limit
-from hetdex_cnn.instrument.psf import TruePSF
+from hetdex_cnn.instrument.psf import TruePSF, without_refraction
 from hetdex_cnn.instrument.search import PEAK_SN, REFINE_REACH, Measurement, measure
 from hetdex_cnn.survey import sky
 from hetdex_cnn.survey.fibers import ShotFibers
@@ -60,6 +60,8 @@ class TrialShot:
     shotid: int
     known: KnownSources
     scale: Scale
+    #: Whether its catalog's positions are free of refraction.
+    free_of_refraction: bool = False
 
 
 def plant_lines(file: ShotFibers, shot: TrialShot, n: int, seed: list[int]) -> Trials:
@@ -158,13 +160,16 @@ def _new_rows(shot: TrialShot, view: ShotSky, n: int) -> Array:
 def _enter_fits(rows: Array, shot: TrialShot, view: ShotSky, sites: Sites, measured: Measurement) -> None:
     """Fill in the fitted columns of ``rows``, and ``detected`` by the search's and the catalog's cuts.
 
-    The S/N is the one that this shot's catalog would give.
+    The S/N and the position are those that this shot's catalog would give.
     """
     heaviest = sites.fiber[np.arange(len(sites)), measured.shares.argmax(axis=1)]
     multiframe, fibidx = (view.file.index[name][heaviest] for name in ("multiframe", "fibidx"))
     sn = shot.scale.catalog_sn(measured.fit.sn, measured.fit.wave, multiframe, fibidx + 1)
     fit = dataclasses.replace(measured.fit, sn=sn)
-    rows["ra"], rows["dec"] = sky.moved(sites.ra, sites.dec, measured.position)
+    place = sky.moved(sites.ra, sites.dec, measured.position)
+    if shot.free_of_refraction:
+        place = without_refraction(*place, measured.wavein, view.file.observing.pa)
+    rows["ra"], rows["dec"] = place
     for name in ("sn", "flux", "wave", "linewidth", "continuum", "continuum_err", "chi2"):
         rows[name] = np.where(fit.accepted, getattr(fit, name), np.nan)
     rows["detected"] = in_catalog(fit) & ~(measured.search_sn * shot.scale.at(measured.wavein) <= PEAK_SN)

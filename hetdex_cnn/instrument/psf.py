@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from hetdex_cnn.core.aliases import Array
-from hetdex_cnn.survey.sky import direction, distance
+from hetdex_cnn.survey.sky import direction, distance, moved
 
 #: A fibre's radius, and the radius within which the pipeline uses fibres, in arcsec.
 FIBER_RADIUS, APERTURE = 0.75, 3.5
@@ -14,7 +14,8 @@ BETA = 3.9
 #: The pipeline computes its weights at these wavelengths, and interpolates between them.
 NODES = np.array([3500.0, 4000.0, 4500.0, 5000.0, 5500.0])
 _ASSUMED_REFRACTION = np.array([-0.74, -0.40, 0.0, 0.08, 0.20])
-_TRUE_REFRACTION = np.polynomial.Polynomial.fit(NODES, [-0.74, -0.40, -0.08, 0.08, 0.20], 3)
+_REFRACTION_AT_NODES = np.array([-0.74, -0.40, -0.08, 0.08, 0.20])
+_TRUE_REFRACTION = np.polynomial.Polynomial.fit(NODES, _REFRACTION_AT_NODES, 3)
 
 #: The pipeline averages over a fibre on a 10 x 10 grid. Our table of its shares is five times finer.
 _SAMPLES, _FINER = 10, 5
@@ -26,6 +27,24 @@ _TABLE_SIDE = 2 * _TABLE_REACH + 1
 def refraction(wave: Array | float) -> Array:
     """How far the atmosphere moves a source along the shot's position angle, in arcsec."""
     return _TRUE_REFRACTION(np.asarray(wave, np.float64))
+
+
+def catalog_shift(wave: Array) -> Array:
+    """How far along the shot's position angle HDR3 centres a line's weights from its position, in arcsec.
+
+    It is `refraction`, but linear between the `NODES`, which fits a real detection's weights better.
+    """
+    return np.interp(wave, NODES, _REFRACTION_AT_NODES)
+
+
+def with_refraction(ra: Array, dec: Array, wave: Array, pa: float) -> tuple[Array, Array]:
+    """Where to centre the weights, in a shot at ``pa`` degrees, for positions that are free of refraction."""
+    return moved(ra, dec, catalog_shift(wave)[..., None] * direction(pa))
+
+
+def without_refraction(ra: Array, dec: Array, wave: Array, pa: float) -> tuple[Array, Array]:
+    """The inverse of `with_refraction`."""
+    return with_refraction(ra, dec, wave, pa + 180)
 
 
 def fwhm_at(wave: Array | float, seeing: float) -> Array:

@@ -12,6 +12,10 @@ FIBERS_PER_AMPLIFIER = 112
 SPECTRUM_WAVE = 3470.0 + 2.0 * np.arange(1036)
 #: The catalog's lowest S/N, and the top of the paper's low-S/N regime.
 SN_LIMIT, SN_SPLIT = 4.8, 5.5
+#: The redshifts that round to 1.88 to 3.52. They hold all the survey's LAEs, which run from 3510 to 5496 Å.
+REDSHIFT_RANGE = (1.875, 3.525)
+#: The ids of hdr3 and later releases begin here. Those of hdr2.1 are in no current catalog.
+FIRST_CURRENT_ID = 3_000_000_000
 
 
 def regimes(sn: Array) -> dict[str, Array]:
@@ -23,6 +27,11 @@ def regimes(sn: Array) -> dict[str, Array]:
 def redshift(wave: Array) -> Array:
     """The redshift of a line at ``wave`` Å, if it is Lyman-alpha."""
     return wave / LYMAN_ALPHA - 1
+
+
+def in_redshift_range(z: Array) -> Array:
+    """True within `REDSHIFT_RANGE`."""
+    return (z >= REDSHIFT_RANGE[0]) & (z < REDSHIFT_RANGE[1])
 
 
 def is_continuum_id(detectid: Array) -> Array:

@@ -77,6 +77,16 @@ def package_folders(name: str) -> list[Path]:
     return [Path(home) for home in homes]
 
 
+def api_checkouts(detections: Path) -> list[Path]:
+    """Where hetdex_api's repository may lie: in the survey's folder, as at TACC, or where it is installed.
+
+    A detection file may be a link to the survey's, or a copy of it, so the sites' own folders are tried too.
+    """
+    roots = [root_above(detections), root_above(detections.resolve()), *map(Path, SITE_ROOTS)]
+    shared = [root / folder / "hetdex_api" for root in roots for folder in (".", "hdrX/software")]
+    return shared + [home.parent for home in package_folders("hetdex_api")]
+
+
 def release_files(root: PathLike | None = None) -> list[Path]:
     """The detection files under ``root``; else under ``HETDEX_ROOT``; else where hetdex_api looks."""
     root = root or os.environ.get("HETDEX_ROOT")

@@ -12,7 +12,7 @@ from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.core.arrays import match
 from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.survey.catalog import Catalog
-from hetdex_cnn.survey.constants import SN_LIMIT, is_continuum_id
+from hetdex_cnn.survey.constants import SN_LIMIT, in_redshift_range, is_continuum_id
 from hetdex_cnn.tableio.where import Condition
 
 #: The columns that `paper_cuts` reads.
@@ -26,6 +26,7 @@ _NEUTRAL = {
     *("sn", "wave", "z_hetdex", "linewidth", "sigma", "chi2", "flux_noise_1sigma"),
 }
 _F4 = np.float32
+_REDSHIFT_CUT = "z from 1.88 to 3.52"
 
 
 class Cut(NamedTuple):
@@ -34,6 +35,11 @@ class Cut(NamedTuple):
     passes: Array | None
     #: Whether it can change how the classes score at given measurements. A calibration must follow it then.
     shapes_classes: bool = True
+
+    @property
+    def key(self) -> str:
+        """What calibrations call it. Those that are stored know the redshifts as the paper rounds them."""
+        return "1.9 < z < 3.5" if self.name == _REDSHIFT_CUT else self.name
 
 
 def is_line(catalog: Catalog) -> Array:
@@ -68,7 +74,7 @@ def paper_cuts(catalog: Catalog) -> list[Cut]:
         Cut("selected_det", given([chosen], catalog.get(chosen) == 1)),
         Cut(f"sn >= {SN_LIMIT}", given(["sn"], catalog.get("sn") >= _F4(SN_LIMIT)), False),
         Cut("chi2 < 2.5", given(["chi2"], catalog.get("chi2") < _F4(2.5)), False),
-        Cut("1.9 < z < 3.5", given(["z_hetdex"], (z > _F4(1.9)) & (z < _F4(3.5))), own_redshift),
+        Cut(_REDSHIFT_CUT, given(["z_hetdex"], in_redshift_range(z)), own_redshift),
         Cut("flag_best", given(["flag_best"], catalog.get("flag_best") == 1)),
         Cut("not an AGN", given(["agn_flag", "source_type"], ~catalog.is_agn)),
     ]
@@ -84,7 +90,7 @@ def cuts_passed(detectid: Array, catalogs: Iterable[Catalog]) -> dict[str, Array
         at = match(detectid, catalog.columns["detectid"])
         for cut in paper_cuts(catalog):
             if cut.passes is not None and cut.shapes_classes and np.mean(at >= 0) > 0.5:
-                passed.setdefault(cut.name, cut.passes[at] & (at >= 0))
+                passed.setdefault(cut.key, cut.passes[at] & (at >= 0))
     return passed
 
 
@@ -101,7 +107,7 @@ class Candidates:
     keep: Array
     #: For each cut: its name, whether it was ``applied``, and the ``rows`` left after it.
     counts: list[dict[str, Any]]
-    #: The cuts that were made and shape the classes, each with the number of rows that it took.
+    #: The keys of the cuts that were made and shape the classes, each with the number of rows that it took.
     shaping: dict[str, int]
 
 
@@ -120,7 +126,7 @@ def select_candidates(catalog: Catalog, where: str | None = None) -> Candidates:
             if left == 0:
                 raise InputError(f"No row is left after the cut {cut.name!r}.")
             if cut.shapes_classes:
-                shaping[cut.name] = before - left
+                shaping[cut.key] = before - left
         counts.append({"cut": cut.name, "applied": cut.passes is not None, "rows": left})
     keep = catalog.first_of_each_id(keep)
     counts.append({"cut": "each detectid once", "applied": True, "rows": int(keep.sum())})

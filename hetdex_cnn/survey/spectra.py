@@ -16,8 +16,8 @@ from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.core.files import read_into, require_file
 from hetdex_cnn.hdf5.lookup import RowFinder
 from hetdex_cnn.hdf5.ranges import RangeFile, at_every_byte
-from hetdex_cnn.survey.constants import SPECTRUM_WAVE
-from hetdex_cnn.survey.paths import package_folders, root_above
+from hetdex_cnn.survey.constants import FIRST_CURRENT_ID, SPECTRUM_WAVE
+from hetdex_cnn.survey.paths import api_checkouts
 from hetdex_cnn.tableio.formats import parsing, require_whole
 from hetdex_cnn.tableio.read import read_table
 
@@ -33,12 +33,20 @@ def has_spectra(file: RangeFile) -> bool:
     return any(name in file for name in TABLES)
 
 
+def flux_correction(file: RangeFile, detectid: Array) -> Array | None:
+    """The factors by which hetdex_api divides the bins of a release's spectra, judged by any of its ids.
+
+    They are 1 before hdr3, and in a simulation. None if their table is not found.
+    """
+    if file.simulated or not np.any(detectid >= FIRST_CURRENT_ID):
+        return np.ones(len(SPECTRUM_WAVE))
+    path = _find_correction(file.path)
+    return None if path is None else _read_correction(path)
+
+
 def _find_correction(detections: Path) -> Path | None:
     """``wdcor.txt``: beside the detection file, as in the public release, or in a checkout of hetdex_api."""
-    checkouts = [
-        root_above(detections) / "hetdex_api",
-        *(home.parent for home in package_folders("hetdex_api")),
-    ]
+    checkouts = api_checkouts(detections)
     folders = [detections.parent, *(checkout / "known_issues" / "hdr3" for checkout in checkouts)]
     return next((path for folder in folders if os.path.isfile(path := folder / "wdcor.txt")), None)
 
@@ -69,12 +77,9 @@ class Spectra:
 
     @functools.cached_property
     def _correction(self) -> Array | None:
-        """The factor by which hetdex_api divides each bin, from hdr3 on. None if its table is not found."""
-        first_ids = self._ids(np.arange(min(1, self._table.nrows)))
-        if self.kind == "Spec1D" or self._file.simulated or not np.any(first_ids >= 3 * 10**9):
+        if self.kind == "Spec1D":
             return np.ones(len(SPECTRUM_WAVE))
-        path = _find_correction(self.path)
-        return None if path is None else _read_correction(path)
+        return flux_correction(self._file, self._ids(np.arange(min(1, self._table.nrows))))
 
     @property
     def lacks_correction(self) -> bool:
