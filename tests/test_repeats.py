@@ -1,7 +1,9 @@
 """`remeasure` on a field that was simulated on two nights, and the purity that repeats give on a toy."""
 
 import os
+import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -166,3 +168,21 @@ def test_repeats_that_cannot_calibrate_are_refused(tmp_path, rows, cause):
     sample = rows(toy_sky.with_repeats(toy_sky.draw(3000)))
     with pytest.raises(InputError, match=cause):
         hetdex_cnn.calibrate(sample, sample, tmp_path / "model", scores=sample)
+
+
+@pytest.mark.slow
+def test_the_tutorial_leads_from_bare_checkpoints_to_a_purity(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    os.mkdir("weights")
+    for path in hetdex_cnn.load_model("synthetic").folder.glob("*.pth"):
+        shutil.copy(path, "weights")
+    page = (Path(__file__).parents[1] / "docs/repeats.md").read_text()
+    *steps, simulation = re.findall(r"^hetdex-cnn (.*)$", page, re.MULTILINE)
+    said = "".join(run(*line.split()).err for line in (simulation, *steps))
+    shutil.rmtree("sky/hdr5")
+    released, truth = Table.read("release/catalog.fits"), Table.read("sky/truth.fits")
+    purity = truth["label"][
+        np.isin(truth["detectid"], released["detectid"][released["flag_pass"] == 1])
+    ].mean()
+    assert float(said.split("purity at least ")[1][:5]) - 0.02 < purity
+    assert hetdex_cnn.load_model("tuned").card["tuning"]

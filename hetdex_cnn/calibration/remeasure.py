@@ -18,6 +18,7 @@ from hetdex_cnn.core.resume import FinishedWork
 from hetdex_cnn.cutouts.inputs import Rows, Selection, select
 from hetdex_cnn.cutouts.stream import RunOptions
 from hetdex_cnn.cutouts.targets import Targets
+from hetdex_cnn.forced.closure import is_free_of_refraction
 from hetdex_cnn.forced.positions import Positions, fixed_widths
 from hetdex_cnn.forced.repeats import combined, measure_repeats, visit_groups
 from hetdex_cnn.labels.tables import REPEAT_DEPTH, REPEAT_SN
@@ -91,9 +92,10 @@ def remeasure(
     columns = targets.columns
     ra, dec, wave = (columns[name].astype(float) for name in ("ra", "dec", "wave"))
     positions = Positions(ra, dec, wave, np.zeros(len(ra), np.int64), fixed_widths(columns["linewidth"]))
+    is_free = is_free_of_refraction(targets.detectid, origin["simulated"])
     try:
         pairs, unusable = measure_repeats(
-            positions, targets.shotid, archive, RunOptions(None, jobs, scheduler, progress, saved)
+            positions, targets.shotid, is_free, archive, RunOptions(None, jobs, scheduler, progress, saved)
         )
     except InputError:
         if saved is not None:

@@ -148,7 +148,7 @@ def inject(cutouts: str | None, **given: Any) -> None:
 @click.argument("injected", metavar="INJECTED")
 @options.together(options.output("DIR", "The folder for completeness.fits and report.html."), options.model)
 @options.threshold(help="The cut keeps this cnn_score or more.")
-@click.option("--release", metavar="DIR", help="Take the cut of this release.")
+@click.option("--release", metavar="DIR", help="Take the cuts of this release.")
 @click.option("--weights", is_flag=True, help="Give the mean of cnn_prob.  [default if there is no cut]")
 @click.option(
     "--sn-cut",

@@ -107,8 +107,7 @@ def write_stream(h5: Any, stream: Stream, summary: Summary) -> None:
     summary.missing, summary.not_lines = list(stream.unreadable), int(np.count_nonzero(targets.not_lines))
     summary.tally(writer.finish(len(targets)))
     for name in spectra.uncorrected:
-        text = f"/Spec1D lacks hetdex_api's flux correction: put its wdcor.txt beside {name} to apply that"
-        warn(text)
+        warn(f"/Spec1D is left out, for want of hetdex_api's wdcor.txt: put it beside {name}")
 
 
 def _write_rows(table: Any, positions: Array, **columns: Array | None) -> None:

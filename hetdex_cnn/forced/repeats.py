@@ -16,7 +16,7 @@ from hetdex_cnn.forced.positions import Positions, pair_with_shots
 from hetdex_cnn.forced.sites import SITES_AT_ONCE, ShotSky
 from hetdex_cnn.instrument.extraction import ExtractedSpectra, bins_about
 from hetdex_cnn.instrument.fit import FixedFit, fit_fixed_line
-from hetdex_cnn.instrument.psf import APERTURE
+from hetdex_cnn.instrument.psf import APERTURE, with_refraction
 from hetdex_cnn.survey.fibers import ShotFibers
 from hetdex_cnn.survey.pointings import Archive
 
@@ -51,7 +51,10 @@ def measure_in_shot(file: ShotFibers, places: Columns, is_own: Array, lines: Arr
     ``lines`` (n, 2) are wavelengths and widths, from which each place draws those of its blank fits.
     """
     view = ShotSky(file)
-    sites = view.sites(places["ra"], places["dec"], places["wave"], APERTURE)
+    ra, dec, wave = places["ra"], places["dec"], places["wave"]
+    if np.isfinite(angle := file.observing.pa):
+        ra, dec = np.where(places["is_free"], with_refraction(ra, dec, wave, angle), (ra, dec))
+    sites = view.sites(ra, dec, wave, APERTURE)
     covered = np.flatnonzero(sites.covered)
     covered = covered[np.argsort(sites.fiber[covered, 0], kind="stable")]  # neighbours share their reads
     flux, error = np.full((2, len(covered)), np.nan, np.float32)
@@ -90,10 +93,11 @@ def _rows_by_shot(
 
 
 def measure_repeats(
-    positions: Positions, shotid: Array, archive: Archive, options: RunOptions
+    positions: Positions, shotid: Array, is_free: Array, archive: Archive, options: RunOptions
 ) -> tuple[Columns, dict[str, str]]:
     """A row for each candidate and shot of another night that covers it; and the unusable files.
 
+    ``is_free`` marks the positions that are free of refraction.
     The columns are ``row``, ``same_ifu``, and a ``flux`` and ``error`` on which blank sky gives 0 ± 1.
     """
     by_shot, unplaced = _rows_by_shot(positions, shotid, archive)
@@ -103,7 +107,7 @@ def measure_repeats(
     def tasks() -> Iterator[ShotTask]:
         for shot, rows in by_shot.items():
             places = {name: getattr(positions, name)[rows] for name in ("ra", "dec", "wave", "width")}
-            is_own = shotid[rows] == shot
+            places["is_free"], is_own = is_free[rows], shotid[rows] == shot
             work = functools.partial(measure_in_shot, places=places, is_own=is_own, lines=lines, seed=shot)
             inputs = (list(places.values()), is_own, lines)
             yield ShotTask(archive.folders, shot, ShotFibers, work, inputs, 5 * SHOT_COST)
