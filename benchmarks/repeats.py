@@ -15,7 +15,7 @@ from hetdex_cnn.forced.positions import Positions
 from hetdex_cnn.forced.repeats import _rows_by_shot
 
 #: The excess noise, the seed, and the shots that give about 3,000 repeated candidates.
-SKIES = ((1.04, 9101, 38), (1.15, 9102, 28))
+SKIES = ((1.15, 9102, 28), (1.04, 9103, 48))
 
 
 def released(catalog, scores, labels, folder):

@@ -59,6 +59,16 @@ def _log_ratio(amplitude: Array, repeat_sn: Array, depth: Array, terms: Array) -
     return np.log(if_real / if_false), derivatives
 
 
+def _between_shots(derivatives: Array, covariance: Array, shot: Array) -> Array:
+    """The parameters' variances by the sandwich rule, with shots as the independent units.
+
+    The real share differs much from shot to shot, and a shot's pairs are mostly on one IFU or mostly not.
+    """
+    pulls = np.zeros((shot.max() + 1, len(covariance)))
+    np.add.at(pulls, shot, derivatives)
+    return np.square(pulls @ covariance).sum(axis=0)
+
+
 @dataclass(frozen=True)
 class RepeatFit:
     """The fit to some rows' repeats. Make one with `of`."""
@@ -69,14 +79,14 @@ class RepeatFit:
     doubt: Array
     #: The plain logistic's mean over the rows, and its standard error.
     real_share: tuple[float, float]
-    #: By variable, the logistic's slope over its standard error.
+    #: By variable, the logistic's slope over its standard error, which allows for what a shot's rows share.
     significance: dict[str, float]
 
     @classmethod
     def of(
         cls, repeat_sn: Array, depth: Array, columns: Mapping[str, Array], score: Array | None = None
     ) -> RepeatFit:
-        """Of ``columns``, it reads ``sn``, ``linewidth``, ``chi2`` and ``same_ifu``, if they are there."""
+        """Of ``columns``, it reads ``sn``, ``linewidth``, ``chi2``, ``shotid`` and ``same_ifu``, if they are there."""
         from scipy.optimize import minimize
 
         n = len(repeat_sn)
@@ -99,6 +109,7 @@ class RepeatFit:
         standard = [(values - values.mean()) / (values.std() + 1e-3) for values in variables.values()]
         logistic = np.column_stack([np.ones(n, np.float32), *standard])
 
+        shot = np.unique(columns.get("shotid", np.arange(n)), return_inverse=True)[1]
         k, few = len(_AMPLITUDE_PRIOR), thinned(np.arange(n), _MOST_FITTED)
         centre, spread = np.r_[_AMPLITUDE_PRIOR, [[0, _LOGISTIC_PRIOR]] * logistic.shape[1]].T
 
@@ -123,7 +134,9 @@ class RepeatFit:
             ratio, by_amplitude = _log_ratio(best[:k], repeat_sn, depth, terms)
             real = chance(logistic @ best[k:])
             by_logistic = real * (1 - real) @ logistic / n
-            errors = np.sqrt(np.diag(covariance))
+            errors = np.sqrt(
+                np.maximum(np.diag(covariance), _between_shots(derivatives, covariance, shot[few]))
+            )
             return cls(
                 chance(ratio).astype(np.float32),
                 (by_amplitude @ np.linalg.cholesky(covariance[:k, :k])).astype(np.float32),
