@@ -86,7 +86,7 @@ class RepeatFit:
     def of(
         cls, repeat_sn: Array, depth: Array, columns: Mapping[str, Array], score: Array | None = None
     ) -> RepeatFit:
-        """Of ``columns``, it reads ``sn``, ``linewidth``, ``chi2``, ``shotid`` and ``same_ifu``, if they are there."""
+        """``columns`` may have ``sn``, ``linewidth``, ``chi2``, ``shotid`` and ``same_ifu``."""
         from scipy.optimize import minimize
 
         n = len(repeat_sn)
