@@ -75,6 +75,15 @@ class Sample:
         return self.labels.row[self.index]
 
     @property
+    def visit_group(self) -> Array:
+        """For repeats: the table's visit groups or shots, else the input's shots."""
+        if (group := self.labels.visit_group) is not None:
+            return group[self.index]
+        if "shotid" not in self.columns or not np.all(self.columns["shotid"] > 0):
+            raise InputError(f"{self.labels.table.origin} needs visit_group or shotid, to hold rows out by.")
+        return self.columns["shotid"]
+
+    @property
     def sn(self) -> Array:
         return self.columns["sn"]
 
@@ -202,19 +211,39 @@ def _warn_of_unknown_split(name: str) -> None:
     warn(f"the rows that {name} trained on are unknown; any that are here flatter the result")
 
 
-def _not_trained_on(models: Sequence[Model], cutouts: Cutouts) -> tuple[Array, bool]:
-    """The rows that no model trained on, and whether that is known of every model."""
-    splits = [trained_on(model, cutouts) for model in models]
-    seen = np.zeros(len(cutouts), bool)
+def _without_pixels(detectid: Array) -> Cutouts:
+    return Cutouts(detectid, np.zeros((len(detectid), 0, 0)), np.zeros(len(detectid), np.int32))
+
+
+def known_to(model: Model, sample: Sample) -> Array | None:
+    """The rows that the model trained on; None if that is not known.
+
+    For repeats, also their partners in a visit group: one's repeat was measured in the other's pixels.
+    """
+    seen, labels = trained_on(model, sample.cutouts), sample.labels
+    if seen is None or labels.kind != "repeats":
+        return seen
+    used = sample.visit_group[seen]
+    # A partner may lie outside the selection. Then only its id can tell, and simulations share their ids.
+    if labels.visit_group is not None and not (sample.cutouts.simulated or model.card.get("simulated")):
+        used = labels.visit_group[trained_on(model, _without_pixels(labels.detectid))]
+    return np.isin(sample.visit_group, used)
+
+
+def _not_trained_on(models: Sequence[Model], sample: Sample) -> tuple[Array, bool]:
+    """The rows that are not `known_to` any model, and whether that can be told of every model."""
+    splits = [known_to(model, sample) for model in models]
+    partners = ", or share a visit group with one that was," if sample.labels.kind == "repeats" else ""
+    seen = np.zeros(len(sample.index), bool)
     for model, rows in zip(models, splits, strict=True):
         if rows is None:
             _warn_of_unknown_split(model.name)
         else:
             seen |= rows
     if seen.all():
-        raise InputError(f"All {len(seen):,} labelled rows were trained on, so none is left.")
+        raise InputError(f"All {len(seen):,} labelled rows were trained on{partners or ','} so none is left.")
     if seen.any():
-        tell(f"{seen.sum():,} rows that were trained on are left out")
+        tell(f"{seen.sum():,} rows that were trained on{partners} are left out")
     return ~seen, all(rows is not None for rows in splits)
 
 
@@ -237,7 +266,7 @@ def score_pixels(
         models = [load_model(name, device=how.device, simulated=targets.simulated) for name in names]
         request = max((model.request for model in models), key=lambda request: request.needs_fibers)
         sample = load_sample(targets, labels, request, how.jobs, how.progress)
-    held_out, split_known = _not_trained_on(models, sample.cutouts)
+    held_out, split_known = _not_trained_on(models, sample)
     cutouts, scores = sample.cutouts if held_out.all() else sample.cutouts[held_out], {}
     for number, model in enumerate(models, start=1):
         is_namesake = [other.name for other in models].count(model.name) > 1
@@ -301,11 +330,11 @@ def take_scores(
     model = None if name is None else model_behind(made_by, name, simulated)
 
     fold = None
+    index, columns = match(targets.detectid[scored], labels.detectid), _known(targets[scored].columns)
     # Without pixels only the ids can tell which rows were trained on, and simulations share their ids.
     if model is not None and not (simulated or model.card.get("simulated")):
-        ids = targets.detectid[scored]
-        no_pixels = Cutouts(ids, np.zeros((len(ids), 0, 0)), np.zeros(len(ids), np.int32))
-        held_out, split_known = _not_trained_on([model], no_pixels)
+        no_pixels = _without_pixels(targets.detectid[scored])
+        held_out, split_known = _not_trained_on([model], Sample(no_pixels, labels, index, columns, {}))
         fold = folds_of(model, no_pixels)
     else:
         held_out, split_known = np.ones(scored.sum(), bool), False
@@ -314,8 +343,8 @@ def take_scores(
         warn(f"{np.count_nonzero(~scored):,} labelled rows have no score, and are left out")
     return Scored(
         labels=labels,
-        index=match(targets.detectid[scored], labels.detectid),
-        columns=_known(targets[scored].columns),
+        index=index,
+        columns=columns,
         held_out=held_out,
         scores={model.name if model else "the given scores": score[scored][held_out][None]},
         made_by=made_by,

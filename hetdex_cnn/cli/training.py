@@ -161,18 +161,23 @@ def train(**given: Any) -> None:
     with console.progress_bar("epochs") as progress:
         model = hetdex_cnn.train(progress=progress, **given)
     console.say(f"{given['output']}: trained on {model.card['data']['rows']:,} rows, less this test set:")
-    console.say_metrics(model.card["metrics"])
-    if "tuning" in model.card:
-        _say_tuning(model.card["tuning"]["auc"])
+    if "loss" in model.card:
+        _say_change("loss", model.card["loss"], constant="constant score", model="this model")
+    else:
+        console.say_metrics(model.card["metrics"])
+    if tuning := model.card.get("tuning"):
+        title = "loss" if "loss" in tuning else "AUC"
+        _say_change(title, tuning[title.lower()], start="starting model", tuned="tuned model")
 
 
-def _say_tuning(auc: dict[str, dict[str, Any]]) -> None:
-    """The starting model beside the tuned one."""
-    console.say(f"{'AUC':<9}{'n':>10}{'starting model':>20}{'tuned model':>20}{'change':>20}")
-    for regime, row in auc.items():
+def _say_change(title: str, table: dict[str, dict[str, Any]], **headings: str) -> None:
+    """Two classifiers side by side in each regime of S/N. ``headings`` are by their keys in the table."""
+    headings["change"] = "change"
+    console.say(f"{title:<9}{'n':>10}" + "".join(f"{heading:>20}" for heading in headings.values()))
+    for regime, row in table.items():
         cells = [
             "-" if row[name] is None else f"{row[name][0]:{sign}.3f} +/- {row[name][1]:.3f}"
-            for name, sign in (("start", ""), ("tuned", ""), ("change", "+"))
+            for name, sign in zip(headings, ("", "", "+"), strict=True)
         ]
         console.say(f"{regime:<9}{row['n']:>10}" + "".join(f"{cell:>20}" for cell in cells))
 
@@ -189,12 +194,27 @@ def _say_tuning(auc: dict[str, dict[str, Any]]) -> None:
 def evaluate(**given: Any) -> None:
     """Measure models against labels: metrics.json and report.html.
 
-    With --scores, finished scores are measured, and no pixels are needed.
+    With --scores, finished scores are measured, and no pixels are needed. The table of `remeasure` gives
+    each model's purity against the rows kept.
     """
     with console.progress_bar("rows") as progress:
         metrics = hetdex_cnn.evaluate(progress=progress, **given)
-    console.say_metrics(metrics)
+    if "purity" in metrics:
+        _say_purity(metrics["purity"])
+    else:
+        console.say_metrics(metrics)
     console.say(f"Open {given['output']}/report.html")
+
+
+def _say_purity(purity: dict[str, list[dict[str, Any]]]) -> None:
+    for name, cuts in purity.items():
+        console.say(f"{name}\n{'rows kept':>11}{'threshold':>11}{'purity (95% interval)':>25}{'floor':>18}")
+        for cut in cuts:
+            estimate = "-"
+            if cut["purity"] is not None:
+                estimate = "{:.3f} ({:.3f} to {:.3f})".format(cut["purity"], *cut["purity_interval"])
+            floor = f"{cut['floor']:.3f} +/- {cut['floor_error']:.3f}"
+            console.say(f"{cut['kept']:>11,}{cut['threshold']:>11.3f}{estimate:>25}{floor:>18}")
 
 
 #: In the order of ``--help``.

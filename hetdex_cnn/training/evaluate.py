@@ -32,7 +32,14 @@ from hetdex_cnn.survey.constants import redshift, regimes
 from hetdex_cnn.tableio.overwrite import OutputFolder
 from hetdex_cnn.training import metrics
 from hetdex_cnn.training.metrics import intervals, recovery, sampling_intervals, table6
-from hetdex_cnn.training.report import OPTIONAL_FIGURES, Evidence, pick_examples, write_evaluation_report
+from hetdex_cnn.training.repeats import purity_by_model
+from hetdex_cnn.training.report import (
+    OPTIONAL_FIGURES,
+    Evidence,
+    pick_examples,
+    write_evaluation_report,
+    write_purity_report,
+)
 
 
 def evaluate(
@@ -63,7 +70,7 @@ def evaluate(
         A catalog, a detection file or stored cutouts, as for `score`. With ``scores`` it needs no pixels,
         and may be None.
     labels
-        A table with ``detectid`` and ``label``, or a team's file.
+        A table with ``detectid`` and ``label``, a team's file, or the table of `remeasure`.
     output
         A folder for ``metrics.json``, ``report.html`` and the figures.
     model
@@ -91,7 +98,8 @@ def evaluate(
     -------
     dict
         What ``metrics.json`` holds: the paper's Table 6 under ``high``, ``low`` and ``combined``, its 95%
-        intervals under ``errors``, and each model and baseline under ``comparison``.
+        intervals under ``errors``, and each model and baseline under ``comparison``. Repeats give
+        instead ``purity``: for each model, that of its best tenth of the rows, two tenths, and so on.
 
     Examples
     --------
@@ -110,6 +118,11 @@ def evaluate(
     _check_options(source, scores, len(names), threshold, extras)
     with collecting() as notes:
         given = read_labels(labels, real_classes=real_classes, false_classes=false_classes)
+        if given.kind == "repeats" and (threshold is not None or confirmed is not None or extras):
+            raise InputError(
+                f"{given.table.origin} holds repeats, which give the purity at every tenth of the rows. "
+                "`threshold=`, `confirmed=` and `add=` need labels of real and false."
+            )
         if scores is None:
             scored = score_pixels(
                 source,
@@ -131,25 +144,39 @@ def evaluate(
             **vars(chosen),
         }
         record = provenance(options, simulated=scored.made_by["simulated"], **model_facts(scored.made_by))
-        evidence = Evidence(
-            real=given.label[scored.index[scored.held_out]] == 1,
-            score=scored.score,
-            columns=scored.held_out_columns,
-            catalog=scored.whole_catalog() if folder else {},
-            curves=scored.model.card.get("curves", []) if scored.model else [],
-        )
-        metrics = {**_measure(scored, evidence.real, threshold, jobs), **record}
-        _check_calibration(scored, evidence, metrics)
-        if confirmed is not None:
-            evidence.confirmed = _confirmed(source, chosen, confirmed, scores, scored, jobs)
-            thresholds = {name: metrics[name]["threshold"] for name in regimes(np.zeros(0))}
-            metrics["recovery"] = recovery(*evidence.confirmed[:2], thresholds)
+        record |= {
+            "labels": given.meaning,
+            "training_rows_known": scored.split_known,
+            "left_out": int(np.count_nonzero(~scored.held_out)),
+        }
+        metrics: dict[str, Any]
+        if given.kind == "repeats":
+            evidence = None
+            metrics = {"n": len(scored.score), "purity": purity_by_model(scored), **record}
+        else:
+            evidence = Evidence(
+                real=given.label[scored.index[scored.held_out]] == 1,
+                score=scored.score,
+                columns=scored.held_out_columns,
+                catalog=scored.whole_catalog() if folder else {},
+                curves=scored.model.card.get("curves", []) if scored.model else [],
+            )
+            metrics = {**_measure(scored, evidence.real, threshold, jobs), **record}
+            _check_calibration(scored, evidence, metrics)
+            if confirmed is not None:
+                evidence.confirmed = _confirmed(source, chosen, confirmed, scores, scored, jobs)
+                thresholds = {name: metrics[name]["threshold"] for name in regimes(np.zeros(0))}
+                metrics["recovery"] = recovery(*evidence.confirmed[:2], thresholds)
     metrics["notes"] = notes
     if folder:
-        _look_at_pixels(scored, evidence, metrics, "uncertainty" in extras, jobs)
+        if evidence:
+            _look_at_pixels(scored, evidence, metrics, "uncertainty" in extras, jobs)
         with folder.writing() as partial:
             (partial / "metrics.json").write_text(json.dumps(metrics, indent=1, allow_nan=False))
-            write_evaluation_report(partial, evidence, metrics)
+            if evidence:
+                write_evaluation_report(partial, evidence, metrics)
+            else:
+                write_purity_report(partial, metrics)
     return metrics
 
 
@@ -184,10 +211,7 @@ def _measure(scored: Scored, real: Array, threshold: float | None, jobs: int | N
             name: sampling_intervals(real[rows], scored.score[rows], tables[0][name]["threshold"])
             for name, rows in regimes(sn).items()
         },
-        "labels": labels.meaning,
         "threshold_given": threshold is not None,
-        "training_rows_known": scored.split_known,
-        "left_out": int(np.count_nonzero(~scored.held_out)),
         "seeds": len(tables),
         **({"intervals": intervals(tables)} if len(tables) > 1 else {}),
         "comparison": {

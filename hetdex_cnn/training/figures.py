@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -123,9 +124,10 @@ def curves(real: Array, score: Array, sn: Array, metrics: Mapping[str, Any]) -> 
 
 
 def learning_curves(folds: Sequence[Mapping[str, list[float]]]) -> Figure:
-    """Each fold's loss and accuracy by epoch."""
-    figure, axes = panels(1, 2)
-    for ax, what in zip(axes, ("loss", "accuracy"), strict=True):
+    """Each fold's loss and, unless it learnt from repeats, its accuracy by epoch."""
+    shown = [what for what in ("loss", "accuracy") if f"train_{what}" in folds[0]]
+    figure, axes = panels(1, len(shown), 5 * len(shown), squeeze=False)
+    for ax, what in zip(axes[0], shown, strict=True):
         for k, fold in enumerate(folds):
             for part, style in (("train", "--"), ("validation", "-")):
                 values, colour = fold[f"{part}_{what}"], (BLUE, ORANGE, GREEN, PINK, SKY)[k % 5]
@@ -140,6 +142,22 @@ def learning_curves(folds: Sequence[Mapping[str, list[float]]]) -> Figure:
                     label=f"fold {k + 1}, {part}",
                 )
         finish(ax, "epoch", what, legend="best" if what == "loss" else None)
+    return figure
+
+
+def purity_figure(purity: Mapping[str, Sequence[Metrics]]) -> Figure:
+    """Each model's purity against the rows kept, with its interval, and the floor of the same rows."""
+    figure, ax = panels(1, 1, 7, 4.2)
+    for (name, cuts), colour in zip(purity.items(), itertools.cycle((BLUE, ORANGE, GREEN, PINK, SKY))):
+        known = [cut for cut in cuts if cut["purity"] is not None]
+        kept, estimate, floor, interval = (
+            np.array([cut[key] for cut in known]) for key in ("kept", "purity", "floor", "purity_interval")
+        )
+        ax.plot(kept, estimate, color=colour, marker="o", ms=3, label=name)
+        ax.fill_between(kept, *interval.reshape(-1, 2).T, color=colour, alpha=0.15, lw=0)
+        ax.plot(kept, floor, color=colour, ls=":", label=f"{name}: floor")
+    ax.set_xlim(0)
+    finish(ax, "rows kept, from the highest score down", "purity")
     return figure
 
 

@@ -60,7 +60,7 @@ def repeatable(device: torch.device) -> Iterator[None]:
 
 
 class Examples(NamedTuple):
-    """The network's `Inputs` for every labelled row, and the labels as float32."""
+    """The network's `Inputs` for every labelled row, and as float32 its label or its repeat's evidence."""
 
     pixels: Array
     extras: Array
@@ -119,8 +119,20 @@ class _Adam:
             )
 
 
+def evidence_loss(logits: Tensor, evidence: Tensor) -> Tensor:
+    """The mean of -ln(p q + (1 - p)(1 - q)), for the score p and the evidence q: the calibration's loss.
+
+    It is written as the cross entropy with the chance of being real once the evidence is known, plus a part
+    without a gradient. For a sure label that chance is exactly the label, and that part is exactly 0.
+    """
+    real = torch.sigmoid(logits.detach() + torch.logit(evidence))
+    after, before = torch.stack([real, 1 - real]), torch.stack([evidence, 1 - evidence])
+    rest = (torch.xlogy(after, after) - torch.xlogy(after, before)).sum(dim=0)
+    return cross_entropy(logits, real) + rest.mean()
+
+
 def _loss_and_accuracy(logits: Tensor, label: Tensor) -> tuple[float, float]:
-    return cross_entropy(logits, label).item(), ((logits > 0) == (label > 0.5)).float().mean().item()
+    return evidence_loss(logits, label).item(), ((logits > 0) == (label > 0.5)).float().mean().item()
 
 
 class FoldFit:
@@ -201,7 +213,7 @@ class FoldFit:
         every_logit = []
         for batch in blocks(len(label), self._recipe.batch_size):
             logits = self._logits(shuffled.pixels[batch], shuffled.extras[batch])
-            self._optimizer.descend(cross_entropy(logits, label[batch]), self._rate)
+            self._optimizer.descend(evidence_loss(logits, label[batch]), self._rate)
             every_logit.append(logits.detach())
         return _loss_and_accuracy(torch.cat(every_logit), label)
 

@@ -118,13 +118,14 @@ VERTICAL, HORIZONTAL = 1, 2
 
 
 def group_of(label: Array, sn: Array) -> Array:
-    """Each row's index into `GROUPS`. An unknown S/N counts as low."""
+    """Each row's index into `GROUPS`. An unknown S/N counts as low, and an unknown label as real."""
     return 2 * (label == 0) + ~regimes(sn)["high"]
 
 
-def count_groups(group: Array) -> dict[str, int]:
-    """How many rows each of `GROUPS` has."""
-    return dict(zip(GROUPS, np.bincount(group, minlength=len(GROUPS)).tolist(), strict=True))
+def count_groups(group: Array, sure: bool) -> dict[str, int]:
+    """How many rows each of `GROUPS` has; or each regime of S/N, if the labels are not ``sure``."""
+    names = GROUPS if sure else ("high", "low")
+    return dict(zip(names, np.bincount(group, minlength=len(names)).tolist(), strict=True))
 
 
 def _strata(group: Array, recipe: Recipe) -> Array:
@@ -159,6 +160,24 @@ def split(group: Array, recipe: Recipe, seed: int) -> Array:
     fold = np.zeros(len(group), np.int8)
     fold[line[~in_test]] = 1 + np.arange(np.count_nonzero(~in_test)) % recipe.folds
     return fold
+
+
+def split_visits(visit_group: Array, recipe: Recipe, seed: int) -> Array:
+    """As `split`, but the rows of a visit group stay together.
+
+    The groups are lined up at random, and the line is cut so that each part has its share of the rows.
+    """
+    _, member_of, sizes = np.unique(visit_group, return_inverse=True, return_counts=True)
+    line = np.random.default_rng(seed).permutation(len(sizes))
+    middle = (np.cumsum(sizes[line]) - sizes[line] / 2) / len(visit_group)
+    fold = np.empty(len(sizes), np.int8)
+    fold[line] = np.digitize(middle, np.linspace(recipe.test_fraction, 1, recipe.folds + 1))
+    if len(np.unique(fold)) <= recipe.folds:
+        raise InputError(
+            f"Repeats are held out by visit_group, or else by shotid. These form {len(sizes):,} groups, the "
+            f"largest of {sizes.max():,} rows, which cannot fill a test set and {recipe.folds} folds."
+        )
+    return fold[member_of]
 
 
 def add_flips(rows: Array, group: Array, rng: np.random.Generator) -> tuple[Array, Array]:

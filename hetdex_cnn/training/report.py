@@ -32,7 +32,8 @@ from hetdex_cnn.training.metrics import METRICS, PAPER_RECALL, confusion
 
 #: Figures that an earlier report in the same folder may have had, and this one may not.
 OPTIONAL_FIGURES = figure_files(
-    "elixer", "learning", "examples", "gradcam", "gradcam_spectra", "reliability", "recovery", "uncertainty"
+    *("scores", "confusion", "curves", "sample", "purity", "elixer", "learning", "examples"),
+    *("gradcam", "gradcam_spectra", "reliability", "recovery", "uncertainty"),
 )
 EXAMPLES = 4
 
@@ -249,3 +250,25 @@ def _sections(evidence: Evidence, metrics: Mapping[str, Any]) -> Iterator[Sectio
 @own_style()
 def write_evaluation_report(folder: Path, evidence: Evidence, metrics: Mapping[str, Any]) -> None:
     write_page(folder, "Evaluation report", metrics, metrics["notes"], _sections(evidence, metrics))
+
+
+@own_style()
+def write_purity_report(folder: Path, metrics: Mapping[str, Any]) -> None:
+    """The report for a table of repeats."""
+    tables = []
+    for name, cuts in metrics["purity"].items():
+        rows: list[list[Any]] = [[f"{name}: rows kept", "threshold", "purity", "floor"]]
+        for cut in cuts:
+            purity = with_interval(cut["purity"], cut["purity_interval"])
+            rows.append(
+                [cut["kept"], cut["threshold"], purity, f"{cut['floor']:.3f} ± {cut['floor_error']:.3f}"]
+            )
+        tables.append(rows)
+    text = (
+        f"From {metrics['labels']} of {metrics['n']:,} candidates. At the same number of rows, the purer "
+        "model is the better. Bands and brackets are 95% intervals; the purity tends to err low, as a very "
+        "faint line cannot be told from none. The floor, with its standard error, rests on no fit: it is 1 "
+        "less twice the share of the kept rows whose repeat is negative."
+    )
+    section = Section("Purity", text, {"purity": figures.purity_figure(metrics["purity"])}, tables)
+    write_page(folder, "Evaluation report", metrics, metrics["notes"], [section])

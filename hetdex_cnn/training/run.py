@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.calibration.labelled import Sample
+from hetdex_cnn.calibration.labelled import Sample, known_to
+from hetdex_cnn.calibration.probability import fit_repeats
 from hetdex_cnn.core.aliases import Array, Progress
 from hetdex_cnn.core.notes import Note, warn
 from hetdex_cnn.core.resume import FinishedWork, fingerprint
@@ -24,7 +25,8 @@ from hetdex_cnn.survey.constants import regimes
 from hetdex_cnn.tableio.write import write_table
 from hetdex_cnn.training.fitting import Epoch, Examples, Fold
 from hetdex_cnn.training.metrics import auc_error, intervals, measure, table6
-from hetdex_cnn.training.recipe import count_groups, group_of, split
+from hetdex_cnn.training.recipe import count_groups, group_of, split, split_visits
+from hetdex_cnn.training.repeats import compare_losses
 from hetdex_cnn.training.schedule import Fitted, Plan, fit_all
 
 #: A change counts once it exceeds so many of its errors.
@@ -43,35 +45,46 @@ def _one_regime(real: Array, start: Array, tuned: Array) -> dict[str, Any]:
     return row
 
 
-def _verdict(overall: Mapping[str, Any], start_name: str) -> Note:
-    """In a sentence, what the tuning did. Any loss is a warning."""
+def _verdict(overall: Mapping[str, Any], start_name: str, sure: bool) -> Note:
+    """In a sentence, what the tuning did to the AUC or, for repeats, the loss. Any harm is a warning."""
     if overall["change"] is None:
+        needs = f"{_FEWEST} test rows of each class" if sure else "test rows from more visit groups"
         return Note.warning(
-            f"the tuned model cannot be compared with {start_name}: that needs {_FEWEST} test rows of each "
-            f"class, and there are {overall['n']} in all"
+            f"the tuned model cannot be compared with {start_name}: that needs {needs}, and there are "
+            f"{overall['n']} {'in all' if sure else 'rows'}"
         )
     change, error = overall["change"]
-    figures = f"its AUC on {overall['n']:,} test rows changed by {change:+.3f} +/- {error:.3f}"
-    if change < -_ERRORS * error:
+    measured = "AUC" if sure else "loss"
+    figures = f"its {measured} on {overall['n']:,} test rows changed by {change:+.3f} +/- {error:.3f}"
+    gain = change if sure else -change
+    if gain < -_ERRORS * error:
         return Note.warning(f"the tuned model is worse than {start_name}: {figures}")
-    if change < 0:
+    if gain < 0:
         return Note.warning(
             f"the tuned model is worse than {start_name}, though within the errors: {figures}"
         )
-    if change <= _ERRORS * error:
+    if gain <= _ERRORS * error:
         return Note(f"the tuned model is no better than {start_name}, within the errors: {figures}")
     return Note(f"the tuned model is better than {start_name}: {figures}")
 
 
-def compare_with_start(start: Model, test: Sample, tuned_score: Array, jobs: int | None) -> dict[str, Any]:
-    """The ``tuning`` of ``model.json``: both models' ``auc`` in each regime of S/N, and ``notes`` on it."""
+def compare_with_start(
+    start: Model, test: Sample, evidence: Array, tuned_score: Array, jobs: int | None
+) -> dict[str, Any]:
+    """The ``tuning`` of ``model.json``: both models' ``auc`` in each regime of S/N, and ``notes`` on it.
+
+    For repeats, ``loss`` takes the place of ``auc``.
+    """
     start_score = start.predict(test.cutouts, jobs)[0]
-    real = test.label == 1
-    auc = {
-        name: _one_regime(real[rows], start_score[rows], tuned_score[rows])
-        for name, rows in regimes(test.sn).items()
-    }
-    notes = [_verdict(auc["combined"], start.name)]
+    sure = test.labels.kind != "repeats"
+    if sure:
+        table = {
+            name: _one_regime(test.label[rows] == 1, start_score[rows], tuned_score[rows])
+            for name, rows in regimes(test.sn).items()
+        }
+    else:
+        table = compare_losses({"start": start_score, "tuned": tuned_score}, evidence, test)
+    notes = [_verdict(table["combined"], start.name, sure)]
     if trained_on(start, test.cutouts) is None:
         notes.append(
             Note(f"the rows that {start.name} trained on are unknown; any in the test set flatter both")
@@ -83,7 +96,7 @@ def compare_with_start(start: Model, test: Sample, tuned_score: Array, jobs: int
                 "others: compare the models on a random sample too, with `evaluate`"
             )
         )
-    return {"auc": auc, "notes": notes}
+    return {"auc" if sure else "loss": table, "notes": notes}
 
 
 @dataclass
@@ -111,6 +124,15 @@ class Training:
         """The rows that no fold trains on."""
         return self.sample[self.fold_of_row == 0]
 
+    @property
+    def sure(self) -> bool:
+        """Whether each row is labelled real or false, as repeats are not."""
+        return self.sample.labels.kind != "repeats"
+
+    @property
+    def test_evidence(self) -> Array:
+        return self.examples.label[self.fold_of_row == 0]
+
     @functools.cached_property
     def test_scores(self) -> Array:
         """(seeds, test rows)"""
@@ -136,7 +158,7 @@ class Training:
         return {
             "data": {
                 "rows": len(group),
-                "groups": count_groups(group),
+                "groups": count_groups(group, self.sure),
                 "dropped": self.sample.dropped,
                 "labels": self.sample.labels.meaning,
                 "chosen_by_eye": not self.sample.labels.may_calibrate.any(),
@@ -150,17 +172,23 @@ class Training:
             },
             "started_from": plan.start and plan.start.facts,
             "split": {
-                "test": count_groups(group[self.fold_of_row == 0]),
-                "folds": [_count_rows(fold, group) for fold in self.folds],
+                "test": count_groups(group[self.fold_of_row == 0], self.sure),
+                "folds": [_count_rows(fold, group, self.sure) for fold in self.folds],
             },
-            "curves": [_by_name(fold.curves) for fold in self.fitted[: len(self.folds)]],
+            "curves": [_by_name(fold.curves, self.sure) for fold in self.fitted[: len(self.folds)]],
             "familiar": fit_limits(self.examples.pixels[:, 0]),
             **self._metrics(),
             **self._tuning(),
         }
 
     def _metrics(self) -> dict[str, Any]:
-        """The paper's Table 6 on the test set and, for several seeds, its spread between them."""
+        """The paper's Table 6 on the test set and, for several seeds, its spread between them.
+
+        Repeats give only the first seed's ``loss``, beside that of one score for all rows.
+        """
+        if not self.sure:
+            scores = {"constant": np.full(len(self.test.index), 0.5), "model": self.test_scores[0]}
+            return {"loss": compare_losses(scores, self.test_evidence, self.test)}
         tables = [table6(self.test.label == 1, score, self.test.sn) for score in self.test_scores]
         thresholds = {regime: row["threshold"] for regime, row in tables[0].items()}
         spread = {"intervals": intervals(tables)} if len(tables) > 1 else {}
@@ -169,7 +197,8 @@ class Training:
     def _tuning(self) -> dict[str, Any]:
         if self.plan.start is None:
             return {}
-        return {"tuning": compare_with_start(self.plan.start, self.test, self.test_scores[0], self.jobs)}
+        start, score = self.plan.start, self.test_scores[0]
+        return {"tuning": compare_with_start(start, self.test, self.test_evidence, score, self.jobs)}
 
     def write(self, folder: Path, card: dict[str, Any]) -> None:
         """The model with that card, its split, and any other seeds."""
@@ -187,18 +216,22 @@ class Training:
             write_table(scatter, folder / model_folder.SCATTER)
 
 
-def _count_rows(fold: Fold, group: Array) -> dict[str, dict[str, int]]:
+def _count_rows(fold: Fold, group: Array, sure: bool) -> dict[str, dict[str, int]]:
     parts = {
         "train": fold.training[fold.flips == 0],
         "augmented": fold.training,
         "validation": fold.validation,
     }
-    return {name: count_groups(group[rows]) for name, rows in parts.items()}
+    return {name: count_groups(group[rows], sure) for name, rows in parts.items()}
 
 
-def _by_name(curves: Array) -> dict[str, list[float]]:
+def _by_name(curves: Array, sure: bool) -> dict[str, list[float]]:
     columns = zip(Epoch._fields, curves.T, strict=True)
-    return {name: [float(f"{value:.5g}") for value in column] for name, column in columns}
+    return {
+        name: [float(f"{value:.5g}") for value in column]
+        for name, column in columns
+        if sure or "accuracy" not in name
+    }
 
 
 def _prepared(plan: Plan, sample: Sample) -> tuple[Sample, Examples]:
@@ -208,7 +241,10 @@ def _prepared(plan: Plan, sample: Sample) -> tuple[Sample, Examples]:
     if not finite.all():
         warn(f"{np.count_nonzero(~finite):,} cutouts cannot be standardised, and are left out")
         sample = sample[finite]
-    return sample, Examples(pixels[finite], extras[finite], sample.label.astype(np.float32))
+    evidence = sample.label
+    if sample.labels.kind == "repeats":
+        evidence = fit_repeats(sample.labels, sample.index, sample.columns).evidence
+    return sample, Examples(pixels[finite], extras[finite], evidence.astype(np.float32))
 
 
 def run_training(
@@ -217,8 +253,11 @@ def run_training(
     """Split the sample, and fit every seed's folds."""
     sample, examples = _prepared(plan, sample)
     group = group_of(sample.label, sample.sn)
-    fold_of_row = split(group, plan.recipe, plan.seed)
-    if plan.start and (seen := model_folder.trained_on(plan.start, sample.cutouts)) is not None:
+    if sample.labels.kind == "repeats":
+        fold_of_row = split_visits(sample.visit_group, plan.recipe, plan.seed)
+    else:
+        fold_of_row = split(group, plan.recipe, plan.seed)
+    if plan.start and (seen := known_to(plan.start, sample)) is not None:
         fold_of_row[seen & (fold_of_row == 0)] = 1  # rows that the starting weights know are no test
     folds = plan.folds(fold_of_row, group)
     fitted = fit_all(plan, examples, folds, checkpoints, jobs, progress)

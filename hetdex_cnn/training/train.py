@@ -55,7 +55,7 @@ def train(
         What holds or lists the labelled detections.
     labels
         A table of ``detectid``, ``label`` (1 or 0) and, if ``source`` lacks it, ``sn``; or a
-        team's file of ``vis_class``, such as `review`'s page gives.
+        team's file of ``vis_class``, such as `review`'s page gives; or the table of `remeasure`.
     output
         The model's folder.
     arch
