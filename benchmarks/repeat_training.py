@@ -5,7 +5,7 @@ from astropy.table import Table
 import hetdex_cnn
 from benchmarks import inputs
 from benchmarks.harness import WORK, table
-from hetdex_cnn.training.metrics import auc_error, measure
+from hetdex_cnn.training.metrics import measure
 from tests.toy_repeats import toy_repeats
 
 ROWS, TESTED = 15_000, 20_000
@@ -27,7 +27,7 @@ def compare(root):
         repeats = toy_repeats(root, depth)
         score = _learnt_scores(root, repeats, test)
         auc, signal = measure(real, score)["auc"], repeats["repeat_sn"][is_faint_line].mean()
-        change = f"{auc - measure(real, sure)['auc']:+.3f} ± {auc_error(real, score, baseline=sure):.3f}"
+        change = f"{auc - measure(real, sure)['auc']:+.3f}"
         rows.append([f"toy repeats of depth {depth}", f"{signal:.1f}", auc, change])
     header = ["Simulated: learnt from", "Mean `repeat_sn` of faint lines", "AUC", "Difference"]
     table("repeat_training", header, rows)

@@ -233,7 +233,7 @@ def known_to(model: Model, sample: Sample) -> Array | None:
 def _not_trained_on(models: Sequence[Model], sample: Sample) -> tuple[Array, bool]:
     """The rows that are not `known_to` any model, and whether that can be told of every model."""
     splits = [known_to(model, sample) for model in models]
-    partners = ", or share a visit group with one that was," if sample.labels.kind == "repeats" else ""
+    partners = " (or share a visit group with one that was)" if sample.labels.kind == "repeats" else ""
     seen = np.zeros(len(sample.index), bool)
     for model, rows in zip(models, splits, strict=True):
         if rows is None:
@@ -241,7 +241,7 @@ def _not_trained_on(models: Sequence[Model], sample: Sample) -> tuple[Array, boo
         else:
             seen |= rows
     if seen.all():
-        raise InputError(f"All {len(seen):,} labelled rows were trained on{partners or ','} so none is left.")
+        raise InputError(f"All {len(seen):,} labelled rows were trained on{partners}, so none is left.")
     if seen.any():
         tell(f"{seen.sum():,} rows that were trained on{partners} are left out")
     return ~seen, all(rows is not None for rows in splits)

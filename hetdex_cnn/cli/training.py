@@ -173,10 +173,11 @@ def train(**given: Any) -> None:
 def _say_change(title: str, table: dict[str, dict[str, Any]], **headings: str) -> None:
     """Two classifiers side by side in each regime of S/N. ``headings`` are by their keys in the table."""
     headings["change"] = "change"
+    digits = 4 if title == "loss" else 3
     console.say(f"{title:<9}{'n':>10}" + "".join(f"{heading:>20}" for heading in headings.values()))
     for regime, row in table.items():
         cells = [
-            "-" if row[name] is None else f"{row[name][0]:{sign}.3f} +/- {row[name][1]:.3f}"
+            "-" if row[name] is None else f"{row[name][0]:{sign}.{digits}f} +/- {row[name][1]:.{digits}f}"
             for name, sign in zip(headings, ("", "", "+"), strict=True)
         ]
         console.say(f"{regime:<9}{row['n']:>10}" + "".join(f"{cell:>20}" for cell in cells))
@@ -208,7 +209,8 @@ def evaluate(**given: Any) -> None:
 
 def _say_purity(purity: dict[str, list[dict[str, Any]]]) -> None:
     for name, cuts in purity.items():
-        console.say(f"{name}\n{'rows kept':>11}{'threshold':>11}{'purity (95% interval)':>25}{'floor':>18}")
+        console.say(name)
+        console.say(f"{'rows kept':>11}{'threshold':>11}{'purity (95% interval)':>25}{'floor':>18}")
         for cut in cuts:
             estimate = "-"
             if cut["purity"] is not None:

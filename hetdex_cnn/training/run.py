@@ -54,8 +54,10 @@ def _verdict(overall: Mapping[str, Any], start_name: str, sure: bool) -> Note:
             f"{overall['n']} {'in all' if sure else 'rows'}"
         )
     change, error = overall["change"]
-    measured = "AUC" if sure else "loss"
-    figures = f"its {measured} on {overall['n']:,} test rows changed by {change:+.3f} +/- {error:.3f}"
+    measured, digits = ("AUC", 3) if sure else ("loss", 4)
+    figures = (
+        f"its {measured} on {overall['n']:,} test rows changed by {change:+.{digits}f} +/- {error:.{digits}f}"
+    )
     gain = change if sure else -change
     if gain < -_ERRORS * error:
         return Note.warning(f"the tuned model is worse than {start_name}: {figures}")
