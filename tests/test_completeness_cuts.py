@@ -152,7 +152,7 @@ def test_a_release_of_version_0_2_keeps_its_own_range_of_redshift(release, funct
     path = release(where="linewidth < 5") / "release.json"
     summary = json.loads(path.read_text())
     del summary["where_scales"]
-    (redshift,) = (cut for cut in summary["cuts"] if " z " in cut["cut"])
+    (redshift,) = (cut for cut in summary["cuts"] if cut["cut"].startswith("z "))
     redshift["cut"] = "1.9 < z < 3.5"
     path.write_text(json.dumps(summary))
     kept = function(path.parent)

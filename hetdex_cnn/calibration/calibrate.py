@@ -149,11 +149,7 @@ def _from_labels(scored: Scored, where: str | None) -> Calibration:
     cuts = cuts_passed(ids, [*scored.catalogs, *others])
     if where is not None:
         cuts[where] = np.ones(len(ids), bool)  # a release with the same condition is then followed
-    weight = _fair_weights(scored)
-    if (group := scored.labels.visit_group) is not None:
-        # A row's repeat was measured in the pixels of its partner from the other night.
-        weight[np.isin(group[scored.index], group[scored.index[~scored.held_out]])] = 0
-    weight = weight[scored.held_out]
+    weight = _fair_weights(scored)[scored.held_out]
     return labelled_calibration(scored.score, scored.labels, index, columns, scored.made_by, weight, cuts)
 
 

@@ -118,4 +118,4 @@ team = partial(several, "--team", metavar="FILE")
 threshold = partial(click.option, "--threshold", type=float, metavar="SCORE")
 votes = partial(click.option, "--votes", metavar="TABLE", help="detectid and dee_prob.")
 
-required_labels = labels(required=True, help="detectid, label and sn.")
+required_labels = labels(required=True, help="detectid, label and sn; or the table of `remeasure`.")
