@@ -130,7 +130,8 @@ def long_catalog(n):
         folder.mkdir(exist_ok=True)
         rows, rng = pool(), np.random.default_rng(n)
         rows = rows[rows["source_type"] != b"star"]
-        long = as_catalog(np.resize(rows, n), "synthetic", without=("label", "family", "seeing"))
+        long = as_catalog(np.resize(rows, n), "synthetic")
+        long.remove_columns([name for name in ("label", "family", "seeing") if name in long.colnames])
         long["multiframe"] = np.resize(rows["multiframe"], n)
         long["detectid"] = FIRST_ID + np.arange(n)
         long["shotid"] = FIRST_SHOT + np.arange(n) // 250

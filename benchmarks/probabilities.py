@@ -18,8 +18,9 @@ from benchmarks import inputs
 from benchmarks.harness import WORK, process, table
 from hetdex_cnn.calibration.purity import best_cut, effective_density
 from hetdex_cnn.calibration.sample import COLUMNS
+from hetdex_cnn.release.assembly import assemble
 from hetdex_cnn.release.passing import Criteria
-from hetdex_cnn.release.release import assemble
+from hetdex_cnn.scoring.tables import join_scores
 from hetdex_cnn.survey.catalog import read_catalog
 from hetdex_cnn.synthetic.plan import SurveyPlan
 
@@ -75,9 +76,17 @@ def as_catalog(rows, model):
 
 def release(rows, model, calibration=None, **criteria):
     """What `make_release` would write, with the truth of its rows."""
-    catalog, unused = read_catalog(as_catalog(rows, model)), {"scores": None, "n_ifu": None, "where": None}
+    catalog, unused = read_catalog(as_catalog(rows, model)), {"previous": None, "n_ifu": None, "where": None}
     keep = ["label", "shot_depth"]
-    return assemble(catalog, Criteria(**criteria), keep=keep, model=calibration, options={}, **unused)
+    return assemble(
+        catalog,
+        join_scores(catalog, None),
+        Criteria(**criteria),
+        keep=keep,
+        model=calibration,
+        options={},
+        **unused,
+    )
 
 
 def true_purity(made, rows=slice(None)):

@@ -188,7 +188,7 @@ def test_a_detection_file_gives_line_candidates_with_corrected_sn(no_report, run
         metadata_conflicts="silent",
     )
     np.testing.assert_allclose(both["sn_1"], both["sn_2"], rtol=1e-6)
-    assert [path.name for path in tmp_path.glob("out/cnn_*")] == ["cnn_scores.txt"]
+    assert [path.name for path in tmp_path.glob("out/cnn_*")] == ["cnn_pass.txt", "cnn_scores.txt"]
 
 
 def test_the_public_table_is_already_cut_and_its_ones_are_unscored(no_report, tmp_path):

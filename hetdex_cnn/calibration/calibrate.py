@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import shutil
+from pathlib import Path
 from typing import Any, Unpack
 
 import numpy as np
@@ -29,7 +30,6 @@ from hetdex_cnn.core.drawing import (
 from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.core.notes import tell
 from hetdex_cnn.core.provenance import provenance
-from hetdex_cnn.cutouts.batch import Cutouts
 from hetdex_cnn.cutouts.inputs import Rows, Selection
 from hetdex_cnn.cutouts.stream import RunOptions
 from hetdex_cnn.labels.tables import read_labels
@@ -134,8 +134,8 @@ def calibrate(
         )
     else:
         scored = take_scores(source, fair, chosen, scores, model, catalog)
-    nameless = Model(scored.made_by["model"], [], {"model_sha256": scored.made_by["model_sha256"]})
-    _write(folder, scored.model or nameless, _from_labels(scored, chosen.where), scored.cutouts, options)
+    with folder.writing() as partial:
+        write_calibrated(partial, scored, chosen.where, options)
     return load_model(folder.path)
 
 
@@ -183,14 +183,12 @@ def _fair_weights(scored: Scored) -> Array:
 
 
 @own_style()
-def _write(
-    folder: OutputFolder,
-    model: Model,
-    calibration: Calibration,
-    seen: Cutouts | None,
-    options: dict[str, Any],
-) -> None:
-    """Write the calibrated copy. ``seen`` are cutouts of the kind that it is to count as familiar."""
+def write_calibrated(folder: Path, scored: Scored, where: str | None, options: dict[str, Any]) -> None:
+    """Fill a folder with a copy of the scores' model, calibrated on them. ``where`` chose their rows."""
+    model = scored.model or Model(
+        scored.made_by["model"], [], {"model_sha256": scored.made_by["model_sha256"]}
+    )
+    calibration, seen = _from_labels(scored, where), scored.cutouts
     record = provenance(options, simulated=bool(calibration.simulations), stored_as="model")
     card = {
         **record,
@@ -201,21 +199,20 @@ def _write(
     }
     if seen is not None:
         card["familiar"] = fit_limits(standardise(seen.images)[0])
-    with folder.writing() as partial:
-        card["calibration"] = save_calibration(calibration, partial)
-        stored.write_model(partial, dataclasses.replace(model, card=card))
-        own = Probabilities(calibration, calibration.variables(calibration.score, calibration.measured), ())
-        sn = calibration.measured.get("sn", np.full(len(own.values), np.nan))
-        label, meaning = calibration.label, KINDS[calibration.kind].real_means
-        if calibration.kind == "repeats":  # a row's chance of being real, once its repeat is known
-            label = own.values * label / (own.values * label + (1 - own.values) * (1 - label))
-            meaning = "real, given each repeat"
-        figure = reliability_figure(own.values, label, sn, meaning)
-        figure.suptitle(f"On its own sample: {calibration.made_of}", fontsize=10, parse_math=False, wrap=True)
-        save(figure, partial / stored.RELIABILITY, record["simulated"])
-        for name in (stored.SPLIT, stored.SCATTER, stored.SEEDS):
-            if model.folder and (original := model.folder / name).exists():
-                (shutil.copytree if original.is_dir() else shutil.copyfile)(original, partial / name)
+    card["calibration"] = save_calibration(calibration, folder)
+    stored.write_model(folder, dataclasses.replace(model, card=card))
+    own = Probabilities(calibration, calibration.variables(calibration.score, calibration.measured), ())
+    sn = calibration.measured.get("sn", np.full(len(own.values), np.nan))
+    label, meaning = calibration.label, KINDS[calibration.kind].real_means
+    if calibration.kind == "repeats":  # a row's chance of being real, once its repeat is known
+        label = own.values * label / (own.values * label + (1 - own.values) * (1 - label))
+        meaning = "real, given each repeat"
+    figure = reliability_figure(own.values, label, sn, meaning)
+    figure.suptitle(f"On its own sample: {calibration.made_of}", fontsize=10, parse_math=False, wrap=True)
+    save(figure, folder / stored.RELIABILITY, record["simulated"])
+    for name in (stored.SPLIT, stored.SCATTER, stored.SEEDS):
+        if model.folder and (original := model.folder / name).exists():
+            (shutil.copytree if original.is_dir() else shutil.copyfile)(original, folder / name)
 
 
 @own_style()

@@ -73,7 +73,8 @@ def calibration_of(model: Model) -> Calibration:
     if not description or ("version" in description and model.folder is None):
         raise ModelError(
             f"The model {model.name} has no calibration, so it gives no probabilities. Run `hetdex-cnn "
-            "calibrate` on a random sample of the catalog, with its labels or its votes."
+            "calibrate` on a random sample of the catalog, with its labels, its votes, or the table of "
+            "`hetdex-cnn remeasure`."
         )
     if "version" not in description:
         return _from_histograms(

@@ -44,6 +44,12 @@ def _say_expectation(made: Mapping[str, Any]) -> None:
                 )
             else:
                 console.say(f"  expected {label} {whole[name]:.3f} ({low:.3f} to {high:.3f})")
+    if (public := made[key]["public_cut"]) and public[key] is not None:
+        low, high = public[f"{key}_interval"]
+        console.say(
+            f"  a cut at p_cnn 0.5 instead passes {public['selected']:,}, at {public[key]:.3f} ({low:.3f} to "
+            f"{high:.3f}). cnn_pass.txt carries this release's cut"
+        )
     console.say(
         f"  dilution with weights {made['weights']['dilution']:.3f} ± "
         f"{made['weights']['dilution_error']:.3f} (one standard error); a power spectrum takes its square"
@@ -56,7 +62,10 @@ def _say_expectation(made: Mapping[str, Any]) -> None:
 
 @click.command("release", cls=options.TakesTables)
 @click.argument("catalog")
-@options.together(options.output("DIR", "The release's folder."), options.scores, options.where)
+@options.together(options.output("DIR", "The release's folder."), options.scores, options.files)
+@options.labels(help="Calibrate on these, such as the table of `remeasure`.")
+@click.option("--previous", metavar="DIR", help="An earlier release: reuse its scores, and list the changes.")
+@options.where
 @options.several("--keep", metavar="NAME...", help="Further columns of the catalog to carry over.")
 @options.threshold(help="The lowest passing value.  [default: 0.5]")
 @click.option("--purity", type=float, help="Choose the threshold that aims at this goal, such as 0.9.")
@@ -71,23 +80,28 @@ def _say_expectation(made: Mapping[str, Any]) -> None:
 @click.option(
     "--n-ifu", type=int, metavar="N", help="IFU observations behind the catalog, for the LAE density."
 )
-@options.together(options.model, options.common)
+@options.together(options.model, options.jobs, options.device, options.scheduler, options.common)
 def release(**given: Any) -> None:
-    """Make a release: catalog, score tables and survey report."""
-    made = hetdex_cnn.make_release(**given)
+    """Make a release: catalog, score tables and survey report.
+
+    With --root, --shots or --cutouts, each line that has no score is scored, and a killed run resumes.
+    """
+    with console.progress_bar("rows") as progress:
+        made = hetdex_cnn.make_release(progress=progress, **given)
     for cut in made["cuts"]:
         console.say(f"  {cut['rows']:>10,}  {cut['cut']}{'' if cut['applied'] else ' (not applied)'}")
     console.say(
         f"{given['output']}: {made['passed']:,} of {made['selected']:,} {made['kind']} pass: {made['rule']}"
     )
     if changes := made["changes"]:
-        console.say(
-            f"  against the input's own scores, cut at 0.5: {changes['gained']:,} gained, "
-            f"{changes['lost']:,} lost"
-        )
+        console.say(f"  against {changes['against']}: {changes['gained']:,} gained, {changes['lost']:,} lost")
+        for way, reasons in changes.get("reasons", {}).items():
+            for why, count in reasons.items():
+                console.say(f"  {count:>10,}  {way}: {why}")
     if made["weights"]:
         _say_expectation(made)
     console.say(f"Open {given['output']}/report.html")
+    console.exit_if_missing(made["missing"])
 
 
 @click.command("remeasure")

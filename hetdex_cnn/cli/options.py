@@ -80,6 +80,13 @@ quiet = click.option(
     help="Print only warnings and errors.",
 )
 common = together(click.option("--overwrite", is_flag=True, help="Replace what exists."), quiet)
+files = together(
+    click.option(
+        "--root", metavar="DIR", help="The survey's folder, for looking ids up.  [default: HETDEX_ROOT]"
+    ),
+    click.option("--shots", metavar="DIR", help="The folder of the shot files."),
+    click.option("--cutouts", metavar="PATH", help="Stored cutouts to use in place of the shot files."),
+)
 selection = together(
     several(
         "-s",
@@ -91,11 +98,7 @@ selection = together(
     ),
     click.option("--dets", "-dets", "detectid", metavar="FILE", help="Only the ids in this list or table."),
     where,
-    click.option(
-        "--root", metavar="DIR", help="The survey's folder, for looking ids up.  [default: HETDEX_ROOT]"
-    ),
-    click.option("--shots", metavar="DIR", help="The folder of the shot files."),
-    click.option("--cutouts", metavar="PATH", help="Stored cutouts to use in place of the shot files."),
+    files,
 )
 team_classes = together(
     click.option(

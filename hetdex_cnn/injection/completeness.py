@@ -90,6 +90,8 @@ def completeness(
 
     folder = OutputFolder(output, overwrite, [FILE], inputs=[injected, release, model])
     injections = Injections.read(injected)
+    if model is None and release is not None and (user_path(release) / "model").is_dir():
+        model = user_path(release) / "model"  # it was calibrated on the spot
     chosen = load_model(model, device=device, simulated=injections.simulated)
     rule = Rule.of(chosen, threshold, release, weights)
     with collecting() as notes:

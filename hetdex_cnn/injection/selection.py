@@ -197,8 +197,8 @@ def _read_release(folder: PathLike, model: Model) -> dict[str, Any]:
         raise InputError(f"{path} is not a release's summary: {error!r}") from error
     if weights not in (model.sha256, UNKNOWN):
         raise ModelError(
-            f"{folder} was scored by {summary.get('model')}, not by {model.name}. Name that model with "
-            "`model=`."
+            f"{folder} was scored by {summary.get('model')}, and {model.name} has other weights. Give "
+            "the release's model in `model=`."
         )
     if others := [name for name in ("min_dee_mean", "min_p_conf") if options.get(name) is not None]:
         raise InputError(

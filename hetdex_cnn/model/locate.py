@@ -131,7 +131,10 @@ def model_behind(record: Mapping[str, Any], name: ModelLike | None, simulated: b
     """
     made_by, weights = record["model"], record["model_sha256"]
     if name is None and weights == UNKNOWN:
-        raise ModelError("These scores do not record their model. Name it with `model=`.")
+        raise ModelError(
+            "These scores do not record their model, so no calibration is known for them. `hetdex-cnn "
+            "calibrate` makes one of `scores=`; name its folder with `model=`."
+        )
     registered = name is None and made_by in plugins.registered(plugins.MODELS)
     try:
         model = load_model(made_by if registered else name, simulated=simulated)
@@ -139,8 +142,14 @@ def model_behind(record: Mapping[str, Any], name: ModelLike | None, simulated: b
         if name is not None:
             raise
         model = None
-    if model is None or weights not in (model.sha256, UNKNOWN) or (name is None and model.name != made_by):
-        raise ModelError(f"The scores come from the model {made_by} ({weights[:8]}). Name it with `model=`.")
+    source = f"The scores come from the model {made_by} ({weights[:8]})"
+    if name is not None and model is not None and weights not in (model.sha256, UNKNOWN):
+        raise ModelError(
+            f"{source}, and {model.name} has other weights ({model.sha256[:8]}). Give the model that made "
+            f"them, or a calibration of it; or score again with this one."
+        )
+    if model is None or (name is None and (weights, made_by) != (model.sha256, model.name)):
+        raise ModelError(f"{source}, which is not at hand. Name its folder with `model=`.")
     return model
 
 

@@ -22,7 +22,7 @@ from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.core.arrays import groups
 from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.core.notes import Note, tell, warn
-from hetdex_cnn.release.passing import P_CNN, Criteria, Passing
+from hetdex_cnn.release.passing import P_CNN, PUBLIC_THRESHOLD, Criteria, Passing
 from hetdex_cnn.survey.constants import LYMAN_ALPHA, regimes
 from hetdex_cnn.survey.selection import Candidates
 
@@ -108,9 +108,18 @@ class Expected:
             "real_share_error": error,
             "real_fraction": {name: row["mean_weight"] for name, row in by_regime.items()},
             "expected": [{"subset": name, **row} for name, row in subsets.items()],
+            "public_cut": self._public_cut(),
             "by_redshift": [] if bins is None else self._by_redshift(bins),
             "by_depth": self._by_depth() if follows(self._probabilities, "noise") else [],
         }
+
+    def _public_cut(self) -> dict[str, Any] | None:
+        """The rates of the collaboration's own cut on the score, if that passes other rows than ours."""
+        passes = self._columns[P_CNN] >= PUBLIC_THRESHOLD
+        if np.array_equal(passes, self._passing.mask):
+            return None
+        rates = Expectations(self._probabilities, passes, self._columns.get("shotid"))
+        return rates.of(np.arange(len(passes)), self.key)
 
     def _by_redshift(self, bins: Array) -> list[dict[str, Any]]:
         table, edges = self._in_bins(bins, len(REDSHIFT_EDGES) - 1), REDSHIFT_EDGES.round(3).tolist()

@@ -20,6 +20,13 @@ from hetdex_cnn.tableio.write import write_table
 
 PASSES, CHANGE, PREVIOUS = "flag_pass", "pass_change", "p_cnn_previous"
 CATALOG, SHOTS, CHECKSUMS = "catalog.fits", "shots.fits", "SHA256SUMS"
+SUMMARY, SCORES, CHANGES, MODEL, PASS_TABLE = (
+    "release.json",
+    "scores.fits",
+    "changes.fits",
+    "model",
+    "cnn_pass.txt",
+)
 JOINABLE = LAE_TABLE, OII_TABLE, UNTYPED_TABLE = "cnn_lae.txt", "cnn_oii.txt", "cnn_scores.txt"
 #: In the two-column tables 0 means unscored, so no score is written below this.
 LOWEST_SCORE = np.float32(1e-7)
@@ -32,8 +39,8 @@ _OURS = {
     SCATTER: Field("Standard deviation of p_cnn under fresh noise"),
     DEE_MEAN: Field("Mean dee_prob of the 50 nearest voted spectra"),
     PASSES: Field("1 if the row passes the cuts on the scores, else 0"),
-    PREVIOUS: Field("The input catalog's own score; 1 usually means unscored"),
-    CHANGE: Field("Against the input's own score cut at 0.5: 1 gained, -1 lost"),
+    PREVIOUS: Field("The earlier score; in a published catalog 1 usually means unscored"),
+    CHANGE: Field("Against the earlier cut: 1 gained, -1 lost"),
 }
 
 
@@ -97,10 +104,25 @@ def joinable_tables(catalog: Catalog, score: Array) -> dict[str, dict[str, Array
     return tables
 
 
-def write_joinable(folder: Path, tables: Mapping[str, Mapping[str, Array]]) -> None:
-    """Write the collaboration's own tables, which their scripts join to a catalog by detectid."""
-    for name, columns in tables.items():
-        write_table(columns, folder / name)
+def pass_table(catalog: Catalog, selected: Array, columns: Mapping[str, Array]) -> dict[str, Array]:
+    """The release's own cut for every line, to be joined in the same way. What has no value gets 0."""
+    rows = np.r_[np.flatnonzero(selected), np.flatnonzero(is_line(catalog) & ~selected)]
+    rows = rows[np.unique(catalog.detectid[rows], return_index=True)[1]]
+    table = {"detectid": catalog.detectid[rows]}
+    for name in (PROBABILITY, PASSES):
+        if name in columns:
+            whole = np.zeros(len(catalog), columns[name].dtype)
+            whole[selected] = np.nan_to_num(columns[name])
+            table[name] = whole[rows]
+    return table
+
+
+def score_table(catalog: Catalog, scores: Mapping[str, Array]) -> dict[str, Array]:
+    """Every row's score and status, for a later release to reuse; with what tells that it is the same row."""
+    described = {
+        name: catalog.columns[name] for name in ("detectid", "shotid", "wave") if name in catalog.columns
+    }
+    return described | {name: scores[name] for name in (SCORE, STATUS)}
 
 
 def write_readme(folder: Path, table: Table, summary: Mapping[str, Any]) -> None:

@@ -148,6 +148,15 @@ def sections(columns: Mapping[str, Array], summary: Row) -> Iterator[Section]:
     subsets = [row for row in expectation["expected"] if bins or not row["subset"].startswith("z")]
     subsets += expectation["by_depth"]
     rows = [[row["subset"], row["selected"], _rate(row, key), _rate(row, "completeness")] for row in subsets]
+    if public := expectation["public_cut"]:
+        rows.append(
+            [
+                "instead, p_cnn of 0.5 or more",
+                public["selected"],
+                _rate(public, key),
+                _rate(public, "completeness"),
+            ]
+        )
     yield Section(
         expectation["measures"].capitalize(),
         _explanation(expectation, bool(summary["slice_thresholds"])),
@@ -187,10 +196,16 @@ def _selection(summary: Mapping[str, Any]) -> Section:
     cuts = [[cut["cut"], cut["rows"] if cut["applied"] else "not applied"] for cut in summary["cuts"]]
     text = f"Of {summary['selected']:,} {summary['kind']}, {summary['passed']:,} pass: {summary['rule']}."
     tables = [[["after the cut", "rows"], *cuts, ["passing", summary["passed"]]]]
-    if summary["changes"]:
-        counts = [[name.replace("_", " "), count] for name, count in summary["changes"].items()]
-        tables.append([["against the input's own scores, cut at 0.5", "sources"], *counts])
     return Section("Selection", text, tables=tables)
+
+
+def _changes(changes: Mapping[str, Any]) -> Section:
+    rows: list[list[Any]] = [["change", "sources"]]
+    for way in ("gained", "lost", "kept", "lost_for_lack_of_a_score"):
+        rows += [[way.replace("_", " "), changes[way]]] if way in changes else []
+        rows += [[f"{way}: {why}", count] for why, count in changes.get("reasons", {}).get(way, {}).items()]
+    listed = " changes.fits lists each, with its reason." if "reasons" in changes else ""
+    return Section("Changes", f"Against {changes['against']}.{listed}", tables=[rows])
 
 
 def _standing_out(groups: Mapping[str, list[dict]]) -> Section:
@@ -229,6 +244,8 @@ def _sections(
     score, passes = columns[P_CNN], columns[PASSES] == 1
     sn, z = (columns.get(name, np.full(len(score), np.nan)) for name in ("sn", "z_hetdex"))
     yield _selection(summary)
+    if summary["changes"]:
+        yield _changes(summary["changes"])
     yield from sections(columns, summary)
     thresholds = figures.thresholds_of(summary) if summary["cut_on"] == P_CNN else []
     figure = figures.scores_by_sn(score, sn, passes, thresholds)

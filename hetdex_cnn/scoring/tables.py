@@ -19,7 +19,6 @@ from hetdex_cnn.core.provenance import (
     PROBABILITY_FIT,
     UNKNOWN,
     common_settings,
-    plain,
     require_same_sky,
     settings_of,
 )
@@ -264,14 +263,19 @@ class CatalogScores:
     previous: Array | None = None
     #: Whether a table has replaced those.
     replaced: bool = False
+    #: Whether the scores came from tables, and not from the catalog.
+    from_tables: bool = False
 
 
 def join_scores(catalog: Catalog, sources: Any) -> CatalogScores:
-    """The scores and ``dee_mean`` of the tables in ``sources``; where those have none, the catalog's own."""
+    """The scores and ``dee_mean`` of the tables in ``sources``; where those have none, the catalog's own.
+
+    If there are no scores at all, ``columns`` has none.
+    """
     table, simulated = catalog.table, bool(catalog.table.meta.get("simulated"))
     tables = [] if sources is None else read_scores(sources)
     joined = CatalogScores()
-    has_new = any(SCORE in scores.columns for scores in tables)
+    joined.from_tables = has_new = any(SCORE in scores.columns for scores in tables)
     if own := table.find(SCORE, UPSTREAM_SCORE, "p_cnn"):
         joined.previous, joined.replaced = table.measured(own), has_new
         if table.find(STATUS):
@@ -279,13 +283,7 @@ def join_scores(catalog: Catalog, sources: Any) -> CatalogScores:
         _warn_if_cut(catalog, joined.previous)
     if not has_new:
         table.refuse_renamed(SCORE, UPSTREAM_SCORE, "p_cnn")
-        if not own:
-            others = "" if sources is None else f", nor has {plain(sources)}"
-            raise InputError(
-                f"{table.origin} has no scores{others}. Run `hetdex-cnn score` on it, and pass the table in "
-                "`scores=`."
-            )
-        joined.columns, joined.made_by = model_columns(table), {**NO_MODEL, **table.meta}
+        joined.columns, joined.made_by = model_columns(table), {**NO_MODEL, **(table.meta if own else {})}
     if table.find(DEE_MEAN):
         joined.columns[DEE_MEAN] = read_fraction(table, DEE_MEAN)
     for scores in tables:
