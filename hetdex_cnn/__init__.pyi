@@ -9,6 +9,8 @@ from .core.notes import Note as Note
 from .core.status import Status as Status
 from .core.status import Summary as Summary
 from .cutouts.api import get_2Dimage as get_2Dimage
+from .cutouts.api import get_2Dimage_array as get_2Dimage_array
+from .cutouts.api import get_2Dimage_wave as get_2Dimage_wave
 from .cutouts.api import get_cutouts as get_cutouts
 from .cutouts.api import write_cutouts as write_cutouts
 from .cutouts.batch import Cutouts as Cutouts

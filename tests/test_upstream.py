@@ -58,3 +58,13 @@ def test_the_drop_in_takes_open_files_and_refuses_the_wrong_shot(det, shots):
             hetdex_cnn.get_2Dimage(3_000_000_005, detects, wrong)
     with pytest.raises(hetdex_cnn.InputError, match="open Detections"):
         hetdex_cnn.get_2Dimage(3_000_000_005, detects, right)
+
+
+@pytest.mark.parametrize("drop_in", [hetdex_cnn.get_2Dimage_array, hetdex_cnn.get_2Dimage_wave])
+def test_the_other_drop_ins_refuse_the_wrong_shot(drop_in, det, shots):
+    with (
+        tables.open_file(det) as detects,
+        tables.open_file(shots[1]) as wrong,
+        pytest.raises(hetdex_cnn.InputError, match="right shot"),
+    ):
+        drop_in(3_000_000_005, detects, wrong)

@@ -1,5 +1,6 @@
 """A script in the collaboration's style, with the real hetdex-api on numpy 1.26."""
 
+import inspect
 import types
 
 import matplotlib
@@ -32,6 +33,29 @@ for number, detectid in enumerate(ids[:8]):
         ours = hetdex_cnn.get_2Dimage(detectid, detects, fibers, width=width, height=height)
         assert ours.dtype == theirs.dtype and theirs.any()
         np.testing.assert_allclose(ours, theirs, atol=2e-6 * np.abs(theirs).max())
+
+
+def arguments(function):
+    return [(name, one.default) for name, one in inspect.signature(function).parameters.items()]
+
+
+for name in ("get_2Dimage_array", "get_2Dimage_wave"):
+    assert arguments(getattr(hetdex_cnn, name)) == arguments(getattr(spec2d, name))
+past_the_red_end, absent = ids[1], 42
+for detectid, size in [*((one, (33, 8)) for one in [*ids[:6], absent]), (ids[0], ()), (ids[2], ())]:
+    given = (detectid, detects, fibers, *size)
+    images, table = hetdex_cnn.get_2Dimage_array(*given)
+    their_images, their_table = spec2d.get_2Dimage_array(*given)
+    assert their_images.any() == (detectid != absent) and type(table) is type(their_table)
+    np.testing.assert_array_equal(images, their_images, strict=True)
+    np.testing.assert_array_equal(table.as_array(), their_table.as_array(), strict=True)
+    if detectid in (past_the_red_end, absent):
+        np.testing.assert_raises((IndexError, ValueError), spec2d.get_2Dimage_wave, *given)
+        np.testing.assert_raises(hetdex_cnn.InputError, hetdex_cnn.get_2Dimage_wave, *given)
+    else:
+        wave = hetdex_cnn.get_2Dimage_wave(*given)
+        np.testing.assert_array_equal(wave, spec2d.get_2Dimage_wave(*given), strict=True)
+
 batch = hetdex_cnn.get_cutouts(detects, ids[[0, 2, 6]], wave=True, fibers=True)
 assert batch.status.tolist() == [16, 16, 0]
 for detectid, wave, singles in zip(batch.detectid, batch.wave, batch.fibers, strict=True):
