@@ -38,7 +38,7 @@ def check(words: tuple[str, ...], detectid: Any, **given: Any) -> None:
     """Say of a few ids, or of a position, whether the line looks real.
 
     Ids are looked up in the survey under --root. With a catalog as INPUT, its stored or published scores
-    are shown beside the new ones.
+    are shown beside the new ones. With no survey, such a catalog answers alone.
     """
     source, ids = _input_and_ids(words)
     if ids and detectid is not None:
@@ -57,7 +57,7 @@ def check(words: tuple[str, ...], detectid: Any, **given: Any) -> None:
     lacking = hetdex_cnn.Status.NO_SHOT
     if not given["at"]:  # that no fibre covers a position is a whole answer
         lacking |= hetdex_cnn.Status.MISSING
-    if any(card.cnn_status & lacking and not card.is_not_a_line for card in cards):
+    if any(card.cnn_status & lacking and not (card.is_not_a_line or card.from_table) for card in cards):
         raise SystemExit(console.INCOMPLETE)
 
 

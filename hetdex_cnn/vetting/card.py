@@ -66,6 +66,8 @@ class Card:
     maps : (2, 9, 40) or None
         Grad-CAM++ of the two convolutional layers, 0 to 1.
     simulated : bool
+    from_table : bool
+        Whether the input table gave the whole answer, since there was no survey in which to find pixels.
     """
 
     detectid: int | None
@@ -94,6 +96,7 @@ class Card:
     simulated: bool = False
     calibration: str | None = None
     stored_prob: float = math.nan
+    from_table: bool = False
 
     @property
     def name(self) -> str:

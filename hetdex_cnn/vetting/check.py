@@ -15,22 +15,33 @@ from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.core.notes import warn
 from hetdex_cnn.core.provenance import provenance
 from hetdex_cnn.core.status import usable
-from hetdex_cnn.cutouts.inputs import Rows, Selection, select
+from hetdex_cnn.cutouts.inputs import Rows, Selection, open_input, select
 from hetdex_cnn.cutouts.stream import gather
 from hetdex_cnn.model.diagnostics import Explanation, grad_cam
 from hetdex_cnn.model.ensemble import ModelLike
+from hetdex_cnn.model.locate import load_model
 from hetdex_cnn.scoring.run import choose_model
 from hetdex_cnn.tableio.overwrite import OutputFolder
 from hetdex_cnn.vetting.card import Card
-from hetdex_cnn.vetting.reader import optional_model, read_cards, require_some_known
+from hetdex_cnn.vetting.reader import (
+    is_lone_table,
+    optional_model,
+    read_cards,
+    read_position_cards,
+    read_table_cards,
+    read_table_cards_at,
+    require_some_known,
+)
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
 def card_file(card: Card, *, of_position: bool = False) -> str:
-    """A card's file is named by its id. Those of one position differ only in their shot."""
-    return f"card_at_{card.shotid or 0}.png" if of_position else f"card_{card.detectid}.png"
+    """A card's file is named by its id. Those measured at one position differ only in their shot."""
+    if of_position and (card.detectid is None or not card.from_table):
+        return f"card_at_{card.shotid or 0}.png"
+    return f"card_{card.detectid}.png"
 
 
 def check_card_folder(
@@ -67,6 +78,8 @@ def _cards_of_ids(
                 f"{len(targets):,} rows are selected. Check 1 to {MOST_CARDS:,}; `score` takes any number."
             )
         require_some_known(targets)
+        if is_lone_table(source, selection):
+            return read_table_cards(targets)
         return read_cards(targets, optional_model(model, targets.simulated), maps=maps, jobs=jobs)
 
 
@@ -99,7 +112,8 @@ def check(
     ----------
     source
         An id or several, which are looked up under ``root``. Or a catalog, a detection file or stored
-        cutouts, from which ``detectid`` chooses; its own scores are then shown beside the new ones.
+        cutouts, from which ``detectid`` chooses; its own scores are then shown beside the new ones. A
+        catalog with scores answers alone if no survey is named or found.
     output
         A folder for a picture of each card.
     model
@@ -107,7 +121,7 @@ def check(
     at
         In place of ids: RA, Dec and a wavelength in Å, in any spelling that a table may have. ``"z=2.5"``
         stands for Lyman-alpha at that redshift. The line there is measured and scored in each shot that
-        covers it.
+        covers it. A catalog that answers alone gives its own lines there, the nearest first.
     maps
         Whether to add Grad-CAM++ maps to the cards.
     detectid, **rows
@@ -132,12 +146,15 @@ def check(
     """
     selection = Selection.of(detectid, rows)
     folder = check_card_folder(output, overwrite, model, [source, selection])
+    opened = None if source is None else open_input(source)
+    if model is not None and is_lone_table(opened, selection):
+        warn(f"the model {load_model(model).name} is not used, as the table has no pixels to score")
     if at is None:
-        cards = _cards_of_ids(source, selection, model, maps, jobs)
+        cards = _cards_of_ids(opened, selection, model, maps, jobs)
+    elif is_lone_table(opened, selection):
+        cards = read_table_cards_at(at, opened, selection)
     else:
-        from hetdex_cnn.vetting.reader import read_position_cards
-
-        cards = read_position_cards(at, source, selection, model, maps=maps, jobs=jobs)
+        cards = read_position_cards(at, opened, selection, model, maps=maps, jobs=jobs)
     if folder is not None:
         _save(cards, folder, at is not None, progress)
     return cards

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -14,7 +15,16 @@ from hetdex_cnn.core.arrays import first_few, match, take
 from hetdex_cnn.core.errors import InputError, ModelError
 from hetdex_cnn.core.notes import tell, warn
 from hetdex_cnn.core.provenance import SIMULATED_MARK
-from hetdex_cnn.core.status import MEANINGS, PROBABILITY, SCORE, STATUS, UNSCORED, Status, usable
+from hetdex_cnn.core.status import (
+    MEANINGS,
+    PROBABILITY,
+    SCORE,
+    STATUS,
+    UNSCORED,
+    UPSTREAM_SCORE,
+    Status,
+    usable,
+)
 from hetdex_cnn.cutouts.batch import HEIGHT, Cutouts, Request, centre
 from hetdex_cnn.cutouts.inputs import Selection, open_input, select
 from hetdex_cnn.cutouts.spectra import TargetSpectra, seeing_of
@@ -23,6 +33,7 @@ from hetdex_cnn.cutouts.targets import Place, Targets, described, require_in_fil
 from hetdex_cnn.cutouts.tasks import require_pixels
 from hetdex_cnn.forced.fit import Outcome
 from hetdex_cnn.forced.positions import WAVE_RANGE, measure_positions
+from hetdex_cnn.instrument.search import SAME_LINE
 from hetdex_cnn.model.diagnostics import grad_cam
 from hetdex_cnn.model.ensemble import Model, ModelLike
 from hetdex_cnn.model.inputs import CROP
@@ -30,14 +41,17 @@ from hetdex_cnn.model.locate import load_model
 from hetdex_cnn.scoring.published import published_scores
 from hetdex_cnn.scoring.run import estimate_column
 from hetdex_cnn.scoring.tables import unit_interval
+from hetdex_cnn.survey import sky
 from hetdex_cnn.survey.catalog import FIELDS, Catalog
 from hetdex_cnn.survey.constants import LYMAN_ALPHA, SN_LIMIT, is_continuum_id
+from hetdex_cnn.survey.paths import release_files
 from hetdex_cnn.survey.pointings import Archive
 from hetdex_cnn.tableio.read import read_table
 from hetdex_cnn.vetting.card import Card
 
 #: The columns that a `Card` holds under their own names.
 MEASURED = ("ra", "dec", "wave", "linewidth", "flux", "sn", "chi2")
+_NOT_A_LINE = "not a line, but a star or another continuum source"
 
 
 def stored_scores(targets: Targets) -> dict[str, Array]:
@@ -166,7 +180,7 @@ def _scored(
 
 def _in_words(card: Card) -> str:
     if card.is_not_a_line:
-        return "not a line, but a star or another continuum source"
+        return _NOT_A_LINE
     reasons = [meaning for bit, meaning in MEANINGS.items() if card.cnn_status & bit.value]
     if card.scores():
         prefix = "not scored anew: " if card.cnn_status & UNSCORED else ""
@@ -316,3 +330,54 @@ def read_position_cards(
     cards = make_cards(measured.cutouts, columns, spectra, chosen, maps=maps, jobs=jobs)
     outcomes = map(Outcome, columns["outcome"])
     return [_explained(card, outcome, position) for card, outcome in zip(cards, outcomes, strict=True)]
+
+
+def is_lone_table(opened: Any, selection: Selection) -> TypeGuard[Catalog]:
+    """Whether an input is a catalog with scores, such as the public one, and there is no survey beside it.
+
+    Whoever names a place for the pixels wants them scored, and must hear if they are not there.
+    """
+    places = (selection.root, selection.shots, selection.cutouts, os.environ.get("HETDEX_ROOT") or None)
+    if not isinstance(opened, Catalog) or opened.is_positions or any(one is not None for one in places):
+        return False
+    if not opened.numbers([SCORE, PROBABILITY, "p_cnn", UPSTREAM_SCORE], np.arange(0)):
+        return False
+    try:
+        release_files()
+    except InputError:
+        return True
+    return False
+
+
+def read_table_cards(targets: Targets) -> list[Card]:
+    """The cards of a lone table, which is the whole answer for each id that it holds."""
+    cards = read_cards(targets, None, maps=False, jobs=1)
+    for row in np.flatnonzero(targets.row >= 0):
+        words = "from the table alone" if cards[row].scores() else "unscored: the table has no score for it"
+        if targets.not_lines[row]:
+            words = _NOT_A_LINE
+        cards[row] = dataclasses.replace(cards[row], status=words, from_table=True)
+    return cards
+
+
+def read_table_cards_at(at: Sequence[Any], catalog: Catalog, selection: Selection) -> list[Card]:
+    """The cards of a lone table's lines within `SAME_LINE` of a position, the nearest first.
+
+    If there is none, one card says so.
+    """
+    position = _position(at, selection)
+    ra, dec = catalog.table.positions()
+    catalog.table.require(*FIELDS["wave"].aliases)
+    arcsec = sky.distance(sky.offsets(ra, dec, position["ra"], position["dec"]))
+    angstrom = np.abs(catalog.read("wave") - position["wave"])
+    radius, wave_range = SAME_LINE
+    near = np.flatnonzero((arcsec < radius) & (angstrom < wave_range))
+    near = near[np.argsort(np.hypot(arcsec[near] / radius, angstrom[near] / wave_range), kind="stable")]
+    if len(near):
+        ids = list(dict.fromkeys(catalog.detectid[near].tolist()))
+        with select(catalog, dataclasses.replace(selection, detectid=ids)) as targets:
+            if len(targets):
+                return read_table_cards(targets)
+    in_shots = "" if selection.shotid is None else " in the chosen shots"
+    words = f"{catalog.name} has no line{in_shots} within {radius:g} arcsec and {wave_range:g} Angstrom"
+    return [Card(None, cnn_status=Status.MISSING.value, status=words, from_table=True, **position)]
