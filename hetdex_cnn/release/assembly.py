@@ -154,7 +154,7 @@ def _warn_of_selection(catalog: Catalog, candidates: Candidates, columns: Mappin
         warn(f"the input has no values for these cuts, which are not made: {', '.join(skipped)}")
     if "source_type" not in catalog.columns:
         warn("without source_type the rows are line candidates, not LAEs")
-    if repeated := len(catalog) - len(np.unique(catalog.columns["detectid"])):
+    if repeated := np.count_nonzero(np.diff(np.sort(catalog.detectid)) == 0):
         warn(f"{repeated:,} rows of the catalog repeat an id")
     if unscored := np.count_nonzero(np.isnan(columns[P_CNN])):
         absent = np.count_nonzero(columns[STATUS] & Status.UNSELECTED.value)

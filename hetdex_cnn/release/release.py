@@ -155,7 +155,7 @@ def make_release(
     options |= {"root": root, "shots": shots, "cutouts": cutouts}
     saved = FinishedWork(folder.path)
 
-    def check(chosen: Model, made_by: Mapping[str, Any]) -> None:
+    def check(rows: Catalog, chosen: Model, made_by: Mapping[str, Any]) -> None:
         """Refuse, before the slow work, what would be refused after it."""
         select_candidates(rows, where)
         products.carried_names(rows, names)
@@ -190,6 +190,7 @@ def make_release(
                 n_ifu=n_ifu,
                 options=options,
             )
+            del rows, joined, earlier  # the writing needs their memory
             if not np.any(release.table[STATUS] & Status.NO_SHOT.value):
                 missing = []
             release.summary |= {"missing": missing, "notes": notes}

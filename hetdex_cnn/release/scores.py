@@ -55,7 +55,7 @@ def gather_scores(
     model: ModelLike | None,
     files: Selection,
     how: RunOptions,
-    check: Callable[[Model, Mapping[str, Any]], None],
+    check: Callable[[Catalog, Model, Mapping[str, Any]], None],
 ) -> tuple[CatalogScores, list[str]]:
     """One model's scores for the catalog, and the files that were wanted for more of them.
 
@@ -88,7 +88,7 @@ def gather_scores(
         _reuse(joined, previous, has_scores)
     if chosen is None:
         return joined, []
-    check(chosen, joined.made_by)
+    check(catalog, chosen, joined.made_by)
     return joined, _score_the_rest(catalog, joined, chosen, files, how)
 
 
