@@ -62,17 +62,19 @@ def check(words: tuple[str, ...], detectid: Any, **given: Any) -> None:
 
 
 @click.command("score")
-@options.together(options.source, options.table_output, options.model, options.selection, options.add())
+@click.argument("sources", metavar="INPUT...", nargs=-1, required=True)
+@options.together(options.table_output, options.model, options.selection, options.add())
 @click.option("--refine/--no-refine", default=True, help="Move positions to the best S/N nearby, or not.")
 @options.together(options.jobs, options.device, options.scheduler, options.common)
-def score(**given: Any) -> None:
+def score(sources: tuple[str, ...], **given: Any) -> None:
     """Write scores to a table, and leave the input as it is.
 
-    INPUT is a detection file, stored cutouts, or a catalog or list of detectids. Or it is a table of
-    positions: ra, dec, wave, perhaps shotid, and no detectid.
+    INPUT is one or more detection files, stored cutouts, or a catalog or list of detectids. Or it is a table
+    of positions: ra, dec, wave, perhaps shotid, and no detectid.
     """
+    source = sources[0] if len(sources) == 1 else list(sources)
     with console.progress_bar("rows") as progress:
-        summary = hetdex_cnn.write_scores(progress=progress, **given)
+        summary = hetdex_cnn.write_scores(source, progress=progress, **given)
     console.conclude(summary, "scored", given["output"])
 
 

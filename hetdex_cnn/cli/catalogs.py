@@ -12,21 +12,24 @@ from hetdex_cnn.cli import console, options
 
 
 @click.command("annotate", cls=options.TakesTables)
-@click.argument("path", metavar="DET.h5")
+@click.argument("paths", metavar="FILE...", nargs=-1, required=True)
 @options.together(options.model, options.selection, options.add(), options.scores)
 @click.option("--remove", is_flag=True, help="Take our columns out again.")
 @click.option("--recover", is_flag=True, help="Only clear what a killed run left, also on another host.")
 @click.option("--lock/--no-lock", default=True, help="--no-lock is for file systems that have no locks.")
 @options.together(options.jobs, options.device, options.scheduler, options.common)
-def annotate(path: str, **given: Any) -> None:
-    """Add cnn_score and cnn_status to a detection file, in place.
+def annotate(paths: tuple[str, ...], **given: Any) -> None:
+    """Add cnn_score and cnn_status to detection files or catalogs, in place.
+
+    FILE is a detection file; or a catalog, in FITS or as /SourceCatalog in HDF5, whose ids are looked up
+    under --root.
 
     Rows that have no score yet are scored, so running it again resumes. Nothing else in the file changes,
     even if the run is killed. Scores from another model need --overwrite.
     """
     with console.progress_bar("tables" if given["scores"] else "rows") as progress:
-        summary = hetdex_cnn.annotate(path, progress=progress, **given)
-    console.conclude(summary, "scored", path)
+        summary = hetdex_cnn.annotate(paths, progress=progress, **given)
+    console.conclude(summary, "scored", paths[0] if len(paths) == 1 else f"{len(paths)} files")
 
 
 def _say_expectation(made: Mapping[str, Any]) -> None:

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +16,7 @@ import numpy as np
 
 from hetdex_cnn.core import plugins
 from hetdex_cnn.core.aliases import Array, Ids, Input, PathLike, Shots
-from hetdex_cnn.core.arrays import match, take
+from hetdex_cnn.core.arrays import first_few, match, take
 from hetdex_cnn.core.errors import HetdexCnnError, InputError
 from hetdex_cnn.core.files import is_path, require_file, user_path
 from hetdex_cnn.core.notes import warn
@@ -158,13 +158,35 @@ class _SurveyFile:
     is_index: bool
 
 
+@dataclass(frozen=True)
+class _DetectionFiles:
+    """Several detection files, which are taken as one."""
+
+    paths: Sequence[PathLike]
+
+    @classmethod
+    def of(cls, paths: Sequence[PathLike]) -> _DetectionFiles:
+        for path in paths:
+            opened = open_input(path)
+            if not isinstance(opened, _SurveyFile) or opened.is_index:
+                raise InputError(f"Several inputs must all be plain detection files. Give {path} alone.")
+        return cls(paths)
+
+
+def _names_a_file(source: object) -> bool:
+    """Whether it is a path, and not an id as text."""
+    return is_path(source) and not re.fullmatch(r"[\d.eE+\s-]*", str(source))
+
+
 def open_input(source: Input) -> Any:
     """What an input is: `StoredCutouts`, a file of the survey, hetdex_api's ``Detections``, or a `Catalog`.
 
     `select` takes the result too. A catalog says whether it lists detections or positions.
     """
-    if isinstance(source, Catalog | _SurveyFile) or hasattr(source, "hdfile"):
+    if isinstance(source, Catalog | _SurveyFile | _DetectionFiles) or hasattr(source, "hdfile"):
         return source
+    if isinstance(source, list | tuple) and source and all(map(_names_a_file, source)):
+        return open_input(source[0]) if len(source) == 1 else _DetectionFiles.of(source)
     source = _read_typed_id(source)
     if (stored := stored_cutouts(source)) is not None:
         return stored
@@ -197,6 +219,9 @@ def select(
             file = stack.enter_context(DetectionFile(opened.source))
             sources = Sources(file, stored, selection.root, selection.shots, stack)
             targets = _of_detection_file(file, sources, selection, listed, columns)
+        elif isinstance(opened, _DetectionFiles):
+            files = [stack.enter_context(DetectionFile(path)) for path in opened.paths]
+            targets = _of_detection_files(files, stored, selection, listed, columns, stack)
         else:
             targets = _of_table(opened, stored, selection, listed, columns, spectra, stack)
         if len(targets) == 0:
@@ -221,6 +246,71 @@ def _of_detection_file(
     rows = file.rows_of(detectid)
     require_some(rows >= 0, detectid, file.path)
     return resolve(detectid, rows, sources, columns)
+
+
+def _of_detection_files(
+    files: Sequence[DetectionFile],
+    stored: StoredCutouts | None,
+    selection: Selection,
+    listed: Array | None,
+    columns: Iterable[str],
+    stack: ExitStack,
+) -> Targets:
+    """The selected rows of each file in turn; or in the order of ``listed``, as for one file."""
+    parts, columns = [], list(columns)
+    for file in files:
+        if file.simulated != files[0].simulated:
+            raise InputError(f"Of {files[0].name} and {file.name}, only one is marked as simulated.")
+        rows = file.select(listed, selection.shotids(), selection.where)
+        parts.append(
+            targets_at(file, rows, Sources(file, stored, selection.root, selection.shots, stack), columns)
+        )
+    names = first_few([file.name for file in files])
+    distinct, counts = np.unique(np.concatenate([np.unique(p.detectid) for p in parts]), return_counts=True)
+    if np.any(counts > 1):
+        raise InputError(
+            f"{np.count_nonzero(counts > 1):,} ids, such as {distinct[counts > 1][0]}, are in more than one "
+            f"of {names}. Ids are final only once the files are merged: until then, take one file at a time."
+        )
+    detectid = np.concatenate([part.detectid for part in parts])
+    at = np.arange(len(detectid)) if listed is None else match(listed, detectid)
+    if listed is not None:
+        detectid = listed
+        if selection.shotid is not None or selection.where is not None:
+            detectid, at = listed[at >= 0], at[at >= 0]
+        require_some(at >= 0, detectid, names)
+
+    def joined(arrays: Iterable[Array], absent: float = -1) -> Array:
+        return take(np.concatenate(list(arrays)), at, absent)
+
+    table = read_table({"detectid": detectid})
+    table.origin, table.meta["simulated"] = names, files[0].simulated
+    return Targets(
+        detectid,
+        Sources(read_catalog(table, ()), stored, selection.root, selection.shots, stack, files),
+        row=np.where(at >= 0, np.arange(len(at)), -1),
+        stored_row=joined(part.stored_row for part in parts),
+        file_row=joined(part.file_row for part in parts),
+        file=joined(np.full(len(part), number, np.int32) for number, part in enumerate(parts)),
+        columns={
+            name: joined((part.columns[name] for part in parts), 0 if name == "shotid" else np.nan)
+            for name in parts[0].columns
+        },
+    )
+
+
+def targets_of_catalog(catalog: Catalog, rows: Array | None, sources: Sources) -> Targets:
+    """Some rows of a catalog, or all, found where their pixels are."""
+    rows = np.arange(len(catalog)) if rows is None else rows
+    targets = resolve(catalog.detectid[rows], rows, sources)
+    if sources.stored is not None and not _has_gaps(targets):
+        return targets
+    return in_files(targets, lambda: release_files(sources.root))
+
+
+def _has_gaps(targets: Targets) -> bool:
+    """Whether a row that has pixels lacks a value in one of the columns."""
+    return any(np.any(targets.has_pixels & ~is_known(values)) for values in targets.columns.values())
 
 
 def _passing(file: DetectionFile, selection: Selection, listed: Array | None) -> Array:
@@ -276,8 +366,7 @@ def _of_table(
 
     # The ids of stored cutouts may be mere row numbers, so only a survey that the user names describes them.
     may_look = listing is not stored or selection.root is not None
-    has_gaps = any(np.any(targets.has_pixels & ~is_known(values)) for values in targets.columns.values())
-    if may_look and (stored is None or spectra or has_gaps):
+    if may_look and (stored is None or spectra or _has_gaps(targets)):
         targets = in_files(targets, lambda: _detection_files(selection.root, near, home))
     return targets if selection.shotid is None else _in_shots(targets, selection.shotids())
 

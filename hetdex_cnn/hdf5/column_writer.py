@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import json
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, Self
 
 import h5py
 import numpy as np
@@ -20,6 +21,7 @@ from hetdex_cnn.core.errors import FileInUseError, HetdexCnnError, InputError, O
 from hetdex_cnn.core.files import WholeReader, require_file, user_path
 from hetdex_cnn.core.notes import warn
 from hetdex_cnn.core.provenance import FORMAT_VERSIONS, RECORD
+from hetdex_cnn.core.resume import file_stamp
 from hetdex_cnn.hdf5 import journal, locks, rewrite
 from hetdex_cnn.hdf5.files import require_whole
 from hetdex_cnn.hdf5.journal import CheckedFile, Transaction, check_failed, find_superblock
@@ -35,21 +37,23 @@ from hetdex_cnn.hdf5.rewrite import (
     why_not_copyable,
 )
 
-__all__ = ["ColumnWriter", "NewColumn"]
+__all__ = ["ColumnWriter", "HeldFile", "NewColumn"]
 
 
 #: The record has a fixed size, so that rewriting it takes no new space.
 RECORD_BYTES = 32_000
 #: How many seconds finished columns wait for a reader, or for another run's lease.
 PATIENCE = 5.0
+#: The table of the collaboration's catalog in HDF5.
+SOURCE_CATALOG = "SourceCatalog"
 _SPARE_NAME = "_hetdex_cnn_new_table"
 
 #: The provenance of each of our columns.
 Record = Mapping[str, Mapping[str, Any]]
 
 
-class ColumnWriter:
-    """Holds a file from before the slow work until the columns of its ``table`` are written.
+class HeldFile(ABC):
+    """Holds a file from before the slow work until the columns of one of its tables are written.
 
     Entering refuses a file that is in use and repairs one that a killed run left. From then on other
     programs on this node may read the file but not write to it; `write` shuts the readers out as well, and
@@ -57,17 +61,17 @@ class ColumnWriter:
     Without ``lock`` it takes no ``flock``, and goes on where no lease can be made.
     """
 
-    def __init__(
-        self, path: PathLike, *, lock: bool = True, recover: bool = False, table: str = "Detections"
-    ) -> None:
+    #: Whether the file must not be open anywhere else in this program.
+    _needs_only_handle = True
+
+    def __init__(self, path: PathLike, *, lock: bool = True, recover: bool = False) -> None:
         self.path = user_path(path)
         #: Whether entering cleared what an interrupted run had left.
         self.recovered = False
         self._locking = lock
         self._may_break_lease = recover
-        self._name = table
 
-    def __enter__(self) -> ColumnWriter:
+    def __enter__(self) -> Self:
         require_file(self.path)
         # Root may write to anything, but a file with no write bit was meant to stay as it is.
         if not (os.access(self.path, os.W_OK) and self.path.stat().st_mode & 0o222):
@@ -75,10 +79,9 @@ class ColumnWriter:
         self._fd = os.open(self.path, os.O_RDWR)
         try:
             with self._changing(patience=0) as file:
-                if journal.recover(file):
+                if self._repair(file):
                     self.recovered = True
                     warn(f"{self.path}: cleared what an interrupted run left behind")
-                require_whole(self._fd, self.path)
                 self._state = self._stamp()
             self._lock(exclusive=False)
         except BaseException:
@@ -89,57 +92,17 @@ class ColumnWriter:
     def __exit__(self, *exception: object) -> None:
         os.close(self._fd)
 
+    @abstractmethod
+    def _repair(self, file: CheckedFile) -> bool:
+        """Clear what a killed run left, and say whether there was any."""
+
+    @abstractmethod
     def check(self) -> None:
         """Refuse now what `write` would have to refuse after the slow work."""
-        try:
-            self._require_writable_table()
-        except HetdexCnnError:
-            self._require_unchanged()  # another node's write, seen half done, is no fault of the file
-            raise
 
-    def _require_writable_table(self) -> None:
-        try:
-            with self._stored() as h5:
-                obstacle = self._obstacle(h5)
-        except HetdexCnnError:
-            raise
-        except LIBRARY_ERRORS as error:
-            raise InputError(f"{self.path} is damaged, or cannot be read: {error}") from error
-        if obstacle:
-            raise OutputError(
-                f"{self.path}: /{self._name} {obstacle}, so columns cannot be added to it. Use `score`."
-            )
-        superblock = find_superblock(self._fd)
-        if superblock and os.fstat(self._fd).st_size > superblock.end + (1 << 20):
-            raise OutputError(
-                f"{self.path} holds data past HDF5's own end, as a crashed writer leaves. Look into that "
-                "first; `h5clear --increment` makes it part of the file."
-            )
-
-    def _obstacle(self, h5: h5py.File) -> str | None:
-        link = h5.get(self._name, getlink=True)
-        if link is not None and not isinstance(link, h5py.HardLink):
-            raise OutputError(f"{self.path}: /{self._name} is a link. Annotate the table's own file.")
-        node: Any = None if link is None else h5[self._name]
-        is_list = isinstance(node, h5py.Dataset) and node.ndim == 1
-        if not (is_list and node.id.get_type().get_class() == h5py.h5t.COMPOUND):
-            raise InputError(f"{self.path} has no /{self._name} table.")
-        return why_not_copyable(RawTable(node))
-
+    @abstractmethod
     def write(self, columns: Mapping[str, NewColumn], record: Record, remove: Collection[str] = ()) -> None:
         """Store ``columns``, take out those in ``remove``, and store ``record`` as their provenance."""
-        with self._changing(PATIENCE) as file:
-            self._require_unchanged()
-            with self._stored() as h5:
-                table = RawTable(h5[self._name])
-                misfits = [name for name, new in columns.items() if not table.holds(name, new.values.dtype)]
-                change = Change(columns, drop={*remove, *misfits})
-                offsets = None if change.drop else rewrite.chunk_offsets(table)
-            if offsets is None:
-                self._rewrite(file, change, record)
-            else:
-                self._update(file, offsets, change, record)
-            self._state = self._stamp()
 
     @contextmanager
     def _changing(self, patience: float) -> Iterator[CheckedFile]:
@@ -166,13 +129,90 @@ class ColumnWriter:
             ) from error
 
     def _lock(self, *, exclusive: bool, patience: float = 0) -> None:
-        locks.require_only_handle(self._fd, self.path)
+        if self._needs_only_handle:
+            locks.require_only_handle(self._fd, self.path)
         if self._locking:
             locks.lock(self._fd, self.path, exclusive=exclusive, patience=patience)
 
     def _require_unchanged(self) -> None:
         if self._stamp() != self._state:
             raise FileInUseError(f"{self.path} was changed or replaced by another program. Run again.")
+
+    def _stamp(self) -> tuple[Any, ...]:
+        """What changes when the file does."""
+        return file_stamp(self.path)
+
+
+class ColumnWriter(HeldFile):
+    """Writes the columns of an HDF5 file's ``table``: by default ``/Detections``, else ``/SourceCatalog``."""
+
+    def __init__(
+        self, path: PathLike, *, lock: bool = True, recover: bool = False, table: str | None = None
+    ) -> None:
+        super().__init__(path, lock=lock, recover=recover)
+        self.table = table or "Detections"
+        self._may_choose = table is None
+
+    def _repair(self, file: CheckedFile) -> bool:
+        repaired = journal.recover(file)
+        require_whole(self._fd, self.path)
+        if self._may_choose:  # only now: a file that a killed run left cannot be looked into
+            with suppress(*LIBRARY_ERRORS), self._stored() as h5:  # `check` says what is wrong with the file
+                if self.table not in h5 and SOURCE_CATALOG in h5:
+                    self.table = SOURCE_CATALOG
+        return repaired
+
+    def check(self) -> None:
+        """Refuse now what `write` would have to refuse after the slow work."""
+        try:
+            self._require_writable_table()
+        except HetdexCnnError:
+            self._require_unchanged()  # another node's write, seen half done, is no fault of the file
+            raise
+
+    def _require_writable_table(self) -> None:
+        try:
+            with self._stored() as h5:
+                obstacle = self._obstacle(h5)
+        except HetdexCnnError:
+            raise
+        except LIBRARY_ERRORS as error:
+            raise InputError(f"{self.path} is damaged, or cannot be read: {error}") from error
+        if obstacle:
+            raise OutputError(
+                f"{self.path}: /{self.table} {obstacle}, so columns cannot be added to it. Use `score`."
+            )
+        superblock = find_superblock(self._fd)
+        if superblock and os.fstat(self._fd).st_size > superblock.end + (1 << 20):
+            raise OutputError(
+                f"{self.path} holds data past HDF5's own end, as a crashed writer leaves. Look into that "
+                "first; `h5clear --increment` makes it part of the file."
+            )
+
+    def _obstacle(self, h5: h5py.File) -> str | None:
+        link = h5.get(self.table, getlink=True)
+        if link is not None and not isinstance(link, h5py.HardLink):
+            raise OutputError(f"{self.path}: /{self.table} is a link. Annotate the table's own file.")
+        node: Any = None if link is None else h5[self.table]
+        is_list = isinstance(node, h5py.Dataset) and node.ndim == 1
+        if not (is_list and node.id.get_type().get_class() == h5py.h5t.COMPOUND):
+            raise InputError(f"{self.path} has no /{self.table} table.")
+        return why_not_copyable(RawTable(node))
+
+    def write(self, columns: Mapping[str, NewColumn], record: Record, remove: Collection[str] = ()) -> None:
+        """Store ``columns``, take out those in ``remove``, and store ``record`` as their provenance."""
+        with self._changing(PATIENCE) as file:
+            self._require_unchanged()
+            with self._stored() as h5:
+                table = RawTable(h5[self.table])
+                misfits = [name for name, new in columns.items() if not table.holds(name, new.values.dtype)]
+                change = Change(columns, drop={*remove, *misfits})
+                offsets = None if change.drop else rewrite.chunk_offsets(table)
+            if offsets is None:
+                self._rewrite(file, change, record)
+            else:
+                self._update(file, offsets, change, record)
+            self._state = self._stamp()
 
     def _stamp(self) -> tuple[Any, ...]:
         """What changes when the file does. Times can be coarse or cached, so our record is part of it."""
@@ -182,7 +222,7 @@ class ColumnWriter:
             return ()
         try:
             with self._stored() as h5:
-                record = h5[self._name].attrs.get(RECORD)
+                record = h5[self.table].attrs.get(RECORD)
         except LIBRARY_ERRORS as error:
             if getattr(error, "errno", None):
                 raise
@@ -199,15 +239,15 @@ class ColumnWriter:
         with Transaction(file) as transaction:
             staged = StagedFile(transaction)
             with staged.open("r+") as h5:
-                old = RawTable(h5[self._name])
+                old = RawTable(h5[self.table])
                 leaves = seen_by_pytables(old)
                 new = copy_table(old, leaves, _SPARE_NAME, change, staged.raise_failure)
                 _store_record(new.dataset, record)
                 self._retire_indexes(h5, change)
                 # Until the new table is wholly placed, the old one's space must not be offered for reuse.
                 h5.flush()
-                del h5[self._name]
-                h5.move(_SPARE_NAME, self._name)
+                del h5[self.table]
+                h5.move(_SPARE_NAME, self.table)
             with self._reading_back(staged, record) as (old, new):
                 require_same(old, leaves, new, change)
             staged.commit()
@@ -224,7 +264,7 @@ class ColumnWriter:
 
     def _overwrite(self, file: CheckedFile, offsets: Array, values: Mapping[str, Array]) -> None:
         with Transaction(file) as transaction, self._stored() as h5:
-            rewrite.overwrite_columns(transaction, RawTable(h5[self._name]), offsets, values)
+            rewrite.overwrite_columns(transaction, RawTable(h5[self.table]), offsets, values)
 
     def _relabel(self, file: CheckedFile, change: Change, record: Record | None) -> None:
         """Retire the indexes that the change outdates, and store ``record`` if there is one."""
@@ -232,7 +272,7 @@ class ColumnWriter:
             staged = StagedFile(transaction)
             with staged.open("r+") as h5:
                 if record is not None:
-                    _store_record(h5[self._name], record)
+                    _store_record(h5[self.table], record)
                 self._retire_indexes(h5, change)
             if record is None:  # find out that the disk is full now, and not once the old values are gone
                 transaction.append(file.size, bytes(4 * RECORD_BYTES))
@@ -247,18 +287,23 @@ class ColumnWriter:
         with self._stored() as before, staged.open("r") as after:
             if set(before) != set(after):
                 raise check_failed("the file would not keep its other tables")
-            if record is not None and _read_record(after[self._name]) != json.loads(json.dumps(record)):
+            if record is not None and _read_record(after[self.table]) != json.loads(json.dumps(record)):
                 raise check_failed("the columns' provenance was not stored")
-            yield RawTable(before[self._name]), RawTable(after[self._name])
+            yield RawTable(before[self.table]), RawTable(after[self.table])
 
     def _retire_indexes(self, h5: h5py.File, change: Change) -> None:
         """Keep PyTables from answering queries from an index that a user built on one of our columns."""
-        indexes = h5.get(f"_i_{self._name}", {})
+        indexes = h5.get(f"_i_{self.table}", {})
         for name in list(indexes):
             if name in change.drop:
                 del indexes[name]
             elif name in change.columns:
                 indexes[name].attrs.modify("DIRTY", np.int32(1))
+
+
+def record_text(record: Record) -> str:
+    """The provenance of our columns, as a file stores it."""
+    return json.dumps({"format_version": FORMAT_VERSIONS["annotation"], "columns": record})
 
 
 def _read_record(table: h5py.Dataset) -> Record:
@@ -269,7 +314,7 @@ def _store_record(table: h5py.Dataset, record: Record) -> None:
     if not record:
         table.attrs.pop(RECORD, None)
         return
-    text = json.dumps({"format_version": FORMAT_VERSIONS["annotation"], "columns": record})
+    text = record_text(record)
     if len(text) >= RECORD_BYTES:
         table.attrs[RECORD] = text  # of variable length, which has no limit
         return

@@ -66,7 +66,7 @@ class CheckedFile:
 
     def __init__(self, fd: int, require_held: Callable[[], None]) -> None:
         self.fd = fd
-        self._require_held = require_held
+        self.require_held = require_held
 
     @property
     def size(self) -> int:
@@ -81,7 +81,7 @@ class CheckedFile:
 
     def write(self, data: bytes | bytearray | memoryview, offset: int) -> None:
         """Write without a check, which the caller makes later."""
-        self._require_held()
+        self.require_held()
         write_at(self.fd, data, offset)
 
     def store(self, patches: Sequence[Patch]) -> None:
@@ -101,7 +101,7 @@ class CheckedFile:
         self._forget(offset, self.size - offset)
 
     def truncate(self, size: int) -> None:
-        self._require_held()
+        self.require_held()
         os.ftruncate(self.fd, size)
         os.fsync(self.fd)
 

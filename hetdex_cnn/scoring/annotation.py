@@ -1,4 +1,4 @@
-"""Our columns of one detection file in memory, the rules by which they change, and tables joined to them.
+"""Our columns of one file in memory, the rules by which they change, and tables joined to them.
 
 The rules are three. One column never mixes two models. A stored score is given up only with ``overwrite``,
 and only for another score. A row's other ``cnn_`` columns always belong to the score that it has.
@@ -23,15 +23,18 @@ from hetdex_cnn.core.provenance import (
     provenance,
     require_same_sky,
 )
-from hetdex_cnn.core.status import DEE_MEAN, PROBABILITY, SCORE, STATUS, Status, Summary, from_model, is_rough
-from hetdex_cnn.hdf5.column_writer import ColumnWriter, NewColumn
+from hetdex_cnn.core.status import DEE_MEAN, PROBABILITY, SCORE, STATUS, Summary, from_model, is_rough
+from hetdex_cnn.hdf5.column_writer import HeldFile, NewColumn
+from hetdex_cnn.scoring.catalog_file import CatalogFile, fill_of
 from hetdex_cnn.scoring.tables import SAME, Scores
 from hetdex_cnn.survey.detections import DetectionFile, require_some
 
+#: What `annotate` changes.
+AnnotatedFile = DetectionFile | CatalogFile
 
-def fill_of(name: str) -> np.generic:
-    """What a column holds in a row that has no value."""
-    return np.int32(Status.UNSELECTED.value) if name == STATUS else np.float32(np.nan)
+
+class OtherFilesIdsError(InputError):
+    """None of the ids that were given is in this file. They may be in another file of the run."""
 
 
 class Annotation:
@@ -40,7 +43,7 @@ class Annotation:
     ``record`` holds each column's provenance.
     """
 
-    def __init__(self, file: DetectionFile, overwrite: bool) -> None:
+    def __init__(self, file: AnnotatedFile, overwrite: bool) -> None:
         self.record = file.record
         self.overwrite = overwrite
         self._path = file.path
@@ -141,7 +144,7 @@ class Annotation:
             text = f"{self._declined:,} rows keep a stored score that differs; `overwrite=True` replaces it"
             warn(text)
 
-    def write(self, writer: ColumnWriter) -> None:
+    def write(self, writer: HeldFile) -> None:
         """Store the columns that have changed."""
         columns = {
             name: NewColumn(self._values[name], fill_of(name), name in self._cleared) for name in self.changed
@@ -155,7 +158,7 @@ _BLOCK = 1 << 19
 class _Join:
     """Which row of a table goes to each selected row of the file, found block by block."""
 
-    def __init__(self, file: DetectionFile, selected: Array | None, table: Scores) -> None:
+    def __init__(self, file: AnnotatedFile, selected: Array | None, table: Scores) -> None:
         self._selected, n = selected, len(file if selected is None else selected)
         self._at, used = np.empty(n, np.int32), np.zeros(len(table.detectid), bool)
         self._shots: list[tuple[Array, Array]] = []
@@ -168,7 +171,7 @@ class _Join:
             if "shotid" in keys:
                 starts = run_starts(keys["shotid"])
                 self._shots.append((starts, keys["shotid"][starts]))
-        require_some(used, table.detectid, f"the selected rows of {file.path}")
+        require_some(used, table.detectid, f"the selected rows of {file.path}", OtherFilesIdsError)
         self.unused = int(np.count_nonzero(~used))
 
     def _rows(self, part: slice) -> Array:
@@ -250,7 +253,7 @@ def _take_dee(annotation: Annotation, join: _Join, table: Scores, made_by: dict[
 
 def take_finished(
     annotation: Annotation,
-    file: DetectionFile,
+    file: AnnotatedFile,
     selected: Array | None,
     tables: list[Scores],
     summary: Summary,

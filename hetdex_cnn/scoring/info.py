@@ -18,13 +18,14 @@ from hetdex_cnn.core.provenance import RECORD
 from hetdex_cnn.core.status import MEANINGS, NOT_LINES, STATUS, Status, count_bits, usable
 from hetdex_cnn.cutouts.inputs import stored_cutouts
 from hetdex_cnn.cutouts.stored import StoredCutouts
+from hetdex_cnn.hdf5.column_writer import SOURCE_CATALOG
 from hetdex_cnn.hdf5.files import is_hdf5, open_hdf5
 from hetdex_cnn.hdf5.ranges import RangeFile
 from hetdex_cnn.model.folder import CARD
 from hetdex_cnn.model.locate import load_model
 from hetdex_cnn.scoring.tables import model_columns
 from hetdex_cnn.survey.constants import is_continuum_id
-from hetdex_cnn.survey.detections import DetectionFile
+from hetdex_cnn.survey.detections import DetectionFile, catalog_record
 from hetdex_cnn.tableio.read import read_table
 
 Description = dict[str, Any]
@@ -105,10 +106,10 @@ def _cutouts(stored: StoredCutouts) -> Description:
 
 
 def _table(path: Path) -> Description:
-    table = read_table(path)
+    table = read_table(path, prefer=[SOURCE_CATALOG])
     scores = model_columns(table, on_record=False)
     counts = _status_counts(scores[STATUS], is_continuum_id(table.ids())) if scores else {}
-    record = table.meta if "package_version" in table.meta else {}
+    record = catalog_record(table, path) or (table.meta if "package_version" in table.meta else {})
     return {"kind": "table", "rows": len(table.ids()), "columns": table.names, **counts, "provenance": record}
 
 

@@ -126,9 +126,9 @@ def score(
     Parameters
     ----------
     source
-        A detection file (a path, or open in PyTables), stored cutouts, a catalog, ids, or hetdex_api's
-        ``Detections``, whose current selection is taken. Or a table of positions, with ``ra``, ``dec``,
-        ``wave``, perhaps ``shotid``, and no ``detectid``.
+        A detection file (a path, or open in PyTables), a list of such paths, stored cutouts, a catalog, ids,
+        or hetdex_api's ``Detections``, whose current selection is taken. Or a table of positions, with
+        ``ra``, ``dec``, ``wave``, perhaps ``shotid``, and no ``detectid``.
     model
         A registered name, a model's folder or a `Model`. `load_model` says which is the default.
     detectid, **rows

@@ -5,7 +5,8 @@ from __future__ import annotations
 import fcntl
 import functools
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,16 @@ import numpy as np
 from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.core.arrays import expand, first_few
 from hetdex_cnn.core.errors import FileInUseError, InputError
+from hetdex_cnn.core.files import is_path
 from hetdex_cnn.core.provenance import RECORD, require_known_format
 from hetdex_cnn.core.status import NOT_LINES
+from hetdex_cnn.hdf5.column_writer import SOURCE_CATALOG
 from hetdex_cnn.hdf5.files import require_columns
 from hetdex_cnn.hdf5.lookup import RowFinder
 from hetdex_cnn.hdf5.ranges import RangeFile, Ranges
 from hetdex_cnn.survey.constants import is_continuum_id
+from hetdex_cnn.tableio.fits_columns import RECORD_CARD
+from hetdex_cnn.tableio.read import UserTable, split_name
 from hetdex_cnn.tableio.where import Condition
 
 FIBER_COLUMNS = ("multiframe", "fiber_id", "expnum", "fibnum", "wavein", "weight")
@@ -29,6 +34,33 @@ def has_inflated_sn(detectid: Array, amp: Array, fibnum: Array) -> Array:
     """The hdr3 detections, on an amplifier's outer twelve fibres, whose S/N hetdex_api divides by 1.07."""
     low, high = (amp == b"LL") | (amp == b"RU"), (amp == b"LU") | (amp == b"RL")
     return (detectid // 10**9 == 3) & ((low & (fibnum <= 12)) | (high & (fibnum >= 101)))
+
+
+def _column_record(stored: Any, columns: Iterable[str], path: Path, where: str) -> dict[str, dict[str, Any]]:
+    """The provenance of those of a table's ``columns`` that we added, from the text that it stores."""
+    try:
+        record = {} if stored is None else json.loads(stored)
+    except (ValueError, TypeError) as error:
+        place = f"the attribute {RECORD} of {where}" if where.startswith("/") else f"the card {RECORD_CARD}"
+        raise InputError(
+            f"{path}: {place} is damaged. Delete it, and annotate again with `overwrite=True`."
+        ) from error
+    require_known_format(record, path, "annotation")
+    return {name: made for name, made in record.get("columns", {}).items() if name in columns}
+
+
+def catalog_record(table: UserTable, source: Any) -> dict[str, dict[str, Any]]:
+    """The provenance of each column that `annotate` added to a catalog, which was read from ``source``."""
+    stored, where = table.meta.get(RECORD_CARD), table.place or ""
+    if where == f"/{SOURCE_CATALOG}" and is_path(source):
+        with RangeFile(split_name(source)[0]) as file:
+            stored = file.attribute(where, RECORD)
+    return _column_record(stored, [name.lower() for name in table.names], Path(table.origin), where)
+
+
+def score_record(record: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
+    """The provenance that a score table would give, from that of each column."""
+    return {**record.get("cnn_prob", {}), **record.get("cnn_score", {})}
 
 
 class DetectionFile(RangeFile):
@@ -73,23 +105,12 @@ class DetectionFile(RangeFile):
     @property
     def record(self) -> dict[str, dict[str, Any]]:
         """The provenance of each column that we added."""
-        stored = self.attribute(self.where, RECORD)
-        try:
-            record = {} if stored is None else json.loads(stored)
-        except (ValueError, TypeError) as error:
-            raise InputError(
-                f"{self.path}: the attribute {RECORD} of /Detections is damaged. Delete it, and annotate "
-                "again with `overwrite=True`."
-            ) from error
-        require_known_format(record, self.path, "annotation")
-        return {name: made for name, made in record.get("columns", {}).items() if name in self.columns}
+        return _column_record(self.attribute(self.where, RECORD), self.columns, self.path, self.where)
 
     @property
     def score_provenance(self) -> dict[str, Any]:
         """The provenance of its scores, as a score table would give it."""
-        record = self.record
-        origin = {"simulated": self.simulated, "simulation": self.simulation}
-        return {**record.get("cnn_prob", {}), **record.get("cnn_score", {}), **origin}
+        return {**score_record(self.record), "simulated": self.simulated, "simulation": self.simulation}
 
     def require_columns(self, names: Iterable[str]) -> None:
         require_columns(self.columns, names, f"{self.path}: {self.where}")
@@ -176,9 +197,11 @@ class DetectionIndex(DetectionFile):
     where = "/DetectIndex"
 
 
-def require_some(is_there: Array, detectid: Array, place: object) -> None:
+def require_some(
+    is_there: Array, detectid: Array, place: object, refusal: type[InputError] = InputError
+) -> None:
     """Refuse a list of ids of which none was found: that is the wrong place to look, not a gap in it."""
     if len(detectid) and not is_there.any():
         if is_continuum_id(detectid).all():
             raise InputError(f"These ids are {NOT_LINES}: {first_few(detectid)}.")
-        raise InputError(f"None of the {len(detectid):,} ids (the first is {detectid[0]}) is in {place}.")
+        raise refusal(f"None of the {len(detectid):,} ids (the first is {detectid[0]}) is in {place}.")
