@@ -95,6 +95,12 @@ def test_a_catalog_follows_the_rules_of_a_detection_file(run, catalog, rows, sur
     assert before == (digest(catalog) if catalog.suffix == ".fits" else survey_data(catalog))
 
 
+def test_a_release_of_an_annotated_catalog_knows_the_model(catalog, rows, tmp_path):
+    hetdex_cnn.annotate(catalog, scores=score_table(np.unique(rows["detectid"]), model="b"))
+    made = hetdex_cnn.make_release(catalog, tmp_path / "release")
+    assert (made["model"], made["model_sha256"]) == ("b", "b" * 64)
+
+
 def test_mere_ids_take_no_simulated_scores(run, rows, survey, tmp_path):
     Table({"detectid": rows["detectid"]}).write(path := tmp_path / "ids.fits")
     assert "not marked as simulated" in run("annotate", path, "--root", survey, status=1).err

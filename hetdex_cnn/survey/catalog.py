@@ -14,7 +14,7 @@ from hetdex_cnn.core.notes import warn
 from hetdex_cnn.core.provenance import settings_of
 from hetdex_cnn.core.status import SCORE, UPSTREAM_SCORE
 from hetdex_cnn.survey.constants import redshift
-from hetdex_cnn.survey.detections import DetectionFile
+from hetdex_cnn.survey.detections import DetectionFile, catalog_record, score_record
 from hetdex_cnn.survey.paths import parse_shotid
 from hetdex_cnn.tableio.cells import MISSING
 from hetdex_cnn.tableio.read import UserTable, read_table, split_name
@@ -245,6 +245,8 @@ def open_catalog(
     columns costs a pass over the file, so ours and those needed ``soon`` are read together.
     """
     table = read_table(source, keys, prefer=("SourceCatalog", "Detections"))
+    if table is not source and (made_by := score_record(catalog_record(table, source))):  # by `annotate`
+        table.meta = {**table.meta, **made_by, "simulation": settings_of(table.meta) or settings_of(made_by)}
     if table is source or table.place != "/Detections" or "detectid" not in table.names:
         return table
     path = split_name(source)[0]
