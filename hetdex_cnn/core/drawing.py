@@ -10,6 +10,7 @@ import base64
 import contextlib
 import dataclasses
 import io
+import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -152,9 +153,17 @@ def _embedded(figure: Figure, pdf: Path, simulated: bool) -> str:
 
 
 def write_page(
-    folder: Path, title: str, record: Mapping[str, Any], notes: Sequence[str], sections: Iterable[Section]
+    folder: Path,
+    title: str,
+    answer: str,
+    record: Mapping[str, Any],
+    notes: Sequence[str],
+    sections: Iterable[Section],
 ) -> None:
-    """Write ``report.html`` and ``figures/``. ``record`` is the provenance."""
+    """Write ``report.html`` and ``figures/``. ``record`` is the provenance.
+
+    The page begins with the ``answer``, in a sentence or two, and then the warnings among the ``notes``.
+    """
     (folder / "figures").mkdir()
     drawn = []
     for section in sections:
@@ -163,8 +172,15 @@ def write_page(
             for name, figure in section.figures.items()
         }
         drawn.append((dataclasses.replace(section, figures={}), images))  # the figures are large, and done
+    warnings = [note for note in notes if getattr(note, "level", 0) >= logging.WARNING]
     templates = Environment(loader=PackageLoader("hetdex_cnn.core"), autoescape=True, trim_blocks=True)
     page = templates.get_template("report.html").render(
-        title=title, record=record, notes=notes, sections=drawn, cell=cell
+        title=title,
+        answer=answer,
+        record=record,
+        warnings=warnings,
+        notes=[note for note in notes if note not in warnings],
+        sections=drawn,
+        cell=cell,
     )
     (folder / "report.html").write_text(page, encoding="utf-8", errors="replace")

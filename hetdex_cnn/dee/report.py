@@ -100,4 +100,4 @@ def write_dee_report(folder: Path, table: Any, z: Array) -> None:
             Section("The team's check", text, tables=[[[DEE_MEAN, "inspected", "classed as false"], *rows]])
         )
     notes = [f"{n:,} rows have no dee_mean: {cause}" for cause, n in summary["without"].items()]
-    write_page(folder, "DEE_mean report", table.meta, [*summary["notes"], *notes], sections)
+    write_page(folder, "DEE_mean report", "", table.meta, [*summary["notes"], *notes], sections)

@@ -225,4 +225,4 @@ def write_completeness_report(
         ),
         _closure_section(closures),
     ]
-    write_page(folder, "Completeness", record, notes, sections)
+    write_page(folder, "Completeness", "", record, notes, sections)

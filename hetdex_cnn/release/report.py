@@ -273,4 +273,4 @@ def _sections(
 @own_style()
 def write_survey_report(folder: Path, table: Table, summary: Mapping[str, Any], n_ifu: int | None) -> None:
     columns = {name: np.asarray(table[name]) for name in table.colnames}
-    write_page(folder, "Survey report", summary, summary["notes"], _sections(columns, summary, n_ifu))
+    write_page(folder, "Survey report", "", summary, summary["notes"], _sections(columns, summary, n_ifu))

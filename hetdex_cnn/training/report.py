@@ -249,7 +249,7 @@ def _sections(evidence: Evidence, metrics: Mapping[str, Any]) -> Iterator[Sectio
 
 @own_style()
 def write_evaluation_report(folder: Path, evidence: Evidence, metrics: Mapping[str, Any]) -> None:
-    write_page(folder, "Evaluation report", metrics, metrics["notes"], _sections(evidence, metrics))
+    write_page(folder, "Evaluation report", "", metrics, metrics["notes"], _sections(evidence, metrics))
 
 
 @own_style()
@@ -271,4 +271,4 @@ def write_purity_report(folder: Path, metrics: Mapping[str, Any]) -> None:
         "less twice the share of the kept rows whose repeat is negative."
     )
     section = Section("Purity", text, {"purity": figures.purity_figure(metrics["purity"])}, tables)
-    write_page(folder, "Evaluation report", metrics, metrics["notes"], [section])
+    write_page(folder, "Evaluation report", "", metrics, metrics["notes"], [section])
