@@ -1,6 +1,7 @@
 """Releases: the selection, the files, and what is promised of them."""
 
 import json
+import logging
 import re
 import shutil
 import subprocess
@@ -204,6 +205,27 @@ def test_a_shot_with_low_scores_stands_out(no_report, tmp_path):
     catalog = {"detectid": ids, "shotid": 20240101001 + np.arange(4000) // 100}
     made = hetdex_cnn.make_release(catalog, tmp_path / "out", scores=scores)
     assert [row["shotid"] for row in made["standing_out"]["shots"]] == [20240101001]
+    assert any(
+        "20240101001 may be faulty" in note and note.level == logging.WARNING for note in made["notes"]
+    )
+    assert made["answer"].endswith("Their purity is unknown, for want of a calibration.")
+
+
+@pytest.mark.parametrize(
+    ("goal", "verdict"), [(0.7, "falls short of"), (0.9, "may or may not meet"), (0.97, "meets")]
+)
+def test_the_answer_holds_the_purity_against_the_surveys_need(
+    no_report, toy, toy_model, tmp_path, goal, verdict
+):
+    made = hetdex_cnn.make_release(toy[:1000], tmp_path / "out", model=toy_model, purity=goal)
+    assert (
+        f"{made['passed']} of " in made["answer"] and f"which {verdict} the survey's need" in made["answer"]
+    )
+    fine, wide = (
+        np.mean([row["purity"] is not None for row in made["purity"][key]])
+        for key in ("by_redshift", "by_wide_redshift")
+    )
+    assert fine < 0.2 and wide > 0.7
 
 
 def test_scores_that_would_make_the_catalog_wrong_leave_no_folder(catalog, tmp_path):

@@ -151,13 +151,13 @@ def test_a_release_from_repeats_is_at_least_as_pure_as_it_says(tmp_path, run, fa
     catalog.write(tmp_path / "toy.fits")
     words = ["--model", tmp_path / "model", "--purity", 0.9, "-o", tmp_path / "release"]
     said = run("release", tmp_path / "toy.fits", *words).err
-    least = float(said.split("purity at least ")[1][:5])
+    least = float(said.split("purity is at least ")[1][:4]) / 100
     released = Table.read(tmp_path / "release/catalog.fits")
     purity = catalog["label"][
         np.isin(catalog["detectid"], released["detectid"][released["flag_pass"] == 1])
     ].mean()
     assert least - 0.015 < purity < least + 0.1
-    assert f"purity: at least {least:.3f}" in (tmp_path / "release/README.txt").read_text()
+    assert f"purity is at least {least:.1%}" in (tmp_path / "release/README.txt").read_text()
 
 
 @pytest.mark.parametrize(
@@ -184,5 +184,5 @@ def test_the_tutorial_leads_from_bare_checkpoints_to_a_purity(run, tmp_path, mon
     purity = truth["label"][
         np.isin(truth["detectid"], released["detectid"][released["flag_pass"] == 1])
     ].mean()
-    assert float(said.split("purity at least ")[1][:5]) - 0.02 < purity
+    assert float(said.split("purity is at least ")[1][:4]) / 100 - 0.02 < purity
     assert hetdex_cnn.load_model("tuned").card["tuning"]

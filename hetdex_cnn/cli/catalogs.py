@@ -35,23 +35,14 @@ def annotate(paths: tuple[str, ...], **given: Any) -> None:
 def _say_expectation(made: Mapping[str, Any]) -> None:
     key = "purity" if made["purity"] else "agreement"
     whole = made[key]["expected"][0]
-    for name, label in ((key, made[key]["measures"]), ("completeness", "completeness")):
-        if whole[name] is None:
-            console.say(f"  expected {label}: too few rows to tell")
-        else:
-            low, high = whole[f"{name}_interval"]
-            if name == key and made[key]["at_least"]:
-                console.say(
-                    f"  purity at least {low:.3f}; the estimate is {whole[name]:.3f}, and it may be "
-                    f"{high:.3f}"
-                )
-            else:
-                console.say(f"  expected {label} {whole[name]:.3f} ({low:.3f} to {high:.3f})")
+    if whole["completeness"] is not None:
+        low, high = whole["completeness_interval"]
+        console.say(f"  completeness {whole['completeness']:.3f} (95% interval {low:.3f} to {high:.3f})")
     if (public := made[key]["public_cut"]) and public[key] is not None:
         low, high = public[f"{key}_interval"]
         console.say(
-            f"  a cut at p_cnn 0.5 instead passes {public['selected']:,}, at {public[key]:.3f} ({low:.3f} to "
-            f"{high:.3f}). cnn_pass.txt carries this release's cut"
+            f"  a cut at p_cnn 0.5 instead passes {public['selected']:,}, at {public[key]:.3f} (95% "
+            f"interval {low:.3f} to {high:.3f}). cnn_pass.txt carries this release's cut"
         )
     console.say(
         f"  dilution with weights {made['weights']['dilution']:.3f} ± "
@@ -91,11 +82,10 @@ def release(**given: Any) -> None:
     """
     with console.progress_bar("rows") as progress:
         made = hetdex_cnn.make_release(progress=progress, **given)
+    console.say(f"{given['output']}: {made['answer']}")
     for cut in made["cuts"]:
         console.say(f"  {cut['rows']:>10,}  {cut['cut']}{'' if cut['applied'] else ' (not applied)'}")
-    console.say(
-        f"{given['output']}: {made['passed']:,} of {made['selected']:,} {made['kind']} pass: {made['rule']}"
-    )
+    console.say(f"  {made['passed']:>10,}  {made['rule']}")
     if changes := made["changes"]:
         console.say(f"  against {changes['against']}: {changes['gained']:,} gained, {changes['lost']:,} lost")
         for way, reasons in changes.get("reasons", {}).items():
@@ -184,7 +174,8 @@ def completeness(**given: Any) -> None:
     """
     with console.progress_bar("trials") as progress:
         function = hetdex_cnn.completeness(progress=progress, **given)
-    console.say(f"{given['output']}: {function.cut}, for a detected line at 4500 Å with a sigma of 3 Å")
+    console.say(f"{given['output']}: {function.answer}")
+    console.say("  with one standard error:")
     for brightness in (0.7, 1, 1.5, 2, 3):
         value, error = function(brightness, 1, 4500), function.error(brightness, 1, 4500)
         console.say(f"  {value:.3f} ± {error:.3f}  at {brightness:g} times the flux limit")

@@ -165,6 +165,15 @@ class Completeness:
     def __repr__(self) -> str:
         return f"<Completeness: {self.cut}, among lines of S/N {self.sn_cut:g} or more>"
 
+    @property
+    def answer(self) -> str:
+        """The function in a sentence."""
+        faint, bright = self(np.array([1, 2]), 1, 4500)
+        return (
+            f"Among detected lines at 4500 Å with a sigma of 3 Å, {self.cut} is {faint:.0%} at the flux "
+            f"limit, and {bright:.0%} at twice the limit."
+        )
+
     def __call__(self, flux: Any, f50: Any, wave: Any, linewidth: Any = 3.0, seeing: Any = None) -> Array:
         """The share kept, or the mean weight, of the detected lines. The arguments broadcast.
 

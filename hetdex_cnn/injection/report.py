@@ -203,8 +203,8 @@ def write_completeness_report(
             f"Of {len(measured.detected):,} planted lines, {len(measured.kept):,} were detected at S/N "
             f"{function.sn_cut:g} or more. The function is {function.cut} among those. Lines and bands are "
             "the fit and its standard error, averaged over the other variables; points are the trials. The "
-            f"table is for a sigma of 3 Å and {function.seeing:.1f}″ seeing. Multiply the function into "
-            "hetdex_api's return_completeness.",
+            f"table is for a sigma of 3 Å and {function.seeing:.1f}″ seeing; ± is one standard error. "
+            f"Multiply the function into hetdex_api's return_completeness.",
             {"selection": curves_figure(measured)},
             [values],
         ),
@@ -225,4 +225,4 @@ def write_completeness_report(
         ),
         _closure_section(closures),
     ]
-    write_page(folder, "Completeness", "", record, notes, sections)
+    write_page(folder, "Completeness", function.answer, record, notes, sections)

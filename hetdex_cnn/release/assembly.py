@@ -18,6 +18,7 @@ from hetdex_cnn.core.provenance import PROBABILITY_FIT, fit_behind, model_facts,
 from hetdex_cnn.core.status import DEE_MEAN, PROBABILITY, SCORE, STATUS, Status
 from hetdex_cnn.model.locate import model_behind
 from hetdex_cnn.release import expectation, products
+from hetdex_cnn.release.answer import answer, warn_of_outliers
 from hetdex_cnn.release.outliers import standing_out
 from hetdex_cnn.release.passing import P_CNN, Criteria, changes, choose_passing
 from hetdex_cnn.release.previous import Previous, count_changes
@@ -130,6 +131,8 @@ def assemble(
         if shots := expected.by_shot():
             tables[products.SHOTS] = shots
         table[PROBABILITY].description = f"Probability that the line is {kind.real_means}; its weight"
+    summary["answer"] = answer(summary)
+    warn_of_outliers(summary["standing_out"])
     return Release(table, tables, summary)
 
 

@@ -28,6 +28,8 @@ from hetdex_cnn.survey.selection import Candidates
 
 #: A goal counts as met only if the 95% interval reaches no farther than this below it.
 GOAL_MARGIN = 0.05
+#: The report's bins of redshift are widened until they hold this many passing rows on average.
+_PASSING_IN_A_BIN = 50
 _DEPTHS = ("deepest quarter", "second quarter", "third quarter", "shallowest quarter")
 
 
@@ -95,6 +97,9 @@ class Expected:
         doubts = [] if goal is None else self._doubts(subsets, goal)
         for doubt in doubts:
             tell(doubt)
+        fine, step = [] if bins is None else self._by_redshift(bins, 1), 1
+        while step < 16 and self._passing.mask.sum() * step < _PASSING_IN_A_BIN * len(fine):
+            step *= 2
         real_share, error = self._rates.real_share()
         return {
             "measures": self.measures,
@@ -109,7 +114,8 @@ class Expected:
             "real_fraction": {name: row["mean_weight"] for name, row in by_regime.items()},
             "expected": [{"subset": name, **row} for name, row in subsets.items()],
             "public_cut": self._public_cut(),
-            "by_redshift": [] if bins is None else self._by_redshift(bins),
+            "by_redshift": fine,
+            "by_wide_redshift": fine if bins is None or step == 1 else self._by_redshift(bins, step),
             "by_depth": self._by_depth() if follows(self._probabilities, "noise") else [],
         }
 
@@ -121,8 +127,10 @@ class Expected:
         rates = Expectations(self._probabilities, passes, self._columns.get("shotid"))
         return rates.of(np.arange(len(passes)), self.key)
 
-    def _by_redshift(self, bins: Array) -> list[dict[str, Any]]:
-        table, edges = self._in_bins(bins, len(REDSHIFT_EDGES) - 1), REDSHIFT_EDGES.round(3).tolist()
+    def _by_redshift(self, bins: Array, step: int) -> list[dict[str, Any]]:
+        """In bins that each join ``step`` of the finest."""
+        edges = REDSHIFT_EDGES[::step].round(3).tolist()
+        table = self._in_bins(bins // step, len(edges) - 1)
         for row, (low, high) in zip(table, itertools.pairwise(edges), strict=True):
             row |= {"z": [low, high], "wave": round(LYMAN_ALPHA * (1 + (low + high) / 2), 1)}
             row["contamination"] = None if row[self.key] is None else 1 - row[self.key]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from hetdex_cnn.calibration.purity import FEWEST_FOR_A_RATE, REDSHIFT_EDGES, running_purity
+from hetdex_cnn.calibration.purity import FEWEST_FOR_A_RATE, running_purity
 from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.core.arrays import thinned
 from hetdex_cnn.core.drawing import (
@@ -76,9 +76,10 @@ def trade_off(columns: Mapping[str, Array], summary: Row, key: str) -> Figure:
 
 def _binned(ax: Any, bins: Sequence[Row], name: str, colour: str, label: str | None = None) -> None:
     """One value for each redshift bin, with its interval if it has one. Bins with none stay empty."""
+    edges = np.array([bins[0]["z"][0], *(row["z"][1] for row in bins)])
     ax.stairs(
         np.array([row[name] for row in bins], float),
-        REDSHIFT_EDGES,
+        edges,
         baseline=None,
         color=colour,
         label=label,
@@ -86,9 +87,9 @@ def _binned(ax: Any, bins: Sequence[Row], name: str, colour: str, label: str | N
     )
     ends = np.array([row.get(f"{name}_interval") or [np.nan] * 2 for row in bins])
     known = np.isfinite(ends[:, 0])
-    width = REDSHIFT_EDGES[1] - REDSHIFT_EDGES[0]
+    width = edges[1] - edges[0]
     low, high = ends[known].T
-    ax.bar(REDSHIFT_EDGES[:-1][known], high - low, width, low, align="edge", color=colour, alpha=0.22, lw=0)
+    ax.bar(edges[:-1][known], high - low, width, low, align="edge", color=colour, alpha=0.22, lw=0)
 
 
 def contamination(bins: Sequence[Row], key: str) -> Figure:
@@ -144,7 +145,7 @@ def sections(columns: Mapping[str, Array], summary: Row) -> Iterator[Section]:
     expectation = summary[key]
     if not expectation or not summary["weights"]:
         return
-    bins = expectation["by_redshift"]
+    bins = expectation["by_wide_redshift"]
     subsets = [row for row in expectation["expected"] if bins or not row["subset"].startswith("z")]
     subsets += expectation["by_depth"]
     rows = [[row["subset"], row["selected"], _rate(row, key), _rate(row, "completeness")] for row in subsets]
@@ -168,8 +169,8 @@ def sections(columns: Mapping[str, Array], summary: Row) -> Iterator[Section]:
     )
     if any(row["contamination"] is not None for row in bins):
         text = (
-            "The passing rows in bins of 0.025, with 95% intervals. A bin that has fewer than "
-            f"{FEWEST_FOR_A_RATE} is left empty."
+            f"The passing rows in bins of {np.ptp(bins[0]['z']):.3g}, with 95% intervals. A bin that has "
+            f"fewer than {FEWEST_FOR_A_RATE} is left empty."
         )
         yield Section("By redshift", text, {"contamination": contamination(bins, key)})
     text = (
@@ -194,7 +195,7 @@ OPTIONAL_FIGURES = figure_files(*FIGURES, "redshifts", "redshifts_by_score", "li
 
 def _selection(summary: Mapping[str, Any]) -> Section:
     cuts = [[cut["cut"], cut["rows"] if cut["applied"] else "not applied"] for cut in summary["cuts"]]
-    text = f"Of {summary['selected']:,} {summary['kind']}, {summary['passed']:,} pass: {summary['rule']}."
+    text = f"After these cuts, a row passes if {summary['rule']}."
     tables = [[["after the cut", "rows"], *cuts, ["passing", summary["passed"]]]]
     return Section("Selection", text, tables=tables)
 
@@ -247,6 +248,8 @@ def _sections(
     if summary["changes"]:
         yield _changes(summary["changes"])
     yield from sections(columns, summary)
+    if summary["standing_out"]:
+        yield _standing_out(summary["standing_out"])
     thresholds = figures.thresholds_of(summary) if summary["cut_on"] == P_CNN else []
     figure = figures.scores_by_sn(score, sn, passes, thresholds)
     yield Section("Scores", "Scores by S/N, as in figure 11 of Mukae et al.", {"scores": figure})
@@ -266,11 +269,16 @@ def _sections(
         if n_ifu:
             text = f"As in figure 14. The passing rows come to {summary['per_ifu']:.2f} for each IFU."
         yield Section("Density", text, {"density": figures.cumulative(sn, score, passes, n_ifu)})
-    if summary["standing_out"]:
-        yield _standing_out(summary["standing_out"])
 
 
 @own_style()
 def write_survey_report(folder: Path, table: Table, summary: Mapping[str, Any], n_ifu: int | None) -> None:
     columns = {name: np.asarray(table[name]) for name in table.colnames}
-    write_page(folder, "Survey report", "", summary, summary["notes"], _sections(columns, summary, n_ifu))
+    write_page(
+        folder,
+        "Survey report",
+        summary["answer"],
+        summary,
+        summary["notes"],
+        _sections(columns, summary, n_ifu),
+    )
