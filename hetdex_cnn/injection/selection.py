@@ -296,7 +296,7 @@ def measure_selection(
     function = Completeness(
         kept_curve,
         SmoothShare.fit(lines, detected),
-        f"{rule}, after the release's cuts" if applied else str(rule),
+        f"{rule} after the release's cuts" if applied else str(rule),
         sn_cut,
         float(np.median(lines["seeing"])),
         applied=applied,
