@@ -268,6 +268,35 @@ def test_reviewers_are_merged_and_their_agreement_reported(run, tmp_path):
     assert "Ada L and Bé agree on 50% of 6" in err
 
 
+def test_a_name_in_two_cases_and_a_file_by_two_paths_are_one_reviewer(run, tmp_path):
+    team = [verdicts([5, 5], reviewer="Night"), verdicts([5, 5], reviewer="night")]
+    labels = hetdex_cnn.make_labels(team=[*team, verdicts([5, 1], reviewer="Day")])
+    assert labels["detectid"].tolist() == [A] and labels.meta["team"]["reviewers"] == {"Day": 2, "Night": 2}
+    verdicts([5, 5]).write(tmp_path / "a.csv")
+    verdicts([5, 1]).write(tmp_path / "b.csv")
+    (tmp_path / "link.csv").symlink_to(tmp_path / "a.csv")
+    err = run("label", "--team", *sorted(tmp_path.glob("*.csv")), "-o", tmp_path / "labels.fits").err
+    assert "link.csv is the same file as" in err
+    assert [tuple(row) for row in Table.read(tmp_path / "labels.fits")["detectid", "n_reviewers"]] == [(A, 2)]
+
+
+def test_a_reviewers_differing_verdicts_are_named_and_do_not_count(caplog):
+    early, late = verdicts([5, 5, 5, 5], reviewer="Ada"), verdicts([5, 1, 3, 1], reviewer="ada")
+    labels = hetdex_cnn.make_labels(team=[early, early, late, verdicts([1], 3, reviewer="Bo")])
+    assert [tuple(row) for row in labels["detectid", "label"]] == [(A, 1), (A + 3, 0)]
+    (warning,) = caplog.messages
+    assert f"Ada gave differing verdicts on 3 ids ({A + 1}" in warning and "table 3" in warning
+
+
+def test_only_rows_that_pass_flag_best_are_labelled():
+    catalog = lines(3)
+    catalog["dee_prob"], catalog["flag_best"] = 0.0, [1, 0, np.nan]
+    labels = hetdex_cnn.make_labels(catalog)
+    assert labels["detectid"].tolist() == [A] and labels.meta["left_out"]["flag_best not 1"] == 2
+    catalog["flag_best"] = np.nan
+    assert len(hetdex_cnn.make_labels(catalog)) == 3
+
+
 def test_a_counterpart_outranks_the_team_and_the_team_the_volunteers():
     catalog = lines(4)
     catalog["dee_prob"] = [0.5, 0.9, 0.0, 0.9]

@@ -117,7 +117,7 @@ add = partial(
 )
 catalog = partial(click.option, "--catalog", metavar="TABLE")
 labels = partial(click.option, "--labels", metavar="TABLE")
-team = partial(several, "--team", metavar="FILE")
+team = partial(several, "--team", metavar="FILE...")
 threshold = partial(click.option, "--threshold", type=float, metavar="SCORE")
 votes = partial(click.option, "--votes", metavar="TABLE", help="detectid and dee_prob.")
 

@@ -15,7 +15,16 @@ from hetdex_cnn.core.notes import warn
 from hetdex_cnn.core.provenance import provenance
 from hetdex_cnn.labels import counterparts
 from hetdex_cnn.labels.tables import BY_EYE, REPEAT_SN
-from hetdex_cnn.labels.team import PICKED_BY, RANDOM, UNKNOWN_PICK, Classes, TeamLabels, meaning_of, read_team
+from hetdex_cnn.labels.team import (
+    PICKED_BY,
+    RANDOM,
+    UNKNOWN_PICK,
+    Classes,
+    TeamLabels,
+    meaning_of,
+    open_team,
+    read_team,
+)
 from hetdex_cnn.labels.votes import read_dee_prob
 from hetdex_cnn.survey.catalog import Catalog, open_catalog, read_catalog
 from hetdex_cnn.survey.constants import SN_LIMIT, regimes
@@ -50,11 +59,13 @@ class Decision:
 
 def candidates(catalog: Catalog, where: str | None) -> tuple[Array, dict[str, int]]:
     """The mask of the rows that can be labelled, and how many are left out by each rule in turn."""
+    flag_best = catalog.get("flag_best")
     rules = {
         "outside `where=`": ~catalog.table.meets(where) if where else np.zeros(len(catalog), bool),
         "AGN": catalog.is_agn,
         "not an LAE candidate": ~catalog.is_type("lae") & ("source_type" in catalog.columns),
         f"no S/N of {SN_LIMIT} or more": ~(catalog.require("sn") >= np.float32(SN_LIMIT)),
+        "flag_best not 1": (flag_best != 1) & ~np.isnan(flag_best).all(),
     }
     eligible, left_out = drop_by_reason(rules)
     eligible, repeats = drop_by_reason({"repeated id": ~catalog.first_of_each_id(eligible)}, eligible)
@@ -107,7 +118,8 @@ def make_labels(
     Parameters
     ----------
     catalog : table or path, optional
-        A source catalog or a detection file. With only ``team`` it may be left out.
+        A source catalog or a detection file. With only ``team`` it may be left out. If it has
+        ``flag_best``, only the rows where that is 1 are labelled.
     output : path, optional
         A table to write.
     votes : table, optional
@@ -120,6 +132,7 @@ def make_labels(
         The ids of vetted repeat detections.
     team : table or list of tables, optional
         Files from the ELiXer widgets or from `review`. Each id gets the verdict of most of its reviewers.
+        A reviewer whose own verdicts on an id differ has no say on it, and a warning tells of that.
     real_classes, false_classes : list of int, optional
         What ``vis_class`` means, if the files are not from today's ``cls`` widget.
     columns : dict, optional
@@ -158,14 +171,14 @@ def make_labels(
     sources = [counterparts.split_filter(one)[0] for one in each_table(narrowband)]
     sources += [one for given in (specz, photoz, repeats, team, votes) for one in each_table(given)]
     target = None if output is None else check_table_output(output, overwrite, [catalog, *sources])
-    team_files = [open_catalog(one) for one in each_table(team)]
+    team_files = open_team(team)
     meaning = meaning_of(real_classes, false_classes)
     verdicts = read_team(team_files, meaning) if team_files else None
 
     if catalog is not None:
-        lines = read_catalog(catalog, ["ra", "dec", "wave", "sn", "source_type", "agn_flag"])
+        lines = read_catalog(catalog, ["ra", "dec", "wave", "sn", "source_type", "agn_flag", "flag_best"])
         eligible, left_out = candidates(lines, where)
-    elif verdicts is not None and len(sources) == len(team_files) and where is None:
+    elif verdicts is not None and len(sources) == len(each_table(team)) and where is None:
         lines = Catalog(team_files[0], {"detectid": verdicts.detectid})
         eligible, left_out = np.ones(len(lines), bool), {}
     else:

@@ -9,9 +9,13 @@ from typing import NamedTuple, TypeAlias, TypedDict
 
 import numpy as np
 
-from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.aliases import Array, TableLike
 from hetdex_cnn.core.arrays import first_few
 from hetdex_cnn.core.errors import InputError
+from hetdex_cnn.core.files import is_path
+from hetdex_cnn.core.notes import tell, warn
+from hetdex_cnn.survey.catalog import open_catalog
+from hetdex_cnn.tableio.read import each_table, split_name
 from hetdex_cnn.tableio.table import UserTable
 
 #: Values of ``vis_class``, as a list or as text such as ``"0,4,5"``.
@@ -86,23 +90,51 @@ def is_team_file(table: UserTable) -> bool:
     return table.find("vis_class") is not None and table.find("label") is None
 
 
+def open_team(team: TableLike | Sequence[TableLike] | None) -> list[UserTable]:
+    """The team's tables. A file that is named twice, by whatever paths, counts once."""
+    tables: dict[object, UserTable] = {}
+    for number, source in enumerate(each_table(team)):
+        table = open_catalog(source)
+        identity: object = number
+        if is_path(source):
+            path, name = split_name(source)
+            identity = (path.stat().st_dev, path.stat().st_ino, name)
+        if tables.setdefault(identity, table) is not table:
+            tell(f"{table.origin} is the same file as {tables[identity].origin}, and counts once")
+    return list(tables.values())
+
+
 def read_team(tables: Sequence[UserTable], meaning: Meaning | None) -> TeamLabels:
     """Merge the files of any number of reviewers. Without a ``meaning``, today's ``cls`` widget's holds."""
     # Beside the widgets' files, for which a meaning is given, the page's files keep their own.
     from_page = [table.find(PICKED_BY) is not None for table in tables]
-    parts = [
-        _reviewed_rows(table, None if is_page and not all(from_page) else meaning, number)
-        for number, (table, is_page) in enumerate(zip(tables, from_page, strict=True), start=1)
-    ]
-    ids, verdict, reviewer, pick = (np.concatenate(columns) for columns in zip(*parts, strict=True))
+    spellings: dict[str, str] = {}
+    parts = []
+    for number, (table, is_page) in enumerate(zip(tables, from_page, strict=True), start=1):
+        origin = f"table {number}" if table.origin == "the table" else table.origin
+        reviewed, verdict = _verdicts(table, None if is_page and not all(from_page) else meaning)
+        reviewer = _reviewers(table, origin, spellings)
+        columns = (table.ids(), verdict, reviewer, read_picks(table), np.full(len(table), origin))
+        parts.append([column[reviewed] for column in columns])
+    ids, verdict, reviewer, pick, origins = (np.concatenate(column) for column in zip(*parts, strict=True))
     if len(ids) == 0:
         raise InputError(f"No row of {first_few([table.origin for table in tables])} has been reviewed.")
     distinct, source = np.unique(ids, return_inverse=True)
     names, person = np.unique(reviewer, return_inverse=True)
     # Each reviewer has one say on an id, however often it is repeated: +1 for real, -1 for false, or 0.
     says = np.zeros((len(names), len(distinct)), np.int32)
-    np.add.at(says, (person, source), verdict)
-    says = np.sign(says)
+    says[person, source] = verdict
+    is_changed = np.zeros(says.shape, bool)
+    np.logical_or.at(is_changed, (person, source), says[person, source] != verdict)
+    # No file records when a verdict was given, so a correction cannot be told from what it corrects.
+    says[is_changed] = 0
+    for i in np.flatnonzero(is_changed.any(axis=1)):
+        files = np.unique(origins[(person == i) & is_changed[i, source]])
+        warn(
+            f"{names[i]} gave differing verdicts on {is_changed[i].sum():,} ids "
+            f"({first_few(distinct[is_changed[i]])}) in {first_few(files.tolist())}. Nothing says which "
+            "is the later, so none of them counts: keep only the corrected ones"
+        )
     least_fair = np.zeros(len(distinct), int)
     np.maximum.at(least_fair, source, pick)
     balance = says.sum(axis=0)
@@ -116,11 +148,9 @@ def read_team(tables: Sequence[UserTable], meaning: Meaning | None) -> TeamLabel
     )
 
 
-def _reviewed_rows(
-    table: UserTable, meaning: Meaning | None, number: int
-) -> tuple[Array, Array, Array, Array]:
-    """The id, the verdict (+1, -1 or 0), the reviewer and the index into `PICKS` of each reviewed row."""
-    ids, vis_class = table.ids(), table.measured("vis_class")
+def _verdicts(table: UserTable, meaning: Meaning | None) -> tuple[Array, Array]:
+    """The mask of the reviewed rows, and each row's verdict: +1, -1 or 0."""
+    vis_class = table.measured("vis_class")
     if table.find("flag"):
         flag = table.measured("flag")
         if (odd := flag[~np.isin(flag, (0, 1)) & ~np.isnan(flag)]).size:
@@ -132,11 +162,19 @@ def _reviewed_rows(
     if meaning is None:
         _require_cls_widget(table, vis_class[reviewed])
         meaning = CLS_WIDGET
-    verdict = np.isin(vis_class, meaning.real).astype(int) - np.isin(vis_class, meaning.false)
-    unnamed = f"table {number}" if table.origin == "the table" else table.origin
-    reviewer = table.strings("reviewer") if table.find("reviewer") else np.full(len(ids), "")
-    reviewer = np.where(np.isin(reviewer, ("", "?")), unnamed, reviewer)
-    return ids[reviewed], verdict[reviewed], reviewer[reviewed], read_picks(table)[reviewed]
+    return reviewed, np.isin(vis_class, meaning.real).astype(int) - np.isin(vis_class, meaning.false)
+
+
+def _reviewers(table: UserTable, unnamed: str, spellings: dict[str, str]) -> Array:
+    """Each row's reviewer. Case and spacing do not count: ``spellings`` keeps each name as first met."""
+    if not table.find("reviewer"):
+        return np.full(len(table), unnamed)
+    written, which = np.unique(table.strings("reviewer"), return_inverse=True)
+    names = []
+    for name in written.tolist():
+        key = " ".join(name.casefold().split())
+        names.append(unnamed if key in ("", "?") else spellings.setdefault(key, name))
+    return np.array(names, str)[which]
 
 
 def _require_cls_widget(table: UserTable, classes: Array) -> None:
