@@ -1,5 +1,7 @@
 """DEE_mean. The statistical tests use constructed spectra, whose answer is known."""
 
+import re
+
 import numpy as np
 import pytest
 import tables
@@ -115,7 +117,7 @@ def test_a_saved_map_takes_new_votes_and_places_new_detections(run, mapped, publ
     assert "--real-classes" in run(*words, status=1).err
     err = run(*words, "--real-classes", "5", "--false-classes", "-1,0").err
     assert "already pass" in err and "1 with no spectrum in spectra.fits" in err
-    assert "the team calls 67% of the 30 inspected in all false" in err
+    assert "any dee_mean: the team calls 67% of the 30 inspected false" in err
     new = Table.read(tmp_path / "dee.fits", mask_invalid=False)
     assert new[-1]["dee_bin"] == 0 and np.isnan(new[-1]["dee_mean"])
     new = new[:-1]
@@ -124,6 +126,43 @@ def test_a_saved_map_takes_new_votes_and_places_new_detections(run, mapped, publ
     assert len(Table.read(tmp_path / "report/vote_next.csv")) == np.isnan(new["dee_prob"]).sum()
     # The votes are now reversed. On each of 30 seeds all landed among their kind; by chance 56% would.
     assert np.mean((new["dee_mean"] > 0.45)[-N_LATE:] == catalog["is_false"][-N_LATE - 1 : -1]) > 0.85
+
+
+def test_the_report_answers_first_checks_the_votes_and_lists_only_the_unvoted(run, mapped, public, tmp_path):
+    catalog, votes, spectra, _ = public
+    catalog, votes = catalog[:-N_LATE].copy(), votes.copy()
+    ids = catalog["detectid"].tolist()
+    catalog["dee_prob"] = np.where(np.arange(len(ids)) >= len(ids) - 10, 0.0, -1)
+    catalog.write(tmp_path / "lines.fits")
+    votes["dee_prob"][:5] = [0, 0.1, 0.3, 0.31, -1]
+    votes.write(tmp_path / "votes.fits")
+    team = Table({"detectid": ids[:5], "vis_class": [1, 1, 5, 1, 1]})
+    team[:2].write(tmp_path / "a.csv")
+    team[2:].write(tmp_path / "b.csv")
+    words = ["dee", tmp_path / "lines.fits", "--votes", tmp_path / "votes.fits", "--spectra", spectra]
+    words += ["--team", tmp_path / "a.csv", tmp_path / "b.csv", "--map", mapped[1]]
+    err = run(*words, "-o", tmp_path / "dee.fits", "--report", tmp_path / "report").err
+    assert "dee_prob < 0.1: the team calls 100% of the 1 inspected false (House et al.: 98%)" in err
+    assert "dee_prob <= 0.3: the team calls 67% of the 3 inspected false (House et al.: 92%)" in err
+    assert "any dee_prob: the team calls 75% of the 4 inspected" in err
+
+    page = (tmp_path / "report/report.html").read_text()
+    answer = re.search('class="answer">(.*)</p>', page)[1]
+    below = np.sum(Table.read(tmp_path / "dee.fits")["dee_mean"] < np.float32(0.2))
+    assert f"removes {below} of {len(ids)} " in answer and answer in err
+    assert re.search('class="warning">.*already pass', page) and re.search('class="note">.*refitting', page)
+    assert "<td>dee_prob ≤ 0.3</td><td>3</td><td>0.667 (0.208 to 0.939)</td>" in page
+    listed = Table.read(tmp_path / "report/vote_next.csv")["detectid"]
+    assert sorted(listed) == sorted([ids[4], *ids[len(votes) : -10]])
+
+
+def test_the_answer_advises_against_a_map_that_foretells_nothing(mapped, public):
+    # One source in all was thrown back, so that two errors are more than any AUC can lie above 0.5.
+    catalog, votes, spectra, _ = public
+    votes = {"detectid": votes["detectid"], "dee_prob": np.arange(len(votes)) > 0}
+    table = hetdex_cnn.dee_table(catalog[:-N_LATE], votes, spectra=spectra, map=mapped[1], jobs=1)
+    assert "Do not use it at S/N 5.1 and above" in table.meta["summary"]["answer"]
+    assert "Do not use" not in mapped[0].meta["summary"]["answer"]
 
 
 @pytest.mark.parametrize(

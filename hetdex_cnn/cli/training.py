@@ -45,7 +45,7 @@ def votes(**given: Any) -> None:
         console.say(f"  {n:>10,}  votes dropped: {reason}")
 
 
-@click.command("dee")
+@click.command("dee", cls=options.TakesTables)
 @options.source
 @options.votes(required=True)
 @options.table_output
@@ -64,16 +64,22 @@ def dee(**given: Any) -> None:
     with console.progress_bar("steps") as progress:
         table = hetdex_cnn.dee_table(progress=progress, **given)
     summary = table.meta["summary"]
-    console.say(f"{given['output']}: {len(table):,} rows; {summary['below_cut']:,} lie below the cut of 0.2")
+    console.say(summary["answer"])
+    console.say(f"{given['output']}: {len(table):,} rows")
     for one in summary["bins"]:
-        auc = "undefined" if one["auc"] is None else f"{one['auc']:.3f}"
+        auc = "undefined"
+        if one["auc"] is not None:
+            auc = f"{one['auc']:.3f}, where chance gives 0.5 +/- {one['auc_error']:.3f} (1 sigma)"
         console.say(f"  {one['name']}: {one['rows']:,} sources, {one['voted']:,} voted; held-out AUC {auc}")
-    for row in summary["team"] or ():
+    for row in (summary["team"] or []) + (summary["team_dee_prob"] or []):
         if row["inspected"]:
-            which = "in all" if row["below"] is None else f"below {row['below']}"
+            paper = "" if row["paper"] is None else f" (House et al.: {row['paper']:.0%})"
             console.say(
-                f"  the team calls {row['false']:.0%} of the {row['inspected']:,} inspected {which} false"
+                f"  {row['sources']}: the team calls {row['false']:.0%} of the {row['inspected']:,} "
+                f"inspected false{paper}"
             )
+    if given["report"]:
+        console.say(f"Open {given['report']}/report.html")
 
 
 def _as_mapping(
@@ -86,7 +92,7 @@ def _as_mapping(
     } or None
 
 
-@click.command("label")
+@click.command("label", cls=options.TakesTables)
 @click.argument("catalog", required=False)
 @options.table_output
 @options.votes()
@@ -110,7 +116,8 @@ def _as_mapping(
 def label(**given: Any) -> None:
     """Make training labels from votes, other catalogs and the team.
 
-    Every source of labels but --votes may be repeated. With only --team, the catalog may be left out.
+    Every source of labels but --votes may be repeated, and --team takes a wildcard. With only --team, the
+    catalog may be left out.
     """
     table = hetdex_cnn.make_labels(**given)
     console.say(f"{given['output']}: {len(table):,} labels")

@@ -11,14 +11,23 @@ from hetdex_cnn.core.aliases import Array, Ids, Input, PathLike, Progress, Table
 from hetdex_cnn.core.arrays import match, take
 from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.core.files import user_path
-from hetdex_cnn.core.notes import tell, warn
+from hetdex_cnn.core.notes import Note, collecting, tell, warn
 from hetdex_cnn.core.provenance import provenance
 from hetdex_cnn.core.status import DEE_MEAN
 from hetdex_cnn.cutouts.inputs import Rows, Selection
-from hetdex_cnn.dee.inputs import read_lines, read_public_lines
+from hetdex_cnn.dee.inputs import Lines, read_lines, read_public_lines
 from hetdex_cnn.dee.maps import all_points, read_map, write_map
-from hetdex_cnn.dee.statistic import CUT, DeeSummary, Points, Spread, TeamCheck, spread_votes, team_agreement
-from hetdex_cnn.labels.team import Classes, TeamLabels, meaning_of, read_team
+from hetdex_cnn.dee.statistic import (
+    CUT,
+    DeeSummary,
+    Points,
+    Spread,
+    beats_chance,
+    check_dee_mean,
+    check_dee_prob,
+    spread_votes,
+)
+from hetdex_cnn.labels.team import Classes, TeamLabels, meaning_of, open_team, read_team
 from hetdex_cnn.labels.votes import DEE_PROB_NAMES, read_dee_prob
 from hetdex_cnn.survey.catalog import open_catalog
 from hetdex_cnn.survey.constants import redshift
@@ -78,7 +87,7 @@ def dee_table(
     report : path, optional
         A folder for ``report.html``, the paper's figures 3 to 5, and ``vote_next.csv``.
     team : table or list of tables, optional
-        The team's verdicts, to check the cut against.
+        The team's verdicts, to check ``dee_mean`` and ``dee_prob`` against.
     real_classes, false_classes : list of int, optional
         What ``vis_class`` means, if those files are not from today's ``cls`` widget.
     detectid, **rows
@@ -96,8 +105,8 @@ def dee_table(
     -------
     astropy.table.Table
         ``detectid``, ``dee_mean``, ``dee_x``, ``dee_y``, ``dee_bin``, ``dee_prob`` and ``vote_priority``,
-        for each selected row. ``meta["summary"]`` holds each bin's held-out AUC, the team's check, the
-        number of rows with no value, and notes.
+        for each selected row. ``meta["summary"]`` holds the answer in words, each bin's held-out AUC, the
+        team's checks, the number of rows with no value, and notes.
 
     Examples
     --------
@@ -122,45 +131,39 @@ def dee_table(
         raise InputError("`map=` needs a name of its own, or the other output would replace it.")
     vote_table = open_catalog(votes)
     vote_table.require(*DEE_PROB_NAMES)
-    team_files = [open_catalog(one) for one in each_table(team)]
-    verdicts = read_team(team_files, meaning_of(real_classes, false_classes)) if team_files else None
+    with collecting() as notes:
+        team_files = open_team(team)
+        verdicts = read_team(team_files, meaning_of(real_classes, false_classes)) if team_files else None
 
-    if spectra is None:
-        lines = read_lines(source, selection, progress)
-    else:
-        lines = read_public_lines(source, spectra, selection, progress)
-    notes = [] if spectra is None else [_ALREADY_CUT]
-    for note in notes:
-        warn(note)
-    if saved:
-        saved.require_unchanged(lines)
-        tell(f"{map} is used as it is, without refitting")
-    ids, points = all_points(lines, saved)
-    dee_prob, unknown = read_dee_prob(vote_table, np.concatenate([ids, lines.detectid]))
-    mapped_votes, own_votes = np.split(dee_prob, [len(ids)])
-    if unknown:
-        warn(f"{unknown:,} voted ids are not among the sources, so their votes are not used")
-    spread = spread_votes(points, mapped_votes, lines.without, seed, jobs, progress)
+        if spectra is None:
+            lines = read_lines(source, selection, progress)
+        else:
+            lines = read_public_lines(source, spectra, selection, progress)
+            warn(_ALREADY_CUT)
+        if saved:
+            saved.require_unchanged(lines)
+            tell(f"{map} is used as it is, without refitting")
+        ids, points = all_points(lines, saved)
+        dee_prob, unknown = read_dee_prob(vote_table, np.concatenate([ids, lines.detectid]))
+        mapped_votes, own_votes = np.split(dee_prob, [len(ids)])
+        if unknown:
+            warn(f"{unknown:,} voted ids are not among the sources, so their votes are not used")
+        spread = spread_votes(points, mapped_votes, lines.without, seed, jobs, progress)
+        columns = _columns(lines.detectid, own_votes, match(lines.detectid, ids), points, spread)
+        summary = _summary(columns, spread, unknown, verdicts)
+    summary["notes"] = [str(note) for note in notes]
 
     options = {"source": source, "votes": votes, "spectra": spectra, "map": map, "seed": seed}
     options |= vars(selection)
     if map_path and (saved is None or set(spread.bins) - set(np.unique(saved.points.bin).tolist())):
         record = provenance(options, simulated=lines.simulated, stored_as="map", spectra=lines.kind)
         write_map(map_path, ids, points, record)
-    columns = _columns(lines.detectid, own_votes, match(lines.detectid, ids), points, spread)
     table = Table(columns, meta=provenance(options, simulated=lines.simulated))
     if target:
         write_table(table, target)
-    table.meta["summary"] = DeeSummary(
-        bins=list(spread.bins.values()),
-        below_cut=int(np.count_nonzero(columns[DEE_MEAN] < np.float32(CUT))),
-        without=spread.without,
-        unknown_votes=unknown,
-        team=None if verdicts is None else _team_check(columns, verdicts),
-        notes=notes,
-    )
+    table.meta["summary"] = summary
     if folder:
-        _write_report(folder, table, lines.wave)
+        _write_report(folder, table, lines, notes)
     return table
 
 
@@ -177,21 +180,67 @@ def _columns(detectid: Array, dee_prob: Array, at: Array, points: Points, spread
     }
 
 
-def _team_check(columns: dict[str, Array], verdicts: TeamLabels) -> list[TeamCheck]:
-    at = match(verdicts.detectid, columns["detectid"])
-    if not (at >= 0).any():
-        warn("the team has reviewed none of these sources")
-    return team_agreement(columns[DEE_MEAN][at[at >= 0]], verdicts.label[at >= 0] == 0)
+def _summary(
+    columns: dict[str, Array], spread: Spread, unknown_votes: int, verdicts: TeamLabels | None
+) -> DeeSummary:
+    """All of the summary but its notes."""
+    summary = DeeSummary(
+        answer="",
+        bins=list(spread.bins.values()),
+        below_cut=int(np.count_nonzero(columns[DEE_MEAN] < np.float32(CUT))),
+        without=spread.without,
+        unknown_votes=unknown_votes,
+        team=None,
+        team_dee_prob=None,
+        notes=[],
+    )
+    if verdicts is not None:
+        at = match(verdicts.detectid, columns["detectid"])
+        if not (at >= 0).any():
+            warn("the team has reviewed none of these sources")
+        rows, is_false = at[at >= 0], verdicts.label[at >= 0] == 0
+        summary["team"] = check_dee_mean(columns[DEE_MEAN][rows], is_false)
+        summary["team_dee_prob"] = check_dee_prob(columns["dee_prob"][rows], is_false)
+    summary["answer"] = _answer(summary, int(np.isfinite(columns[DEE_MEAN]).sum()))
+    return summary
 
 
-def _write_report(folder: OutputFolder, table: Table, wave: Array) -> None:
+def _answer(summary: DeeSummary, n_mapped: int) -> str:
+    """What the cut removes; then whether the maps mean anything, and what the team makes of the cut."""
+    below = summary["below_cut"]
+    removed = (
+        f"The cut at dee_mean {CUT} removes {below:,} of {n_mapped:,} mapped sources "
+        f"({below / max(n_mapped, 1):.1%})."
+    )
+    if at_chance := [one["name"] for one in summary["bins"] if not beats_chance(one)]:
+        where = " or at ".join(at_chance)
+        return f"{removed} Do not use it at {where}, where the map foretells the votes no better than chance."
+    team = "no verdict of the team checks the cut"
+    for check in summary["team"] or ():
+        if check["below"] == CUT and check["inspected"]:
+            team = (
+                f"the team calls {check['false']:.0%} of the {check['inspected']:,} that it inspected below "
+                f"the cut false (House et al.: {check['paper']:.0%})"
+            )
+    return f"{removed} The map foretells the votes better than chance; {team}."
+
+
+def _write_report(folder: OutputFolder, table: Table, lines: Lines, notes: Sequence[Note]) -> None:
     from hetdex_cnn.dee.report import write_dee_report
 
-    priority = np.asarray(table["vote_priority"])
-    best = np.argsort(-priority, kind="stable")[: min(VOTE_NEXT, np.isfinite(priority).sum())]
     with folder.writing() as partial:
-        write_table(table["detectid", DEE_MEAN, "vote_priority"][best], partial / "vote_next.csv")
-        write_dee_report(partial, table, redshift(wave))
+        write_table(_vote_next(table, lines), partial / "vote_next.csv")
+        write_dee_report(partial, table, redshift(lines.wave), notes)
+
+
+def _vote_next(table: Table, lines: Lines) -> Table:
+    """The sources whose votes would help most, each once. None has a ``dee_prob``, here or in the input."""
+    priority = np.asarray(table["vote_priority"])
+    rows = np.unique(lines.detectid, return_index=True)[1]
+    is_voted = np.isin(lines.detectid[rows], lines.detectid[lines.has_votes])
+    rows = rows[np.isfinite(priority[rows]) & ~is_voted]
+    best = rows[np.argsort(-priority[rows], kind="stable")[:VOTE_NEXT]]
+    return table["detectid", DEE_MEAN, "vote_priority"][best]
 
 
 def dee_mean(

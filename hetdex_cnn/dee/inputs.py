@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hetdex_cnn.core.aliases import Array, Input, PathLike, Progress
-from hetdex_cnn.core.arrays import drop_by_reason, match
+from hetdex_cnn.core.arrays import drop_by_reason, match, take
 from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.core.notes import warn
 from hetdex_cnn.cutouts.inputs import Selection, select
@@ -25,6 +25,8 @@ class Lines:
     sn: Array
     #: In Å.
     wave: Array
+    #: The mask of those to which the input's own ``dee_prob`` gives votes.
+    has_votes: Array
     #: The rows whose spectra were read, one for each id; and those spectra, (len(rows), 50).
     rows: Array
     spectra: Array
@@ -43,7 +45,8 @@ def read_lines(source: Input, selection: Selection, progress: Progress) -> Lines
         sn, wave = _measurements(targets, "Give a catalog, with this as `cutouts=`")
         rows, without = _rows_to_read(targets, {NO_SN: sn_bin(sn) == 0})
         spectra = stored.around_lines(wave, rows, progress)
-        return Lines(targets.detectid, sn, wave, rows, spectra, without, kind, targets.simulated)
+        has_votes = _has_votes(targets)
+        return Lines(targets.detectid, sn, wave, has_votes, rows, spectra, without, kind, targets.simulated)
 
 
 def read_public_lines(source: Input, path: PathLike, selection: Selection, progress: Progress) -> Lines:
@@ -59,9 +62,10 @@ def read_public_lines(source: Input, path: PathLike, selection: Selection, progr
             raise InputError(f"None of the {len(ids):,} ids (the first is {ids[0]}) is in {public.path}.")
         reasons = {NO_SN: sn_bin(sn) == 0, f"no spectrum in {public.path.name}": is_absent}
         rows, without = _rows_to_read(targets, reasons)
+        has_votes = _has_votes(targets)
         simulated = public.simulated or targets.sources.listing.simulated
     spectra = public.around(ids[rows], wave[rows], progress)
-    return Lines(ids, sn, wave, rows, spectra, without, EXTENSION, simulated)
+    return Lines(ids, sn, wave, has_votes, rows, spectra, without, EXTENSION, simulated)
 
 
 def _measurements(targets: Targets, advice: str) -> tuple[Array, Array]:
@@ -71,6 +75,13 @@ def _measurements(targets: Targets, advice: str) -> tuple[Array, Array]:
         if len(values) and np.isnan(values).all():
             raise InputError(f"{targets.sources.listing.name} records no {name}. {advice}.")
     return columns["sn"], columns["wave"]
+
+
+def _has_votes(targets: Targets) -> Array:
+    catalog = targets.sources.catalog
+    if catalog is None or (dee_prob := catalog.read("dee_prob")) is None:
+        return np.zeros(len(targets.detectid), bool)
+    return take(dee_prob, targets.row) >= 0
 
 
 def _rows_to_read(targets: Targets, reasons: dict[str, Array]) -> tuple[Array, dict[str, int]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,19 @@ from matplotlib.colors import TwoSlopeNorm
 from matplotlib.figure import Figure
 
 from hetdex_cnn.core.aliases import Array
-from hetdex_cnn.core.drawing import BLUE, ORANGE, Section, finish, own_style, panels, steps, write_page
+from hetdex_cnn.core.drawing import (
+    BLUE,
+    ORANGE,
+    Section,
+    finish,
+    own_style,
+    panels,
+    steps,
+    with_interval,
+    write_page,
+)
 from hetdex_cnn.core.status import DEE_MEAN
-from hetdex_cnn.dee.statistic import CUT, SN_BINS, DeeSummary
+from hetdex_cnn.dee.statistic import CUT, SN_BINS, DeeSummary, TeamCheck
 
 _REDSHIFT_BINS = np.arange(1.85, 3.58, 0.025)
 
@@ -68,8 +79,27 @@ def _redshifts(z: Array, mean: Array) -> Figure:
     return figure
 
 
+def _team_section(checks: list[TeamCheck]) -> Section:
+    header = ["sources", "inspected", "share false (95% interval)", "House et al."]
+    rows = [
+        [
+            check["sources"].replace("<=", "≤"),
+            check["inspected"],
+            with_interval(check["false"], check["interval"]),
+            "" if check["paper"] is None else f"{check['paper']:.2f}",
+        ]
+        for check in checks
+    ]
+    text = (
+        "The share of the inspected sources that most of their reviewers classed as false; an undecided "
+        "source counts as not false. The rows of dee_mean check the map, and those of dee_prob the "
+        "volunteers themselves. The intervals are Wilson's, and hold if the sources were picked at random."
+    )
+    return Section("The team's check", text, tables=[[header, *rows]])
+
+
 @own_style()
-def write_dee_report(folder: Path, table: Any, z: Array) -> None:
+def write_dee_report(folder: Path, table: Any, z: Array, notes: Sequence[str]) -> None:
     """Write ``report.html`` and its figures, for what `dee_table` returns and its rows' redshifts."""
     summary: DeeSummary = table.meta["summary"]
     columns = {name: np.asarray(table[name]) for name in table.colnames}
@@ -78,7 +108,8 @@ def write_dee_report(folder: Path, table: Any, z: Array) -> None:
         Section(
             "Does it mean anything?",
             "The AUC with which a source's neighbours, less its own vote, foretell whether most volunteers "
-            "kept it. Within two errors of 0.5, the map says nothing of the votes.",
+            "kept it. The error is the standard deviation that this AUC would have by chance alone. Unless "
+            "the AUC lies two errors above 0.5, the map says nothing of the votes.",
             tables=[[["bin", "sources", "voted", "held-out AUC", "error under chance"], *bins]],
         ),
         Section(
@@ -90,14 +121,6 @@ def write_dee_report(folder: Path, table: Any, z: Array) -> None:
     if columns["dee_bin"].any():
         text = f"As in figures 3 and 4. The colours turn at the cut of {CUT}. The axes have no meaning."
         sections.insert(1, Section("Maps", text, {"maps": _maps(columns)}))
-    if summary["team"]:
-        rows = [
-            ["any" if r["below"] is None else f"below {r['below']}", r["inspected"], r["false"]]
-            for r in summary["team"]
-        ]
-        text = "The share of the inspected sources that most of their reviewers classed as false."
-        sections.append(
-            Section("The team's check", text, tables=[[[DEE_MEAN, "inspected", "classed as false"], *rows]])
-        )
-    notes = [f"{n:,} rows have no dee_mean: {cause}" for cause, n in summary["without"].items()]
-    write_page(folder, "DEE_mean report", "", table.meta, [*summary["notes"], *notes], sections)
+    if checks := (summary["team"] or []) + (summary["team_dee_prob"] or []):
+        sections.insert(1, _team_section(checks))
+    write_page(folder, "DEE_mean report", summary["answer"], table.meta, notes, sections)

@@ -195,21 +195,45 @@ def held_out_auc(held_out: Array, dee_prob: Array) -> tuple[float, float] | None
 
 
 class TeamCheck(TypedDict):
-    """Of the inspected sources whose ``dee_mean`` is ``below`` a cut, the share that the team calls false."""
+    """Of the inspected sources under a cut, the share that the team calls false."""
 
+    #: Which they are, in words, and the value of their cut.
+    sources: str
     below: float | None
     inspected: int
     false: float | None
+    #: Wilson's, at 95%.
+    interval: list[float] | None
+    #: The share that House et al. found.
+    paper: float | None
 
 
-def team_agreement(dee_mean: Array, is_false: Array) -> list[TeamCheck]:
-    """The check at each of the paper's cuts, and at none. Both arrays are of the inspected sources."""
-    checks = []
-    for cut in (0.1, CUT, None):
-        verdicts = is_false[dee_mean < np.float32(cut or np.inf)]
-        share = float(verdicts.mean()) if len(verdicts) else None
-        checks.append(TeamCheck(below=cut, inspected=len(verdicts), false=share))
-    return checks
+def check_dee_mean(dee_mean: Array, is_false: Array) -> list[TeamCheck]:
+    """The check of the paper's section 5, at its cuts and at none. The arrays are of inspected sources."""
+    return [
+        _check("dee_mean < 0.1", 0.1, is_false[dee_mean < np.float32(0.1)], paper=0.94),
+        _check(f"dee_mean < {CUT}", CUT, is_false[dee_mean < np.float32(CUT)], paper=0.91),
+        _check("any dee_mean", None, is_false[~np.isnan(dee_mean)]),
+    ]
+
+
+def check_dee_prob(dee_prob: Array, is_false: Array) -> list[TeamCheck]:
+    """The same for the votes themselves, as in its section 4.1. Three keeps in ten lie within its 0.3."""
+    return [
+        _check("dee_prob < 0.1", 0.1, is_false[dee_prob < np.float32(0.1)], paper=0.98),
+        _check("dee_prob <= 0.3", 0.3, is_false[dee_prob <= np.float32(0.3)], paper=0.92),
+        _check("any dee_prob", None, is_false[~np.isnan(dee_prob)]),
+    ]
+
+
+def _check(sources: str, below: float | None, is_false: Array, paper: float | None = None) -> TeamCheck:
+    from scipy.stats import binomtest
+
+    n, share, interval = len(is_false), None, None
+    if n:
+        share = float(is_false.mean())
+        interval = [float(end) for end in binomtest(int(is_false.sum()), n).proportion_ci(method="wilson")]
+    return TeamCheck(sources=sources, below=below, inspected=n, false=share, interval=interval, paper=paper)
 
 
 _SPLIT = np.float32(5.1)
@@ -247,16 +271,26 @@ class BinSummary(TypedDict):
     auc_error: float | None
 
 
+def beats_chance(summary: BinSummary) -> bool:
+    """Whether a bin's held-out AUC lies two errors or more above 0.5."""
+    auc, error = summary["auc"], summary["auc_error"]
+    return auc is not None and error is not None and auc >= 0.5 + 2 * error
+
+
 class DeeSummary(TypedDict):
     """What `dee_table` says of its result."""
 
+    #: What the cut removes, and whether to trust it, in two sentences.
+    answer: str
     bins: list[BinSummary]
     below_cut: int
     #: The number of rows with no ``dee_mean``, by cause.
     without: dict[str, int]
     #: How many voted ids are not among the sources.
     unknown_votes: int
+    #: The team's checks of ``dee_mean``, and of ``dee_prob``.
     team: list[TeamCheck] | None
+    team_dee_prob: list[TeamCheck] | None
     notes: list[str]
 
 
@@ -308,7 +342,7 @@ def spread_votes(
         spread.bins[number] = BinSummary(
             name=SN_BINS[number], rows=len(rows), voted=voted, placed=placed, auc=auc, auc_error=error
         )
-        if auc is None or error is None or auc < 0.5 + 2 * error:
+        if not beats_chance(spread.bins[number]):
             warn(
                 f"at {SN_BINS[number]} the neighbours foretell the votes no better than chance: do not cut "
                 f"on dee_mean"
