@@ -134,7 +134,8 @@ def test_the_report_answers_first_checks_the_votes_and_lists_only_the_unvoted(ru
     ids = catalog["detectid"].tolist()
     catalog["dee_prob"] = np.where(np.arange(len(ids)) >= len(ids) - 10, 0.0, -1)
     catalog.write(tmp_path / "lines.fits")
-    votes["dee_prob"][:5] = [0, 0.1, 0.3, 0.31, -1]
+    votes["dee_prob"][:6] = [0, 0.1, 0.3, 0.31, -1, np.nan]
+    votes["n_votes"] = [10] * 4 + [0, 3] + [10] * (len(votes) - 6)
     votes.write(tmp_path / "votes.fits")
     team = Table({"detectid": ids[:5], "vis_class": [1, 1, 5, 1, 1]})
     team[:2].write(tmp_path / "a.csv")
@@ -150,6 +151,7 @@ def test_the_report_answers_first_checks_the_votes_and_lists_only_the_unvoted(ru
     answer = re.search('class="answer">(.*)</p>', page)[1]
     below = np.sum(Table.read(tmp_path / "dee.fits")["dee_mean"] < np.float32(0.2))
     assert f"removes {below} of {len(ids)} " in answer and answer in err
+    assert "the team calls 0% of the 1 that it inspected below the cut false" in answer
     assert re.search('class="warning">.*already pass', page) and re.search('class="note">.*refitting', page)
     assert "<td>dee_prob ≤ 0.3</td><td>3</td><td>0.667 (0.208 to 0.939)</td>" in page
     listed = Table.read(tmp_path / "report/vote_next.csv")["detectid"]

@@ -65,6 +65,8 @@ def test_votes_count_once_and_each_dropped_one_is_counted(tmp_path, monkeypatch,
     once = dict.fromkeys(["no answer", "another workflow", "no detectid", "unreadable"], 1)
     assert table.meta["dropped"] == {**once, "repeated": 2, "too few votes": 9}
     assert table.meta["answers"] == {KEEP: 19, BACK: 3}
+    table = hetdex_cnn.count_votes(path, unfinished=True)
+    assert table["n_votes"].tolist() == [10, 9] and np.isnan(table["dee_prob"]).tolist() == [False, True]
 
 
 def test_an_export_with_other_words_says_which_option_it_needs(run, tmp_path):

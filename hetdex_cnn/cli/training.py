@@ -28,6 +28,7 @@ from hetdex_cnn.cli import console, options
     metavar="N",
     help="The fewest votes for a dee_prob.",
 )
+@click.option("--unfinished", is_flag=True, help="Also list sources with fewer votes, with no dee_prob.")
 @options.common
 def votes(**given: Any) -> None:
     """Count dee_prob from a Zooniverse classification export.
@@ -37,8 +38,10 @@ def votes(**given: Any) -> None:
     from hetdex_cnn.labels.votes import count
 
     columns, _, tally = count(**given)
-    n_votes = columns["n_votes"]
+    n_votes = columns["n_votes"][columns["n_votes"] >= given["min_votes"]]
     console.say(f"{given['output']}: {len(n_votes):,} sources, from {n_votes.sum():,} votes")
+    if unfinished := len(columns["n_votes"]) - len(n_votes):
+        console.say(f"  {unfinished:>10,}  more sources are listed with no dee_prob")
     for answer, n in tally.answers.items():
         console.say(f"  {n:>10,}  answered {answer!r}: {tally.meanings[answer]}")
     for reason, n in tally.dropped.items():

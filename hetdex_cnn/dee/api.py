@@ -28,7 +28,7 @@ from hetdex_cnn.dee.statistic import (
     spread_votes,
 )
 from hetdex_cnn.labels.team import Classes, TeamLabels, meaning_of, open_team, read_team
-from hetdex_cnn.labels.votes import DEE_PROB_NAMES, read_dee_prob
+from hetdex_cnn.labels.votes import DEE_PROB_NAMES, ids_with_votes, read_dee_prob
 from hetdex_cnn.survey.catalog import open_catalog
 from hetdex_cnn.survey.constants import redshift
 from hetdex_cnn.tableio.cells import MISSING
@@ -39,6 +39,8 @@ from hetdex_cnn.tableio.write import write_table
 if TYPE_CHECKING:
     from astropy.table import Table
     from numpy.typing import ArrayLike
+
+    from hetdex_cnn.tableio.table import UserTable
 
 
 #: How many sources ``vote_next.csv`` lists.
@@ -142,7 +144,7 @@ def dee_table(
             warn(_ALREADY_CUT)
         if saved:
             saved.require_unchanged(lines)
-            tell(f"{map} is used as it is, without refitting")
+            tell(f"the map {map} is used as it is, without refitting")
         ids, points = all_points(lines, saved)
         dee_prob, unknown = read_dee_prob(vote_table, np.concatenate([ids, lines.detectid]))
         mapped_votes, own_votes = np.split(dee_prob, [len(ids)])
@@ -151,6 +153,7 @@ def dee_table(
         spread = spread_votes(points, mapped_votes, lines.without, seed, jobs, progress)
         columns = _columns(lines.detectid, own_votes, match(lines.detectid, ids), points, spread)
         summary = _summary(columns, spread, unknown, verdicts)
+    summary["answer"] = _answer(summary, columns[DEE_MEAN], is_public=spectra is not None)
     summary["notes"] = [str(note) for note in notes]
 
     options = {"source": source, "votes": votes, "spectra": spectra, "map": map, "seed": seed}
@@ -163,7 +166,7 @@ def dee_table(
         write_table(table, target)
     table.meta["summary"] = summary
     if folder:
-        _write_report(folder, table, lines, notes)
+        _write_report(folder, table, _vote_next(table, lines, vote_table), lines.wave, notes)
     return table
 
 
@@ -183,7 +186,7 @@ def _columns(detectid: Array, dee_prob: Array, at: Array, points: Points, spread
 def _summary(
     columns: dict[str, Array], spread: Spread, unknown_votes: int, verdicts: TeamLabels | None
 ) -> DeeSummary:
-    """All of the summary but its notes."""
+    """All of the summary but its answer and its notes."""
     summary = DeeSummary(
         answer="",
         bins=list(spread.bins.values()),
@@ -201,44 +204,46 @@ def _summary(
         rows, is_false = at[at >= 0], verdicts.label[at >= 0] == 0
         summary["team"] = check_dee_mean(columns[DEE_MEAN][rows], is_false)
         summary["team_dee_prob"] = check_dee_prob(columns["dee_prob"][rows], is_false)
-    summary["answer"] = _answer(summary, int(np.isfinite(columns[DEE_MEAN]).sum()))
     return summary
 
 
-def _answer(summary: DeeSummary, n_mapped: int) -> str:
+def _answer(summary: DeeSummary, mean: Array, is_public: bool) -> str:
     """What the cut removes; then whether the maps mean anything, and what the team makes of the cut."""
-    below = summary["below_cut"]
+    below, mapped = summary["below_cut"], int(np.isfinite(mean).sum())
+    caveat = ", but is not meant for the public spectra" if is_public else ""
     removed = (
-        f"The cut at dee_mean {CUT} removes {below:,} of {n_mapped:,} mapped sources "
-        f"({below / max(n_mapped, 1):.1%})."
+        f"The cut at dee_mean {CUT} removes {below:,} of {mapped:,} mapped sources "
+        f"({below / max(mapped, 1):.1%}){caveat}."
     )
     if at_chance := [one["name"] for one in summary["bins"] if not beats_chance(one)]:
         where = " or at ".join(at_chance)
         return f"{removed} Do not use it at {where}, where the map foretells the votes no better than chance."
-    team = "no verdict of the team checks the cut"
+    team = "; no verdict of the team checks the cut" if below else ""
     for check in summary["team"] or ():
         if check["below"] == CUT and check["inspected"]:
             team = (
-                f"the team calls {check['false']:.0%} of the {check['inspected']:,} that it inspected below "
-                f"the cut false (House et al.: {check['paper']:.0%})"
+                f"; the team calls {check['false']:.0%} of the {check['inspected']:,} that it inspected "
+                f"below the cut false (House et al.: {check['paper']:.0%})"
             )
-    return f"{removed} The map foretells the votes better than chance; {team}."
+    return f"{removed} The map foretells the votes better than chance{team}."
 
 
-def _write_report(folder: OutputFolder, table: Table, lines: Lines, notes: Sequence[Note]) -> None:
+def _write_report(
+    folder: OutputFolder, table: Table, vote_next: Table, wave: Array, notes: Sequence[Note]
+) -> None:
     from hetdex_cnn.dee.report import write_dee_report
 
     with folder.writing() as partial:
-        write_table(_vote_next(table, lines), partial / "vote_next.csv")
-        write_dee_report(partial, table, redshift(lines.wave), notes)
+        write_table(vote_next, partial / "vote_next.csv")
+        write_dee_report(partial, table, redshift(wave), notes)
 
 
-def _vote_next(table: Table, lines: Lines) -> Table:
-    """The sources whose votes would help most, each once. None has a ``dee_prob``, here or in the input."""
+def _vote_next(table: Table, lines: Lines, votes: UserTable) -> Table:
+    """The sources whose votes would help most, each once, less those that are known to have any."""
     priority = np.asarray(table["vote_priority"])
     rows = np.unique(lines.detectid, return_index=True)[1]
-    is_voted = np.isin(lines.detectid[rows], lines.detectid[lines.has_votes])
-    rows = rows[np.isfinite(priority[rows]) & ~is_voted]
+    voted = np.concatenate([lines.detectid[lines.has_votes], ids_with_votes(votes)])
+    rows = rows[np.isfinite(priority[rows]) & ~np.isin(lines.detectid[rows], voted)]
     best = rows[np.argsort(-priority[rows], kind="stable")[:VOTE_NEXT]]
     return table["detectid", DEE_MEAN, "vote_priority"][best]
 

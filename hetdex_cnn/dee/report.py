@@ -114,7 +114,7 @@ def write_dee_report(folder: Path, table: Any, z: Array, notes: Sequence[str]) -
         ),
         Section(
             "Redshifts",
-            f"{summary['below_cut']:,} sources lie below the cut of {CUT}, as in figure 5 of House et al.",
+            f"{summary['below_cut']:,} sources lie below the cut of {CUT}. Compare figure 5 of House et al.",
             {"redshifts": _redshifts(z, columns[DEE_MEAN])},
         ),
     ]

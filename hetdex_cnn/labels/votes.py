@@ -50,6 +50,12 @@ def read_dee_prob(table: UserTable, detectid: Array) -> tuple[Array, int]:
     return take(means, match(detectid, distinct)), int(np.count_nonzero(match(distinct, detectid) < 0))
 
 
+def ids_with_votes(table: UserTable) -> Array:
+    """The ids that ``n_votes`` gives any vote, even too few for a ``dee_prob``; none, without that column."""
+    ids = table.ids()
+    return ids[table.measured("n_votes") > 0] if table.find("n_votes") else ids[:0]
+
+
 class Counted(NamedTuple):
     """What `count_votes` returns, before it is made a Table."""
 
@@ -68,6 +74,7 @@ def count_votes(
     keep: str | Sequence[str] = KEEP,
     throwback: str | Sequence[str] | None = None,
     min_votes: int = FEWEST_VOTES,
+    unfinished: bool = False,
     overwrite: bool = False,
 ) -> Table:
     """Count ``dee_prob``, the share of "keep" votes, in a Zooniverse classification export.
@@ -93,6 +100,8 @@ def count_votes(
         The answers that reject it; all others are then dropped. Needed if more than one answer does not keep.
     min_votes : int
         A source with fewer votes is left out.
+    unfinished : bool
+        Give such a source a row too, with NaN for ``dee_prob``. `dee_table` then knows that it has votes.
     overwrite : bool
         Replace ``output`` if it exists.
 
@@ -112,7 +121,7 @@ def count_votes(
     """
     from astropy.table import Table
 
-    counted = count(export, output, workflow, task, id_key, keep, throwback, min_votes, overwrite)
+    counted = count(export, output, workflow, task, id_key, keep, throwback, min_votes, unfinished, overwrite)
     meta = {**counted.provenance, "answers": counted.tally.answers, "dropped": counted.tally.dropped}
     return Table(counted.columns, meta=meta)
 
@@ -126,6 +135,7 @@ def count(
     keep: str | Sequence[str],
     throwback: str | Sequence[str] | None,
     min_votes: int,
+    unfinished: bool,
     overwrite: bool,
 ) -> Counted:
     """`count_votes` on plain arrays. The command calls this, since astropy's import would double its time."""
@@ -140,13 +150,14 @@ def count(
         raise InputError(f"No source in {export} has {min_votes} votes; the most is {votes.n_votes.max()}.")
     if not enough.all():
         votes.dropped["too few votes"] = int(votes.n_votes[~enough].sum())
+    listed = enough | unfinished
     columns = {
-        "detectid": votes.detectid[enough],
-        "dee_prob": (votes.n_keep / votes.n_votes)[enough].astype("f4"),
-        "n_votes": votes.n_votes[enough],
+        "detectid": votes.detectid[listed],
+        "dee_prob": np.where(enough, votes.n_keep / votes.n_votes, np.nan)[listed].astype("f4"),
+        "n_votes": votes.n_votes[listed],
     }
     options: dict[str, Any] = {"export": export, "workflow": workflow, "task": task, "id_key": id_key}
-    options |= {"keep": keep, "throwback": throwback, "min_votes": min_votes}
+    options |= {"keep": keep, "throwback": throwback, "min_votes": min_votes, "unfinished": unfinished}
     record = provenance(options, simulated=rows.simulated)
     if target:
         write_table(columns, target, record)
