@@ -1,5 +1,6 @@
 """Metrics against scikit-learn, their errors against the scatter between samples, and `evaluate`."""
 
+import html
 import json
 
 import numpy as np
@@ -8,6 +9,7 @@ import toy_sky
 from astropy.table import MaskedColumn, vstack
 from helpers import write_checkpoints
 from sklearn import metrics as oracle
+from toy_repeats import toy_repeats
 
 import hetdex_cnn
 from hetdex_cnn.training.metrics import auc_error, measure, sampling_intervals
@@ -99,10 +101,71 @@ def test_the_report_compares_models_and_says_what_is_unknown(run, stored, truth,
     truth[:400].write(tmp_path / "labels.fits")
     words = ["--labels", tmp_path / "labels.fits", "--model", "synthetic-fibers", "--model", theirs]
     words += ["--catalog", stored / "source_catalog.fits", "--confirmed", stored / "confirmed.txt"]
-    run("evaluate", stored / "cutouts.h5", *words, "--threshold", 0.4, "-o", folder)
+    said = run("evaluate", stored / "cutouts.h5", *words, "--threshold", 0.4, "-o", folder).err
     metrics, page = json.loads((folder / "metrics.json").read_text()), (folder / "report.html").read_text()
     baselines = ["S/N alone", "ELiXer", "random forest"]
     assert list(metrics["comparison"]) == ["synthetic-fibers", "<b>theirs", *baselines]
     assert not metrics["training_rows_known"] and "trained on are unknown" in page and "<b>theirs" not in page
     assert metrics["low"]["threshold"] == 0.4 and metrics["recovery"]["combined"]["recovered"] > 0.6
     assert page.count('src="data:image') == page.count("<img") == len(list(folder.glob("figures/*.pdf"))) > 8
+    assert metrics["answer"].startswith("synthetic-fibers is better than <b>theirs on 400 simulated rows")
+    assert metrics["answer"] in said and f'"answer">{metrics["answer"]}<' in html.unescape(page)
+    recovered = [table["recovery"]["combined"]["recovered"] for table in metrics["models"].values()]
+    assert recovered[0] != recovered[1]
+
+
+def test_the_better_model_is_named_with_its_paired_error(batch, truth):
+    rows, real, names = batch[:600], np.asarray(truth["label"][:600]), ["synthetic", "synthetic-fibers"]
+    metrics = hetdex_cnn.evaluate(rows, truth["detectid", "label", "sn"][:600], model=names)
+    worse, better = (hetdex_cnn.load_model(name).predict(rows)[0] for name in names)
+
+    def gain(some):
+        return oracle.roc_auc_score(real[some], better[some]) - oracle.roc_auc_score(real[some], worse[some])
+
+    lead, error = metrics["lead"]["synthetic"]["combined"]
+    assert lead == pytest.approx(gain(slice(None)))
+    redrawn = [gain(some) for some in np.random.default_rng(0).integers(600, size=(200, 600))]
+    assert error == pytest.approx(np.std(redrawn), rel=0.2)
+    assert metrics["answer"].startswith("synthetic-fibers is better than synthetic")
+    assert f"{lead:.3f} ± {error:.3f} (paired standard error)" in metrics["answer"]
+
+
+def test_no_model_is_better_than_itself(batch, truth):
+    metrics = hetdex_cnn.evaluate(
+        batch[:100], truth["detectid", "label", "sn"][:100], model=["synthetic"] * 2
+    )
+    assert "do not tell synthetic (1) from synthetic (2)" in metrics["answer"]
+
+
+def test_repeats_tell_a_trained_model_from_an_untrained_one(stored, batch, tmp_path):
+    models = [write_checkpoints(tmp_path / "untrained"), "synthetic"]
+    metrics = hetdex_cnn.evaluate(batch[:800], toy_repeats(stored)[:800], model=models)
+    assert metrics["answer"].startswith("synthetic is better than untrained on 800 simulated rows")
+    half = metrics["purity"]["synthetic"][4]
+    assert f"the best {half['kept']} of" in metrics["answer"] and f"{half['purity']:.1%}" in metrics["answer"]
+
+
+@pytest.mark.parametrize(("threshold", "used"), [(None, 0.5), (0.3, 0.5), (0.7, 0.7)])
+def test_a_table_that_was_cut_on_the_score_gives_only_a_precision(threshold, used, tmp_path):
+    catalog = toy_sky.draw(1500)
+    public, folder = catalog[catalog["p_cnn"] >= 0.5], None if threshold else tmp_path / "out"
+    confirmed = public[public["label"] == 1]
+    metrics = hetdex_cnn.evaluate(
+        None, public, folder, scores=public, threshold=threshold, confirmed=confirmed
+    )
+    row = metrics["combined"]
+    assert row["precision"] == pytest.approx(catalog["label"][catalog["p_cnn"] >= used].mean())
+    assert {row[name] for name in ("recall", "f1", "accuracy", "balanced_accuracy", "auc", "auprc")} == {None}
+    assert row["threshold"] == used and list(metrics["errors"]["combined"]) == ["precision"]
+    assert metrics["recovery"]["combined"]["recovered"] is None and not metrics["comparison"]
+    if folder:
+        assert "Warning:</strong> none of the" in (folder / "report.html").read_text()
+        assert not (folder / "figures/confusion.pdf").exists()
+
+
+def test_a_catalogs_own_cut_is_seen_with_pixels_and_a_weak_model_is_no_cut(batch, truth):
+    table = truth["detectid", "label", "sn"][:200]
+    table["p_cnn"] = np.linspace(0.5, 0.99, 200)
+    assert hetdex_cnn.evaluate(batch[:200], table, catalog=table)["combined"]["recall"] is None
+    table["p_cnn"] = np.linspace(0.4, 0.6, 200)
+    assert hetdex_cnn.evaluate(None, table, scores=table)["combined"]["recall"] is not None

@@ -181,6 +181,7 @@ def _say_change(title: str, table: dict[str, dict[str, Any]], **headings: str) -
             for name, sign in zip(headings, ("", "", "+"), strict=True)
         ]
         console.say(f"{regime:<9}{row['n']:>10}" + "".join(f"{cell:>20}" for cell in cells))
+    console.say("+/- is one standard error from the test rows; that of the change is paired")
 
 
 @click.command("evaluate", cls=options.TakesTables)
@@ -200,23 +201,28 @@ def evaluate(**given: Any) -> None:
     """
     with console.progress_bar("rows") as progress:
         metrics = hetdex_cnn.evaluate(progress=progress, **given)
+    console.say(metrics["answer"])
     if "purity" in metrics:
         _say_purity(metrics["purity"])
     else:
-        console.say_metrics(metrics)
+        for name, table in metrics["models"].items():
+            console.say(name)
+            console.say_metrics(table)
     console.say(f"Open {given['output']}/report.html")
 
 
 def _say_purity(purity: dict[str, list[dict[str, Any]]]) -> None:
     for name, cuts in purity.items():
         console.say(name)
-        console.say(f"{'rows kept':>11}{'threshold':>11}{'purity (95% interval)':>25}{'floor':>18}")
+        console.say(
+            f"{'rows kept':>11}{'threshold':>11}{'purity (95% interval)':>25}{'floor +/- standard error':>27}"
+        )
         for cut in cuts:
             estimate = "-"
             if cut["purity"] is not None:
                 estimate = "{:.3f} ({:.3f} to {:.3f})".format(cut["purity"], *cut["purity_interval"])
             floor = f"{cut['floor']:.3f} +/- {cut['floor_error']:.3f}"
-            console.say(f"{cut['kept']:>11,}{cut['threshold']:>11.3f}{estimate:>25}{floor:>18}")
+            console.say(f"{cut['kept']:>11,}{cut['threshold']:>11.3f}{estimate:>25}{floor:>27}")
 
 
 #: In the order of ``--help``.

@@ -14,7 +14,7 @@ from hetdex_cnn.calibration.probability import calibration_for
 from hetdex_cnn.calibration.purity import reliability
 from hetdex_cnn.core.aliases import Array, Ids, Input, PathLike, Progress, TableLike, no_progress
 from hetdex_cnn.core.errors import InputError, ModelError
-from hetdex_cnn.core.notes import collecting, tell
+from hetdex_cnn.core.notes import collecting, tell, warn
 from hetdex_cnn.core.provenance import model_facts, provenance
 from hetdex_cnn.core.status import SCORE
 from hetdex_cnn.cutouts.inputs import Rows, Selection, select
@@ -25,17 +25,29 @@ from hetdex_cnn.labels.team import Classes
 from hetdex_cnn.model.diagnostics import grad_cam, subsample
 from hetdex_cnn.model.ensemble import ModelLike
 from hetdex_cnn.model.folder import trained_on
+from hetdex_cnn.model.locate import load_model
 from hetdex_cnn.scoring.columns import Uncertainty
 from hetdex_cnn.scoring.tables import read_scores
 from hetdex_cnn.survey.catalog import read_catalog
 from hetdex_cnn.survey.constants import redshift, regimes
 from hetdex_cnn.tableio.overwrite import OutputFolder
-from hetdex_cnn.training import metrics
-from hetdex_cnn.training.metrics import intervals, recovery, sampling_intervals, table6
-from hetdex_cnn.training.repeats import purity_by_model
+from hetdex_cnn.training.answers import answer_on_labels, answer_on_repeats
+from hetdex_cnn.training.metrics import (
+    above_a_cut,
+    auc_leads,
+    baselines,
+    compare,
+    cut_at,
+    intervals,
+    recovery,
+    sampling_intervals,
+    table6,
+)
+from hetdex_cnn.training.repeats import loss_leads, purity_by_model
 from hetdex_cnn.training.report import (
     OPTIONAL_FIGURES,
     Evidence,
+    ModelEvidence,
     pick_examples,
     write_evaluation_report,
     write_purity_report,
@@ -64,6 +76,8 @@ def evaluate(
 ) -> dict[str, Any]:
     """Measure models, or finished scores, against labels, on rows that were not trained on.
 
+    Rows that look cut on the score, as the public source table is, give only a precision.
+
     Parameters
     ----------
     source
@@ -74,7 +88,7 @@ def evaluate(
     output
         A folder for ``metrics.json``, ``report.html`` and the figures.
     model
-        One model, or a list to compare. The report is about the first.
+        One model, or a list to compare on the same rows.
     scores
         Measure these finished scores, such as the published ``p_cnn``. A catalog may be its own table.
     threshold
@@ -97,9 +111,11 @@ def evaluate(
     Returns
     -------
     dict
-        What ``metrics.json`` holds: the paper's Table 6 under ``high``, ``low`` and ``combined``, its 95%
-        intervals under ``errors``, and each model and baseline under ``comparison``. Repeats give
-        instead ``purity``: for each model, that of its best tenth of the rows, two tenths, and so on.
+        What ``metrics.json`` holds: the ``answer`` in words; the first model's Table 6 under ``high``,
+        ``low`` and ``combined``, with its 95% intervals under ``errors``; the same for each model under
+        ``models``; and each model and baseline under ``comparison``. Repeats give instead ``purity``: for
+        each model, that of its best tenth of the rows, two tenths, and so on. Several models add the
+        ``best``, and its ``lead`` over each other one, with the paired standard error.
 
     Examples
     --------
@@ -153,24 +169,28 @@ def evaluate(
         if given.kind == "repeats":
             evidence = None
             metrics = {"n": len(scored.score), "purity": purity_by_model(scored), **record}
+            if len(names) > 1:
+                metrics |= loss_leads(scored)
+            answer = answer_on_repeats(metrics)
         else:
-            evidence = Evidence(
-                real=given.label[scored.index[scored.held_out]] == 1,
-                score=scored.score,
-                columns=scored.held_out_columns,
-                catalog=scored.whole_catalog() if folder else {},
-                curves=scored.model.card.get("curves", []) if scored.model else [],
-            )
-            metrics = {**_measure(scored, evidence.real, threshold, jobs), **record}
-            _check_calibration(scored, evidence, metrics)
-            if confirmed is not None:
-                evidence.confirmed = _confirmed(source, chosen, confirmed, scores, scored, jobs)
-                thresholds = {name: metrics[name]["threshold"] for name in regimes(np.zeros(0))}
-                metrics["recovery"] = recovery(*evidence.confirmed[:2], thresholds)
-    metrics["notes"] = notes
+            each = _by_model(scored, names, device)
+            evidence = _evidence(scored, each, with_catalog=folder is not None)
+            cut = _find_cut(_published(scored) if scores is None else scored.score, threshold)
+            tables = {name: _table(one, evidence.real, threshold, cut) for name, one in each.items()}
+            for name, one in each.items():
+                drawn, table = evidence.models[name], tables[name]
+                _check_calibration(one, evidence.real, drawn, table)
+                if confirmed is not None:
+                    drawn.confirmed = _confirmed(source, chosen, confirmed, scores, one, jobs)
+                    table["recovery"] = _recovery(*drawn.confirmed[:2], table, cut)
+            metrics = {**next(iter(tables.values())), "models": tables, "cut_at": cut, **record}
+            metrics["threshold_given"] = threshold is not None
+            metrics |= _compare(scored, evidence.real, jobs) if cut is None else {"comparison": {}}
+            answer = answer_on_labels(metrics)
+    metrics = {"answer": answer, **metrics, "notes": list(dict.fromkeys(notes))}
     if folder:
         if evidence:
-            _look_at_pixels(scored, evidence, metrics, "uncertainty" in extras, jobs)
+            _look_at_pixels(each, evidence, metrics, "uncertainty" in extras, jobs)
         with folder.writing() as partial:
             (partial / "metrics.json").write_text(json.dumps(metrics, indent=1, allow_nan=False))
             if evidence:
@@ -195,33 +215,86 @@ def _check_options(
         )
 
 
-def _measure(scored: Scored, real: Array, threshold: float | None, jobs: int | None) -> dict[str, Any]:
-    """Table 6 of the first model, and the comparison of all with the baselines."""
+def _by_model(scored: Scored, names: Sequence[Any], device: str | None) -> dict[str, Scored]:
+    """The same rows, as each model alone scored them."""
+    each = {}
+    for number, (name, seeds) in enumerate(scored.scores.items()):
+        each[name] = dataclasses.replace(scored, scores={name: seeds})
+        if number > 0:
+            model = load_model(names[number], device=device, simulated=scored.made_by["simulated"])
+            each[name].model, each[name].made_by = model, scored.made_by | model.facts
+    return each
+
+
+def _evidence(scored: Scored, each: dict[str, Scored], with_catalog: bool) -> Evidence:
+    real = scored.labels.label[scored.index] == 1
+    return Evidence(
+        real=real[scored.held_out],
+        columns=scored.held_out_columns,
+        labelled=(real, scored.columns),
+        catalog=scored.whole_catalog() if with_catalog else {},
+        models={
+            name: ModelEvidence(one.score, one.model.card.get("curves", []) if one.model else [])
+            for name, one in each.items()
+        },
+    )
+
+
+def _published(scored: Scored) -> Array:
+    """The scores that a catalog itself gives to the labelled rows, less its placeholders of 0 and 1."""
+    for catalog in scored.catalogs:
+        if (score := catalog.read("p_cnn")) is not None:
+            labelled = np.isin(catalog.detectid, scored.labels.detectid[scored.index])
+            return score[labelled & (score > 0) & (score < 1)]
+    return np.zeros(0)
+
+
+def _find_cut(score: Array, threshold: float | None) -> float | None:
+    """Where finished scores were cut, if they were, with a warning of what that hides."""
+    if (cut := cut_at(score)) is None:
+        return None
+    warn(
+        f"none of the {len(score):,} labelled rows scores below {cut:g}, so they look cut on the score, as "
+        "the public source table is. They give no recall, F1, accuracy, AUC or AUPRC. For those, give "
+        "scores and labels from before the cut, such as the public detection table's"
+    )
+    if threshold is not None and threshold < cut:
+        warn(f"the threshold of {threshold:g} lies below that cut, so the precision is given at {cut:g}")
+    return cut
+
+
+def _table(scored: Scored, real: Array, threshold: float | None, cut: float | None) -> dict[str, Any]:
+    """One model's Table 6, with its intervals from the number of rows and, if it has several, of seeds."""
+    sn, ((model, seeds),) = scored.held_out_columns["sn"], scored.scores.items()
+    if cut is not None:
+        threshold = max(threshold or 0, cut)
+    tables = [table6(real, score, sn, threshold) for score in seeds]
+    table, errors = tables[0], {}
+    for name, rows in regimes(sn).items():
+        if cut is not None:
+            table[name] = above_a_cut(table[name], cut)
+        elif "undefined" in table[name]:
+            tell(f"for {model}, undefined at {name} S/N are {table[name]['undefined']}")
+        found = sampling_intervals(real[rows], scored.score[rows], table[name]["threshold"])
+        errors[name] = {key: ends for key, ends in found.items() if table[name][key] is not None}
+    over_seeds = {"intervals": intervals(tables)} if len(tables) > 1 else {}
+    return {**table, "errors": errors, "seeds": len(tables), **over_seeds}
+
+
+def _compare(scored: Scored, real: Array, jobs: int | None) -> dict[str, Any]:
+    """All models beside the baselines and, if there are several, the best one's lead."""
     labels, sn = scored.labels, scored.held_out_columns["sn"]
-    tables = [table6(real, score, sn, threshold) for score in next(iter(scored.scores.values()))]
-    baselines = metrics.baselines(scored.columns, labels.label[scored.index] == 1, scored.held_out, jobs)
+    simpler = baselines(scored.columns, labels.label[scored.index] == 1, scored.held_out, jobs)
     rows = labels.row[scored.index[scored.held_out]]
     family = labels.table.text("family")[rows] if labels.table.find("family") else None
-    for name, row in tables[0].items():
-        if "undefined" in row:
-            tell(f"undefined at {name} S/N are {row['undefined']}")
-    return {
-        **tables[0],
-        "errors": {
-            name: sampling_intervals(real[rows], scored.score[rows], tables[0][name]["threshold"])
-            for name, rows in regimes(sn).items()
-        },
-        "threshold_given": threshold is not None,
-        "seeds": len(tables),
-        **({"intervals": intervals(tables)} if len(tables) > 1 else {}),
-        "comparison": {
-            name: metrics.compare(real, sn, list(values), family)
-            for name, values in (scored.scores | baselines).items()
-        },
+    comparison = {
+        name: compare(real, sn, list(seeds), family) for name, seeds in (scored.scores | simpler).items()
     }
+    firsts = {name: seeds[0] for name, seeds in scored.scores.items()}
+    return {"comparison": comparison, **(auc_leads(real, firsts, sn) if len(firsts) > 1 else {})}
 
 
-def _check_calibration(scored: Scored, evidence: Evidence, metrics: dict[str, Any]) -> None:
+def _check_calibration(scored: Scored, real: Array, drawn: ModelEvidence, table: dict[str, Any]) -> None:
     """Add the calibration error, if the model is calibrated and the labels are a fair sample."""
     fair = scored.labels.may_calibrate[scored.index[scored.held_out]]
     if scored.model is None or not scored.model.card.get("calibration") or not fair.any():
@@ -229,15 +302,21 @@ def _check_calibration(scored: Scored, evidence: Evidence, metrics: dict[str, An
     try:
         calibration = calibration_for(scored.model, scored.made_by)
         probability = calibration.probabilities(
-            np.where(fair, evidence.score, np.nan), evidence.columns
+            np.where(fair, scored.score, np.nan), scored.held_out_columns
         ).values
     except (InputError, ModelError) as error:
-        tell(f"the calibration is not checked. {str(error).rstrip('.')}")
+        tell(f"the calibration of {scored.model.name} is not checked. {str(error).rstrip('.')}")
         return
     if (known := np.isfinite(probability)).any():
-        evidence.probability = probability
-        metrics["calibration"] = calibration.made_of
-        metrics["calibration_error"] = reliability(probability[known], evidence.real[known])[3]
+        drawn.probability = probability
+        table["calibration"] = calibration.made_of
+        table["calibration_error"] = reliability(probability[known], real[known])[3]
+
+
+def _recovery(score: Array, sn: Array, table: dict[str, Any], cut: float | None) -> dict[str, Any]:
+    """The recovery of confirmed sources. It is a recall, so a cut leaves it undefined."""
+    thresholds = {name: table[name]["threshold"] if cut is None else None for name in regimes(sn)}
+    return recovery(score, sn, thresholds)
 
 
 def _confirmed(
@@ -265,15 +344,18 @@ def _confirmed(
 
 
 def _look_at_pixels(
-    scored: Scored, evidence: Evidence, metrics: dict[str, Any], with_scatter: bool, jobs: int | None
+    each: dict[str, Scored], evidence: Evidence, metrics: dict[str, Any], with_scatter: bool, jobs: int | None
 ) -> None:
-    """Add what only the cutouts can show: examples with their maps, and the scatter under noise."""
-    if scored.model is None or scored.cutouts is None:
-        return
+    """Add what only the cutouts can show: the first model's examples, and the scatter under noise."""
     sn = evidence.columns["sn"]
-    rows, outcomes = pick_examples(evidence, metrics)
-    evidence.examples = grad_cam(scored.model, scored.cutouts[rows], jobs), outcomes
-    if with_scatter:
-        rows = subsample(sn)
-        Uncertainty().check(scored.model, sn[rows], True, jobs)
-        evidence.scatter = sn[rows], Uncertainty().compute(scored.model, scored.cutouts[rows], jobs)
+    for name, scored in each.items():
+        if scored.model is None or scored.cutouts is None:
+            return
+        if evidence.examples is None:
+            rows, outcomes = pick_examples(evidence.real, scored.score, sn, metrics)
+            evidence.examples = grad_cam(scored.model, scored.cutouts[rows], jobs), outcomes
+        if with_scatter:
+            rows = subsample(sn)
+            Uncertainty().check(scored.model, sn[rows], True, jobs)
+            scatter = Uncertainty().compute(scored.model, scored.cutouts[rows], jobs)
+            evidence.models[name].scatter = sn[rows], scatter

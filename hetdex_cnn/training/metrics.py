@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hetdex_cnn.calibration.labelled import FOREST_COLUMNS
-from hetdex_cnn.calibration.purity import interval_of_share, wilson_interval
+from hetdex_cnn.calibration.purity import FEWEST_FOR_A_RATE, interval_of_share, wilson_interval
 from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.core.threads import in_threads
 from hetdex_cnn.survey.constants import regimes
@@ -16,6 +16,11 @@ from hetdex_cnn.survey.constants import regimes
 METRICS = ("threshold", "f1", "precision", "recall", "accuracy", "balanced_accuracy", "auc", "auprc")
 #: The low-S/N recall in the paper's Table 6, at which models are compared.
 PAPER_RECALL = 0.844
+#: A difference counts once it exceeds so many of its errors.
+ERRORS_TO_COUNT = 2
+#: A score below the first rejects a row, and one above the second is sure of it.
+_REJECTING, _SURE = 0.2, 0.9
+_FEWEST_TO_SEE_A_CUT = 30
 
 
 Metrics = dict[str, Any]
@@ -124,6 +129,50 @@ def measure(real: Array, score: Array, threshold: float | None = None) -> Metric
 def table6(real: Array, score: Array, sn: Array, threshold: float | None = None) -> dict[str, Metrics]:
     """The metrics of the paper's Table 6, for each regime of S/N."""
     return {name: measure(real[rows], score[rows], threshold) for name, rows in regimes(sn).items()}
+
+
+def cut_at(score: Array) -> float | None:
+    """The score, to two decimals, at which these rows seem to have been cut; None if they seem whole.
+
+    No table records such a cut. But a model that is sure of some rows also rejects some, unless they
+    have been taken away. A weak model has neither kind of score.
+    """
+    if len(score) < _FEWEST_TO_SEE_A_CUT or score.min() < _REJECTING or score.max() < _SURE:
+        return None
+    return float(np.floor(100 * float(score.min()) + 1e-4) / 100)
+
+
+def above_a_cut(row: Metrics, cut: float) -> Metrics:
+    """A row of Table 6, less all that depends on the rows below the ``cut``."""
+    row = row | dict.fromkeys(name for name in METRICS if name not in ("threshold", "precision"))
+    if cut > 0.5:
+        row["precision_at_0.5"] = None
+    row["undefined"] = f"{', '.join(name for name in METRICS if row[name] is None)}: cut on the score"
+    return row
+
+
+def auc_leads(real: Array, scores: Mapping[str, Array], sn: Array) -> dict[str, Any]:
+    """The ``best`` of the named scores by AUC, and its ``lead`` over each other one in each regime of S/N.
+
+    A lead is a difference and its paired standard error, or None if a class has too few rows.
+    """
+
+    def auc(name: str, rows: Array) -> float:
+        return measure(real[rows], scores[name][rows])["auc"] or 0
+
+    def lead(other: str, rows: Array) -> list[Any] | None:
+        if min(real[rows].sum(), (~real[rows]).sum()) < FEWEST_FOR_A_RATE:
+            return None
+        error = auc_error(real[rows], scores[best][rows], scores[other][rows])
+        return [auc(best, rows) - auc(other, rows), error]
+
+    masks = regimes(sn)
+    best = max(scores, key=lambda name: auc(name, masks["combined"]))
+    others = [name for name in scores if name != best]
+    return {
+        "best": best,
+        "lead": {other: {regime: lead(other, rows) for regime, rows in masks.items()} for other in others},
+    }
 
 
 def sampling_intervals(real: Array, score: Array, threshold: float | None) -> dict[str, list[float]]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from hetdex_cnn.calibration.labelled import Sample, Scored
-from hetdex_cnn.calibration.probability import labelled_calibration
+from hetdex_cnn.calibration.probability import fit_repeats, labelled_calibration
 from hetdex_cnn.calibration.purity import FEWEST_FOR_A_RATE, Expectations
 from hetdex_cnn.calibration.repeats import floor
 from hetdex_cnn.core.aliases import Array
@@ -61,6 +61,23 @@ def compare_losses(scores: Mapping[str, Array], evidence: Array, test: Sample) -
             for name, values in losses.items()
         }
     return table
+
+
+def loss_leads(scored: Scored) -> dict[str, Any]:
+    """The ``best`` model by its loss, and its ``lead`` over each other one in each regime of S/N.
+
+    A lead is a difference and its paired standard error, or None if there are too few rows.
+    """
+    assert scored.cutouts is not None  # several models are compared only on pixels
+    test = Sample(scored.cutouts, scored.labels, scored.index[scored.held_out], scored.held_out_columns, {})
+    scores, counted = {name: seeds[0] for name, seeds in scored.scores.items()}, regimes(test.sn)["combined"]
+    evidence = fit_repeats(test.labels, test.index, test.columns).evidence  # of no score, so it favours none
+    best = min(scores, key=lambda name: _row_losses(scores[name], evidence)[counted].sum())
+    lead = {}
+    for other in [name for name in scores if name != best]:
+        table = compare_losses({"best": scores[best], "other": scores[other]}, evidence, test)
+        lead[other] = {regime: row["change"] for regime, row in table.items()}
+    return {"best": best, "lead": lead}
 
 
 def purity_by_model(scored: Scored) -> dict[str, list[dict[str, Any]]]:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from hetdex_cnn.calibration.calibrate import reliability_figure
 from hetdex_cnn.calibration.purity import FEWEST_FOR_A_RATE, wilson_interval
 from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.core.arrays import match
@@ -28,7 +27,7 @@ from hetdex_cnn.model.gallery import collapsed_spectra, gallery
 from hetdex_cnn.survey.constants import regimes
 from hetdex_cnn.training import figures as figures
 from hetdex_cnn.training.figures import distributions
-from hetdex_cnn.training.metrics import METRICS, PAPER_RECALL, confusion
+from hetdex_cnn.training.metrics import ERRORS_TO_COUNT, METRICS, PAPER_RECALL, confusion
 
 #: Figures that an earlier report in the same folder may have had, and this one may not.
 OPTIONAL_FIGURES = figure_files(
@@ -39,17 +38,11 @@ EXAMPLES = 4
 
 
 @dataclass
-class Evidence:
-    """What the report draws, besides the metrics. An optional part that is None is left out."""
+class ModelEvidence:
+    """What the report draws of one model. An optional part that is None is left out."""
 
-    real: Array
     score: Array
-    #: Catalog columns of the same rows, ``sn`` among them; and of the whole catalog.
-    columns: dict[str, Array]
-    catalog: dict[str, Array]
-    #: A few rows of each outcome, and which of them belong to which.
-    examples: tuple[Explanation, dict[str, Array]] | None = None
-    curves: list = field(default_factory=list)
+    curves: list
     probability: Array | None = None
     #: Score, S/N and redshift of an all-real sample.
     confirmed: tuple[Array, Array, Array] | None = None
@@ -57,14 +50,29 @@ class Evidence:
     scatter: tuple[Array, Array] | None = None
 
 
-def pick_examples(evidence: Evidence, metrics: Mapping[str, Any]) -> tuple[Array, dict[str, Array]]:
+@dataclass
+class Evidence:
+    """What the report draws, besides the metrics."""
+
+    #: The labels of the rows that are measured, and their catalog columns, ``sn`` among them.
+    real: Array
+    columns: dict[str, Array]
+    #: The same of all labelled rows, with those that were trained on; and the whole catalog's columns.
+    labelled: tuple[Array, dict[str, Array]]
+    catalog: dict[str, Array]
+    models: dict[str, ModelEvidence]
+    #: A few rows of each of the first model's outcomes, and which of them belong to which.
+    examples: tuple[Explanation, dict[str, Array]] | None = None
+
+
+def pick_examples(
+    real: Array, score: Array, sn: Array, metrics: Mapping[str, Any]
+) -> tuple[Array, dict[str, Array]]:
     """A few rows of each outcome in each regime; and where each outcome is among them."""
-    rng, masks, picks = np.random.default_rng(0), regimes(evidence.columns["sn"]), {}
+    rng, masks, picks = np.random.default_rng(0), regimes(sn), {}
     for name in [name for name in ("high", "low") if masks[name].any()] or ["combined"]:
         threshold = metrics[name]["threshold"]
-        for outcome, rows in confusion(
-            evidence.real, evidence.score, 0.5 if threshold is None else threshold
-        ).items():
+        for outcome, rows in confusion(real, score, 0.5 if threshold is None else threshold).items():
             picks[f"{outcome}\n{name} S/N"] = rng.permutation(np.flatnonzero(rows & masks[name]))[:EXAMPLES]
     rows = np.concatenate(list(picks.values()))
     return rows, {name: match(some, rows) for name, some in picks.items()}
@@ -81,7 +89,9 @@ def _rows_behind(values: Mapping[str, Any], name: str) -> int:
     return min(values["n_real"], values["n"] - values["n_real"])
 
 
-def _table6(metrics: Mapping[str, Any]) -> Section:
+def _table6(model: str, metrics: Mapping[str, Any]) -> list[list[list[Any]]]:
+    """One model's table and, if it has several seeds, a second of their spread."""
+
     def shown(regime: str, name: str) -> str:
         value = metrics[regime][name]
         if (
@@ -92,7 +102,7 @@ def _table6(metrics: Mapping[str, Any]) -> Section:
             return TOO_FEW
         return with_interval(value, metrics["errors"][regime].get(name))
 
-    header = ["", *REGIME_NAMES.values()]
+    header = [model, *REGIME_NAMES.values()]
     rows: list[list[Any]] = [
         [name.replace("_", " "), *(shown(r, name) for r in REGIME_NAMES)] for name in METRICS
     ]
@@ -108,23 +118,45 @@ def _table6(metrics: Mapping[str, Any]) -> Section:
         }
         rows.append([label, *(metrics[r][key] if enough[r] else TOO_FEW for r in REGIME_NAMES)])
     tables = [[header, *rows]]
-    chosen = (
-        "The threshold was given."
-        if metrics["threshold_given"]
-        else "Each threshold has the best F1 on these same rows."
-    )
-    text = (
-        f"As in Table 6 of Mukae et al., against {metrics['labels']}. {chosen} In brackets are 95% "
-        "intervals from the number of rows. Guessing has a balanced accuracy and an AUC of 0.5."
-    )
     if spreads := metrics.get("intervals"):
-        text += f" The second table has the median and the central 95% of {metrics['seeds']} seeds."
         rows = [
             [name.replace("_", " "), *(_over_seeds(spreads[r][name]) for r in REGIME_NAMES)]
             for name in METRICS
         ]
-        tables.append([["over seeds", *header[1:]], *rows])
+        tables.append([[f"{model}, over {metrics['seeds']} seeds", *header[1:]], *rows])
+    return tables
+
+
+def _metrics(metrics: Mapping[str, Any]) -> Section:
+    text = f"As in Table 6 of Mukae et al., against {metrics['labels']}. "
+    if metrics["cut_at"] is not None:
+        text += "What needs the rows below the cut is undefined. "
+    elif metrics["threshold_given"]:
+        text += "The threshold was given. "
+    else:
+        text += "Each threshold has the best F1 on these same rows. "
+    text += "In brackets are 95% intervals from the number of rows."
+    if metrics["cut_at"] is None:
+        text += " Guessing has a balanced accuracy and an AUC of 0.5."
+    if any("intervals" in table for table in metrics["models"].values()):
+        text += " A table over seeds has their median and central 95%."
+    tables = [rows for model, table in metrics["models"].items() for rows in _table6(model, table)]
     return Section("Metrics", text, tables=tables)
+
+
+def _lead(metrics: Mapping[str, Any], gain: str, digits: int) -> Section:
+    """The best model against each other one. ``gain`` says what the lead is."""
+
+    def shown(lead: list[float] | None) -> str:
+        return TOO_FEW if lead is None else f"{lead[0]:+.{digits}f} ± {lead[1]:.{digits}f}"
+
+    rows = [[name, *(shown(lead[r]) for r in REGIME_NAMES)] for name, lead in metrics["lead"].items()]
+    text = (
+        f"{gain} Each ± is the standard error of the difference, paired on the same rows. A lead of under "
+        f"{ERRORS_TO_COUNT} errors may be chance. The error does not cover training again with another seed."
+    )
+    header = [f"lead of {metrics['best']} over", *REGIME_NAMES.values()]
+    return Section("Which is better", text, tables=[[header, *rows]])
 
 
 def _over_seeds(spread: list[float] | None) -> str:
@@ -165,7 +197,8 @@ def _comparison(metrics: Mapping[str, Any]) -> Section:
         ]
         tables.append([["false rate by family", "rows", *entries], *rows])
     text = (
-        "All on the same rows, with standard errors; over several seeds, the median and the central 95%. "
+        "All on the same rows. Each ± is one standard error from the number of rows, of that figure alone. "
+        "Over several seeds, the figure is the median, with the central 95% in brackets. "
         f"The false rate is the share of the false rows at S/N 4.8 to 5.5 that pass when {PAPER_RECALL:.1%} "
         "of the real ones do, as in the paper; the precision goes with it."
     )
@@ -173,19 +206,19 @@ def _comparison(metrics: Mapping[str, Any]) -> Section:
 
 
 def _sample(evidence: Evidence) -> Section:
-    samples = (
-        {"whole catalog": evidence.catalog}
-        if "sn" in evidence.catalog
-        else {"all labelled": evidence.columns}
+    real, columns = evidence.labelled
+    samples = {"whole catalog": evidence.catalog} if "sn" in evidence.catalog else {"all labelled": columns}
+    for name, rows in (("real", real), ("false", ~real)):
+        samples[name] = {column: values[rows] for column, values in columns.items()}
+    text = (
+        f"As in figure 4: all {len(real):,} labelled rows ({real.sum():,} real, {(~real).sum():,} false), "
+        "whether trained on or not. Every line is taken as Lyman-alpha."
     )
-    for name, rows in (("real", evidence.real), ("false", ~evidence.real)):
-        samples[name] = {column: values[rows] for column, values in evidence.columns.items()}
-    text = "As in figure 4, with every line taken as Lyman-alpha."
     return Section("The sample", text, {"sample": distributions(samples)})
 
 
-def _examples(maps: Explanation, outcomes: dict[str, Array]) -> Iterator[Section]:
-    text = "Random rows of each outcome, as the network sees them (figure 8). More light is darker."
+def _examples(model: str, maps: Explanation, outcomes: dict[str, Array]) -> Iterator[Section]:
+    text = f"Random rows of each outcome of {model}, as it sees them (figure 8). More light is darker."
     yield Section("Examples", text, {"examples": gallery(maps, outcomes, EXAMPLES, maps=False)})
     if firsts := {name.replace("\n", ", "): int(at[0]) for name, at in outcomes.items() if len(at)}:
         drawn = {
@@ -199,57 +232,87 @@ def _examples(maps: Explanation, outcomes: dict[str, Array]) -> Iterator[Section
         yield Section("Grad-CAM++", text, drawn)
 
 
-def _recovery(confirmed: tuple[Array, Array, Array], recovered: Mapping[str, Any]) -> Section:
-    rows: list[list[Any]] = [["", "sources", "threshold", "recovered"]]
-    for name, row in recovered.items():
-        rate = with_interval(row["recovered"], row["interval"]) if row["n"] >= FEWEST_FOR_A_RATE else TOO_FEW
-        rows.append([REGIME_NAMES[name], row["n"], row["threshold"], rate])
-    text = "The share of an all-real sample that reaches each threshold, as in figure 10."
-    return Section("Recovery", text, {"recovery": figures.recovery_figure(*confirmed, recovered)}, [rows])
+def _recovery(confirmed: Mapping[str, tuple[Array, Array, Array]], models: Mapping[str, Any]) -> Section:
+    tables = []
+    for model, table in models.items():
+        rows: list[list[Any]] = [[model, "sources", "threshold", "recovered"]]
+        for name, row in table["recovery"].items():
+            rate = with_interval(row["recovered"], row["interval"])
+            rows.append(
+                [
+                    REGIME_NAMES[name],
+                    row["n"],
+                    row["threshold"],
+                    rate if row["n"] >= FEWEST_FOR_A_RATE else TOO_FEW,
+                ]
+            )
+        tables.append(rows)
+    text = (
+        "The share of an all-real sample that reaches each threshold, as in figure 10, with its 95% interval."
+    )
+    return Section("Recovery", text, {"recovery": figures.recovery_figure(confirmed, models)}, tables)
+
+
+def _classification(evidence: Evidence, metrics: Mapping[str, Any]) -> Section:
+    real, sn, tables = evidence.real, evidence.columns["sn"], metrics["models"]
+    scores = {name: model.score for name, model in evidence.models.items()}
+    drawn = {"scores": figures.histograms(real, scores, sn, "score", tables)}
+    if metrics["cut_at"] is None:
+        drawn["confusion"] = figures.confusion_matrices(real, scores, sn, tables)
+        drawn["curves"] = figures.curves(real, scores, sn, tables)
+        text = (
+            "As in figures 6 and 7. Dots mark the thresholds. Bars and bands are 95% intervals; dotted lines "
+            "show what guessing gives."
+        )
+    else:
+        drawn["curves"] = figures.precision_figure(real, scores, sn)
+        text = "The rows that the cut left: their scores, and the precision with its 95% interval."
+    return Section("Classification", text, drawn)
 
 
 def _sections(evidence: Evidence, metrics: Mapping[str, Any]) -> Iterator[Section]:
-    real, sn = evidence.real, evidence.columns["sn"]
-    yield _table6(metrics)
-    drawn = {
-        "scores": figures.histograms(real, evidence.score, sn, "score", metrics),
-        "confusion": figures.confusion_matrices(real, evidence.score, sn, metrics),
-        "curves": figures.curves(real, evidence.score, sn, metrics),
-    }
-    text = (
-        "As in figures 6 and 7. Dots mark the thresholds, with 95% intervals; dotted lines show what "
-        "guessing gives."
-    )
-    yield Section("Classification", text, drawn)
-    yield _comparison(metrics)
+    real, sn, models = evidence.real, evidence.columns["sn"], evidence.models.items()
+    if "best" in metrics:
+        yield _lead(metrics, f"By how much the AUC of {metrics['best']} is the higher.", 3)
+    yield _metrics(metrics)
+    yield _classification(evidence, metrics)
+    if metrics["comparison"]:
+        yield _comparison(metrics)
     if "plya_classification" in evidence.columns:
-        figure = figures.histograms(real, evidence.columns["plya_classification"], sn, "plya_classification")
+        elixer = {"ELiXer": evidence.columns["plya_classification"]}
         text = "ELiXer tells Lyman-alpha from other lines, not lines from noise: a reference, not a rival."
-        yield Section("ELiXer", text, {"elixer": figure})
-    if evidence.curves:
+        yield Section("ELiXer", text, {"elixer": figures.histograms(real, elixer, sn, "plya_classification")})
+    if curves := {name: model.curves for name, model in models if model.curves}:
         text = "As in figure 5. Dropout acts only in training, so the validation loss may be the lower."
-        yield Section("Learning curves", text, {"learning": figures.learning_curves(evidence.curves)})
+        yield Section("Learning curves", text, {"learning": figures.learning_curves(curves)})
     yield _sample(evidence)
     if evidence.examples is not None:
-        yield from _examples(*evidence.examples)
-    if evidence.probability is not None:
+        yield from _examples(next(iter(evidence.models)), *evidence.examples)
+    if chances := {name: model.probability for name, model in models if model.probability is not None}:
+        made_of = " ".join(
+            f"The calibration of {name} is of {metrics['models'][name]['calibration']}." for name in chances
+        )
         text = (
-            f"cnn_prob against the labels. The calibration is of {metrics['calibration']}. On those same "
-            "rows, this checks only its shape."
+            f"cnn_prob against the labels, with 95% intervals. {made_of} On a calibration's own rows, this "
+            "checks only its shape."
         )
-        yield Section(
-            "Reliability", text, {"reliability": reliability_figure(evidence.probability, real, sn)}
+        yield Section("Reliability", text, {"reliability": figures.reliability_by_model(chances, real, sn)})
+    if confirmed := {name: model.confirmed for name, model in models if model.confirmed is not None}:
+        yield _recovery(confirmed, metrics["models"])
+    if scatters := {
+        name: model.scatter for name, model in models if model.scatter and np.size(model.scatter)
+    }:
+        text = (
+            "The score's deviation under 1,000 draws of noise (figure C.1): its mean in each bin of S/N, and "
+            "as a bar its standard deviation between rows."
         )
-    if evidence.confirmed is not None:
-        yield _recovery(evidence.confirmed, metrics["recovery"])
-    if evidence.scatter is not None and np.size(evidence.scatter):
-        text = "The score's deviation under 1,000 draws of noise: mean and scatter by S/N (figure C.1)."
-        yield Section("Uncertainty", text, {"uncertainty": figures.scatter_by_sn(*evidence.scatter)})
+        yield Section("Uncertainty", text, {"uncertainty": figures.scatter_by_sn(scatters)})
 
 
 @own_style()
 def write_evaluation_report(folder: Path, evidence: Evidence, metrics: Mapping[str, Any]) -> None:
-    write_page(folder, "Evaluation report", "", metrics, metrics["notes"], _sections(evidence, metrics))
+    sections = _sections(evidence, metrics)
+    write_page(folder, "Evaluation report", metrics["answer"], metrics, metrics["notes"], sections)
 
 
 @own_style()
@@ -257,7 +320,9 @@ def write_purity_report(folder: Path, metrics: Mapping[str, Any]) -> None:
     """The report for a table of repeats."""
     tables = []
     for name, cuts in metrics["purity"].items():
-        rows: list[list[Any]] = [[f"{name}: rows kept", "threshold", "purity", "floor"]]
+        rows: list[list[Any]] = [
+            [f"{name}: rows kept", "threshold", "purity (95% interval)", "floor ± standard error"]
+        ]
         for cut in cuts:
             purity = with_interval(cut["purity"], cut["purity_interval"])
             rows.append(
@@ -270,5 +335,11 @@ def write_purity_report(folder: Path, metrics: Mapping[str, Any]) -> None:
         "faint line cannot be told from none. The floor, with its standard error, rests on no fit: it is 1 "
         "less twice the share of the kept rows whose repeat is negative."
     )
-    section = Section("Purity", text, {"purity": figures.purity_figure(metrics["purity"])}, tables)
-    write_page(folder, "Evaluation report", "", metrics, metrics["notes"], [section])
+    sections = [Section("Purity", text, {"purity": figures.purity_figure(metrics["purity"])}, tables)]
+    if "best" in metrics:
+        gain = (
+            f"By how much the loss of {metrics['best']} is the lower. The loss is the mean negative log "
+            "likelihood of a row's repeat, given its score."
+        )
+        sections.insert(0, _lead(metrics, gain, 4))
+    write_page(folder, "Evaluation report", metrics["answer"], metrics, metrics["notes"], sections)

@@ -24,13 +24,11 @@ from hetdex_cnn.model.inputs import fit_limits
 from hetdex_cnn.survey.constants import regimes
 from hetdex_cnn.tableio.write import write_table
 from hetdex_cnn.training.fitting import Epoch, Examples, Fold
-from hetdex_cnn.training.metrics import auc_error, intervals, measure, table6
+from hetdex_cnn.training.metrics import ERRORS_TO_COUNT, auc_error, intervals, measure, table6
 from hetdex_cnn.training.recipe import count_groups, group_of, split, split_visits
 from hetdex_cnn.training.repeats import compare_losses
 from hetdex_cnn.training.schedule import Fitted, Plan, fit_all
 
-#: A change counts once it exceeds so many of its errors.
-_ERRORS = 2
 #: With fewer test rows of a class, the error of an AUC is itself too uncertain to quote.
 _FEWEST = 5
 
@@ -56,16 +54,17 @@ def _verdict(overall: Mapping[str, Any], start_name: str, sure: bool) -> Note:
     change, error = overall["change"]
     measured, digits = ("AUC", 3) if sure else ("loss", 4)
     figures = (
-        f"its {measured} on {overall['n']:,} test rows changed by {change:+.{digits}f} +/- {error:.{digits}f}"
+        f"its {measured} on {overall['n']:,} test rows changed by {change:+.{digits}f} "
+        f"+/- {error:.{digits}f} (paired standard error)"
     )
     gain = change if sure else -change
-    if gain < -_ERRORS * error:
+    if gain < -ERRORS_TO_COUNT * error:
         return Note.warning(f"the tuned model is worse than {start_name}: {figures}")
     if gain < 0:
         return Note.warning(
             f"the tuned model is worse than {start_name}, though within the errors: {figures}"
         )
-    if gain <= _ERRORS * error:
+    if gain <= ERRORS_TO_COUNT * error:
         return Note(f"the tuned model is no better than {start_name}, within the errors: {figures}")
     return Note(f"the tuned model is better than {start_name}: {figures}")
 
