@@ -231,7 +231,8 @@ def recovery_figure(confirmed: Mapping[str, tuple[Array, Array, Array]], tables:
                 steps(ax, values[regimes(sn)[name]], bins[xlabel], color=colour, label=REGIME_NAMES[name])
                 if values is score and threshold is not None:
                     ax.axvline(threshold, color=colour, ls="--", lw=1)
-            finish(ax, xlabel, "confirmed sources", _title("", model, confirmed))
+            legend = "upper right" if values is sn else None
+            finish(ax, xlabel, "confirmed sources", _title("", model, confirmed), legend)
     return figure
 
 
