@@ -135,6 +135,7 @@ def test_no_model_is_better_than_itself(batch, truth):
         batch[:100], truth["detectid", "label", "sn"][:100], model=["synthetic"] * 2
     )
     assert "do not tell synthetic (1) from synthetic (2)" in metrics["answer"]
+    assert metrics["lead"]["synthetic (2)"]["combined"] == [0, 0]  # only a paired error vanishes
 
 
 def test_repeats_tell_a_trained_model_from_an_untrained_one(stored, batch, tmp_path):
