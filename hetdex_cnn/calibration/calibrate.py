@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import os
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -19,8 +21,8 @@ from hetdex_cnn.calibration.stored import save_calibration
 from hetdex_cnn.core.aliases import Array, Ids, Input, PathLike, Progress, TableLike, no_progress
 from hetdex_cnn.core.arrays import groups
 from hetdex_cnn.core.drawing import (
+    COLOURS,
     GREY,
-    REGIME_COLOURS,
     REGIME_NAMES,
     finish,
     own_style,
@@ -207,7 +209,7 @@ def write_calibrated(folder: Path, scored: Scored, where: str | None, options: d
     if calibration.kind == "repeats":  # a row's chance of being real, once its repeat is known
         label = own.values * label / (own.values * label + (1 - own.values) * (1 - label))
         meaning = "real, given each repeat"
-    figure = reliability_figure(own.values, label, sn, meaning)
+    figure = reliability_figure({model.name: own.values}, label, sn, meaning)
     figure.suptitle(f"On its own sample: {calibration.made_of}", fontsize=10, parse_math=False, wrap=True)
     save(figure, folder / stored.RELIABILITY, record["simulated"])
     for name in (stored.SPLIT, stored.SCATTER, stored.SEEDS):
@@ -216,18 +218,22 @@ def write_calibrated(folder: Path, scored: Scored, where: str | None, options: d
 
 
 @own_style()
-def reliability_figure(probability: Array, label: Array, sn: Array, meaning: str = "labelled real") -> Figure:
-    """The share of rows that are ``meaning``, with its 95% interval, in each well-filled bin."""
+def reliability_figure(
+    probabilities: Mapping[str, Array], real: Array, sn: Array, meaning: str = "labelled real"
+) -> Figure:
+    """For each model, the share of rows that are ``meaning``, with its 95% interval, in each well-filled bin."""
     figure, axes = panels(1, 2, 8, 4)
     for ax, name in zip(axes, ("high", "low"), strict=True):
-        rows, title = regimes(sn)[name] & np.isfinite(probability), REGIME_NAMES[name]
         ax.plot([0, 1], [0, 1], color=GREY, ls=":")
-        if rows.sum() >= FEWEST_FOR_A_RATE:
-            expected, observed, count, error = reliability(probability[rows], label[rows])
-            shown = count >= FEWEST_FOR_A_RATE
-            bars = np.abs(np.array(wilson_interval(observed, count)) - observed)[:, shown]
-            ax.errorbar(expected[shown], observed[shown], bars, color=REGIME_COLOURS[name], marker="o", ms=4)
-            title += f": calibration error {error:.3f}"
+        for (model, probability), colour in zip(probabilities.items(), itertools.cycle(COLOURS)):
+            rows = regimes(sn)[name] & np.isfinite(probability)
+            if rows.sum() >= FEWEST_FOR_A_RATE:
+                expected, observed, count, error = reliability(probability[rows], real[rows])
+                shown, label = count >= FEWEST_FOR_A_RATE, f"{model}: calibration error {error:.3f}"
+                bars = np.abs(np.array(wilson_interval(observed, count)) - observed)[:, shown]
+                ax.errorbar(
+                    expected[shown], observed[shown], bars, color=colour, marker="o", ms=4, label=label
+                )
         ax.set(xlim=(0, 1), ylim=(0, 1))
-        finish(ax, "cnn_prob", f"share {meaning}", title)
+        finish(ax, "cnn_prob", f"share {meaning}", REGIME_NAMES[name], "upper left")
     return figure

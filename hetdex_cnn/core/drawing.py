@@ -27,6 +27,8 @@ from hetdex_cnn.core.aliases import Array
 BLUE, ORANGE, GREEN, PINK, SKY, GREY = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#56B4E9", "#999999"
 REGIME_NAMES = {"high": "S/N > 5.5", "low": "S/N 4.8 to 5.5", "combined": "S/N ≥ 4.8"}
 REGIME_COLOURS = {"high": BLUE, "low": ORANGE, "combined": "#333333"}
+#: For several models or folds, in turn.
+COLOURS = (BLUE, ORANGE, GREEN, PINK, SKY)
 SCORE_BINS = np.linspace(0, 1, 26)
 DPI = 110
 

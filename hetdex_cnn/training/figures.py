@@ -9,19 +9,17 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from hetdex_cnn.calibration.purity import FEWEST_FOR_A_RATE, reliability, wilson_interval
+from hetdex_cnn.calibration.purity import FEWEST_FOR_A_RATE, wilson_interval
 from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.core.arrays import thinned
 from hetdex_cnn.core.drawing import (
     BLUE,
-    GREEN,
+    COLOURS,
     GREY,
     ORANGE,
-    PINK,
     REGIME_COLOURS,
     REGIME_NAMES,
     SCORE_BINS,
-    SKY,
     finish,
     panels,
     steps,
@@ -34,7 +32,6 @@ from hetdex_cnn.training.metrics import Metrics, Ranking, confusion, ranking
 
 _TWO = ("high", "low")
 _FEWEST_FOR_A_MEAN = 5
-_COLOURS = (BLUE, ORANGE, GREEN, PINK, SKY)
 
 #: Each model's Table 6, by its name.
 Tables = Mapping[str, Mapping[str, Any]]
@@ -42,7 +39,7 @@ Tables = Mapping[str, Mapping[str, Any]]
 
 def _in_colours(models: Mapping[str, Any]) -> Iterator[tuple[str, Any, str]]:
     """Each model's name, its value and its colour."""
-    for (name, value), colour in zip(models.items(), itertools.cycle(_COLOURS)):
+    for (name, value), colour in zip(models.items(), itertools.cycle(COLOURS)):
         yield name, value, colour
 
 
@@ -174,31 +171,12 @@ def learning_curves(models: Mapping[str, Sequence[Mapping[str, list[float]]]]) -
             if f"train_{what}" not in folds[0]:
                 ax.set_axis_off()
                 continue
-            for k, (fold, colour) in enumerate(zip(folds, itertools.cycle(_COLOURS)), start=1):
+            for k, (fold, colour) in enumerate(zip(folds, itertools.cycle(COLOURS)), start=1):
                 for part, style in (("train", "--"), ("validation", "-")):
                     values = fold[f"{part}_{what}"]
                     look = {"ls": style, "marker": "o" if len(values) == 1 else None, "color": colour}
                     ax.plot(np.arange(len(values)) + 1, values, lw=1.2, label=f"fold {k}, {part}", **look)
             finish(ax, "epoch", what, model, legend="best" if what == "loss" else None)
-    return figure
-
-
-def reliability_by_model(probabilities: Mapping[str, Array], real: Array, sn: Array) -> Figure:
-    """For each model, the share of rows that are real, with its 95% interval, in each well-filled bin."""
-    figure, axes = panels(1, 2, 8, 4)
-    for ax, name in zip(axes, _TWO, strict=True):
-        ax.plot([0, 1], [0, 1], color=GREY, ls=":")
-        for model, probability, colour in _in_colours(probabilities):
-            rows = regimes(sn)[name] & np.isfinite(probability)
-            if rows.sum() >= FEWEST_FOR_A_RATE:
-                expected, observed, count, error = reliability(probability[rows], real[rows])
-                shown, label = count >= FEWEST_FOR_A_RATE, f"{model}: calibration error {error:.3f}"
-                bars = np.abs(np.array(wilson_interval(observed, count)) - observed)[:, shown]
-                ax.errorbar(
-                    expected[shown], observed[shown], bars, color=colour, marker="o", ms=4, label=label
-                )
-        ax.set(xlim=(0, 1), ylim=(0, 1))
-        finish(ax, "cnn_prob", "share labelled real", REGIME_NAMES[name], "upper left")
     return figure
 
 

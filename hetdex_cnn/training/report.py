@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from hetdex_cnn.calibration.calibrate import reliability_figure
 from hetdex_cnn.calibration.purity import FEWEST_FOR_A_RATE, wilson_interval
 from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.core.arrays import match
@@ -296,7 +297,7 @@ def _sections(evidence: Evidence, metrics: Mapping[str, Any]) -> Iterator[Sectio
             f"cnn_prob against the labels, with 95% intervals. {made_of} On a calibration's own rows, this "
             "checks only its shape."
         )
-        yield Section("Reliability", text, {"reliability": figures.reliability_by_model(chances, real, sn)})
+        yield Section("Reliability", text, {"reliability": reliability_figure(chances, real, sn)})
     if confirmed := {name: model.confirmed for name, model in models if model.confirmed is not None}:
         yield _recovery(confirmed, metrics["models"])
     if scatters := {
