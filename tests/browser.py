@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 from selenium import webdriver
+from selenium.webdriver import Keys
 from selenium.webdriver.chrome.service import Service
 from selenium.webdriver.common.by import By
 
@@ -83,6 +84,42 @@ class Browser:
         """Click the first visible button with these words on it."""
         buttons = self.driver.find_elements(By.XPATH, f'//button[contains(., "{words}")]')
         next(button for button in buttons if button.is_displayed()).click()
+
+    def double_click(self, selector):
+        webdriver.ActionChains(self.driver, duration=0).double_click(self.element(selector)).perform()
+
+    def press_with_shift(self, key):
+        webdriver.ActionChains(self.driver).key_down(Keys.SHIFT).send_keys(key).key_up(Keys.SHIFT).perform()
+
+    def new_tab(self, page):
+        """Open a page in another tab, and return that tab."""
+        self.driver.switch_to.new_window("tab")
+        self.resize(*SMALL_LAPTOP)
+        self.open(page)
+        return self.tab
+
+    @property
+    def tab(self):
+        return self.driver.current_window_handle
+
+    def turn_to(self, tab):
+        self.driver.switch_to.window(tab)
+
+    def close_other_tabs(self):
+        first, *others = self.driver.window_handles
+        for tab in others:
+            self.turn_to(tab)
+            self.driver.close()
+        self.turn_to(first)
+
+    def labels(self):
+        """The labels as text, as T shows them."""
+        return self.driver.execute_script(
+            """document.getElementById("as-text").click();
+            document.getElementById("text-dialog").close();
+            document.activeElement.blur();
+            return document.getElementById("labels-text").value"""
+        )
 
     def download(self, target):
         """Press D, and move the file that arrives to ``target``."""

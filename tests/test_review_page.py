@@ -2,6 +2,7 @@
 
 import functools
 import http.server
+import json
 import os
 import re
 import shlex
@@ -14,6 +15,7 @@ from astropy.io import ascii
 from astropy.table import Table
 from browser import SMALL_LAPTOP, Browser, is_installed, wait_for
 from selenium.webdriver import Keys
+from verdict_walk import Walk
 
 import hetdex_cnn
 
@@ -33,6 +35,7 @@ def chromium(tmp_path_factory):
 def browser(chromium):
     chromium.resize(*SMALL_LAPTOP)
     yield chromium
+    chromium.close_other_tabs()
     assert chromium.errors() == []
 
 
@@ -172,6 +175,114 @@ def test_a_reload_resumes_and_reviewers_pages_and_tabs_keep_their_own(browser, m
     assert verdicts(browser.download(tmp_path / "ada.dat")) == dict(zip(ids, [5, 5, 4, 2], strict=False))
 
 
+def test_a_random_walk_loses_no_verdict(browser, make_page, tmp_path):
+    page, ids = make_page(n=5, reviewer="Ada")
+    Walk(browser, page.path, ids, tmp_path, seed=0).take(54)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [1, 2, 3])
+def test_a_long_random_walk_loses_no_verdict(browser, make_page, tmp_path, seed):
+    page, ids = make_page(n=6, reviewer="Ada")
+    Walk(browser, page.path, ids, tmp_path, seed).take(300)
+
+
+def test_an_idle_tab_moves_on_and_cannot_undo_the_others_verdict(browser, make_page):
+    page, ids = make_page(n=4, reviewer="Ada")
+    browser.open(page.path)
+    browser.press("5")
+    first = browser.tab
+    browser.new_tab(page.path)
+    browser.press("1", Keys.LEFT, Keys.LEFT, Keys.BACKSPACE)
+    assert browser.text("#last") == f"Cleared: {ids[0]}"
+    browser.press("5r", "Bo", Keys.ENTER)
+    browser.turn_to(first)
+    wait_for(lambda: browser.text("#detectid") == ids[2] and browser.text("#count") == "2 of 4 judged")
+    browser.press("u")
+    assert "Not undone" in browser.text("#message")
+    browser.reload()
+    browser.press("4312")  # two more than there are cards
+    assert browser.text("#reviewer") == "Ada"
+    assert verdicts(browser.labels()) == dict(zip(ids, [5, 1, 4, 3], strict=True))
+
+
+def test_a_colleagues_file_stays_theirs_and_a_name_can_be_corrected(browser, make_page, tmp_path):
+    page, ids = make_page(n=4, reviewer="Adda")
+    browser.open(page.path)
+    browser.press("5")
+    (tmp_path / "bo.dat").write_text(f"detectid vis_class flag reviewer\n{ids[0]} 1 1 Bo\n")
+    (tmp_path / "own.dat").write_text(f"detectid vis_class flag reviewer\n{ids[0]} 2 1 ADDA\n")
+    assert "the work of Bo, and you are Adda" in browser.load(tmp_path / "bo.dat")
+    browser.click("Keep its 1 verdict")
+    assert "differs" in browser.load(tmp_path / "own.dat")
+    browser.press("r", "bo", Keys.ENTER)
+    assert browser.text("#notices") == "" and verdicts(browser.labels()) == {ids[0]: 1}
+
+    browser.press("r", "Adda", Keys.ENTER, "r", "Bo")
+    browser.click("Correct my name")
+    assert "Another reviewer" in browser.text("#name-dialog")
+    browser.press(Keys.BACKSPACE * 2, "Ada")
+    browser.click("Correct my name")
+    browser.reload()
+    assert verdicts(browser.labels()) == {ids[0]: 5} and set(ascii.read(browser.labels())["reviewer"]) == {
+        "Ada"
+    }
+    browser.press("r", "Adda", Keys.ENTER)
+    assert verdicts(browser.labels()) == {}
+
+
+def test_work_saved_by_the_first_release_is_taken_up(browser, make_page):
+    page, ids = make_page(n=4)
+    browser.open(page.path)
+    saved = {
+        "reviewer/": "Ada",
+        "reviewers": ["ada", "Ada"],
+        "place/Ada": ids[2],
+        f"entry/Ada/{ids[0]}": {"verdict": 5, "comment": "clean"},
+        f"entry/ada/{ids[0]}": {"verdict": 1},
+    }
+    browser.evaluate(
+        "arguments[0].map(([key, json]) => localStorage.setItem(`hetdex-cnn/${PAGE.id}/${key}`, json))",
+        [(key, json.dumps(value)) for key, value in saved.items()],
+    )
+    browser.reload()
+    browser.press("4")
+    assert verdicts(browser.labels()) == {ids[0]: 5, ids[2]: 4} and '"clean" "Ada" random' in browser.labels()
+    browser.press("r", "ada", Keys.ENTER)
+    assert verdicts(browser.labels()) == {ids[0]: 1}
+
+
+def test_the_gallery_finds_an_id_keeps_its_place_and_judges_nothing_unseen(browser, make_page):
+    page, ids = make_page(n=40, reviewer="Ada")
+    browser.resize(500, 600)
+    browser.open(page.path)
+    browser.press("v", "999999")
+    assert "No id on this page holds 999999" in browser.text("#gallery")
+    browser.press(Keys.ESCAPE)
+    browser.click("No verdict")
+    browser.press(ids[30], Keys.ENTER)
+    assert browser.text("#detectid") == ids[30] and verdicts(browser.labels()) == {}
+    browser.press("5", Keys.LEFT, "v")
+    current = '#thumbnails [aria-current="true"]'
+    assert browser.text(current) == ids[31]
+
+    scrolled = browser.evaluate("document.querySelector('main').scrollTop += 60")
+    browser.press("vv")
+    assert browser.evaluate("document.querySelector('main').scrollTop") == scrolled
+    browser.reload()
+    assert (
+        browser.text(current) == ids[31] and browser.text('#filters [aria-pressed="true"]') == "No verdict 39"
+    )
+    browser.evaluate("document.querySelector('main').scrollTop = 0")
+    browser.press("a")
+    assert "out of sight" in browser.text("#message")
+    browser.press_with_shift("2")
+    browser.press(Keys.LEFT)
+    browser.click("Maybe 0")
+    browser.press(Keys.DELETE, "c", "gas", Keys.ENTER)
+    assert verdicts(browser.labels()) == {ids[30]: 5, ids[31]: 2} and "gas" not in browser.labels()
+
+
 def test_labels_load_again_and_no_file_costs_a_verdict(browser, make_page, tmp_path):
     page, ids = make_page(reviewer="Ada")
     browser.open(page.path)
@@ -255,10 +366,13 @@ def test_in_jupyters_sandbox_it_warns_and_loses_no_verdict(browser, make_page, t
         assert "refuses to store" in browser.text("#notices")
         browser.press("Ada", Keys.ENTER, "51")
         browser.reload()
-        browser.press("4t")
+        browser.press("4d")
         server.shutdown()
     text = browser.element("#labels-text").get_attribute("value")
     assert verdicts(text) == dict(zip(ids, [5, 1, 4], strict=False))
+    assert "Downloads are usually blocked here" in browser.text("#message")
+    assert not list(browser.downloads.iterdir())
+    assert all("sandboxed" in error for error in browser.errors())
 
 
 def test_storage_that_fills_up_gets_a_warning_and_loses_no_verdict(browser, make_page, tmp_path):

@@ -18,7 +18,7 @@ from hetdex_cnn.vetting.card import Card, panels_of
 from hetdex_cnn.vetting.panels import FLUX_UNIT, Plot
 
 #: In the order in which they depend on one another.
-_SCRIPTS = ("review_card.js", "review_labels.js", "review_store.js", "review_gallery.js", "review.js")
+_SCRIPTS = ("review_card.js", "review_labels.js", "review_store.js", "review_gallery.js", "review.js", "review_controls.js")
 #: A curve is sent as 16-bit heights within its plot. This one stands for no data.
 _GAP = 0xFFFF
 

@@ -1,12 +1,18 @@
 "use strict";
-// The review itself: moving through the cards, verdicts, labels files, and the keys and buttons for them.
+// The review itself: reviewers, moving through the cards, verdicts and labels files.
+//
+// A verdict is given only to a candidate on the screen, by a known reviewer (`mayEdit`), and is replaced only
+// on purpose: the page asks first, and withdraws its question when the reviewer or the verdicts change.
 
 const IDS = PAGE.cards.map((card) => card.id);
 /** The reviewer for whom the page was written, or "". */
 const NAMED = oneLine(PAGE.reviewer ?? "");
+const IS_FRAMED = window.top !== window;
+/** No browser tells a page whether a download began. Sandboxes forbid them, and Jupyter always uses one. */
+const MAY_BLOCK_DOWNLOADS = IS_FRAMED || (window.origin === "null" && location.protocol !== "file:");
 const plural = (n, thing) => `${n} ${thing}${n === 1 ? "" : "s"}`;
 
-/** Show a message until it is closed or a verdict is given. `action` is [the text of a button, what it does]. */
+/** Show a message until it is closed or a verdict changes. `action` is [the text of a button, what it does]. */
 function say(text, { action, warning = false } = {}) {
   byId("message-text").textContent = text;
   byId("message").classList.toggle("warning", warning);
@@ -16,23 +22,29 @@ function say(text, { action, warning = false } = {}) {
 
 function closeMessage() {
   byId("message").hidden = true;
+  byId("message-action").onclick = null;
 }
 
 class Review {
   constructor() {
     /** Whether there is work that would go with the tab. */
     this.atRisk = false;
+    /** While the page asks whether to replace the current card's verdict: what does so. */
+    this.replace = undefined;
     this.store = new Store(PAGE.id, {
       onRefusal: () => {
-        byId("no-storage").hidden = false;
+        byId(IS_FRAMED ? "no-storage-in-frame" : "no-storage").hidden = false;
         this.atRisk = true;
       },
-      onChangeElsewhere: () => this.draw(),
+      onChangeElsewhere: (key) => this.followOtherTab(key),
     });
-    this.inGallery = false;
-    const reviewer = this.store.get(["reviewer", NAMED]) ?? NAMED;
-    this.workAs(reviewer);
-    if (!reviewer) this.askName();
+    this.reviewers = new Reviewers(this.store);
+    this.gallery = new Gallery(this);
+    this.inGallery = this.store.getForTab(["inGallery"]) ?? false;
+    const key = this.store.getForTab(["reviewer", NAMED]);
+    if (this.reviewers.keys.includes(key)) this.workAs(this.reviewers.open(key));
+    else this.workAs(NAMED ? this.reviewers.findOrAdd(NAMED) : this.reviewers.open(""));
+    if (!this.work.reviewer) this.askName();
   }
 
   get card() {
@@ -47,31 +59,42 @@ class Review {
     return IDS.filter((id) => work.isJudged(id)).length;
   }
 
-  // Reviewers
+  /** Put what has just happened in the footer, and withdraw whatever was said or offered before it. */
+  note(text) {
+    byId("last").textContent = text;
+    this.dismiss();
+  }
 
-  /** Take up a reviewer's work where it stopped. The name is empty until one has been given. */
-  workAs(reviewer) {
-    this.work = new Work(this.store, reviewer);
-    if (reviewer) {
-      this.store.set(["reviewer", NAMED], reviewer);
-      this.store.set(["reviewers"], [...new Set([...(this.store.get(["reviewers"]) ?? []), reviewer])]);
-    }
-    byId("last").textContent = "";
-    this.number = Math.max(IDS.indexOf(this.work.place), 0);
+  dismiss() {
+    this.replace = undefined;
+    closeMessage();
+  }
+
+  // Reviewers and tabs
+
+  /** Take up a reviewer's work where it stopped. */
+  workAs(work) {
+    this.work = work;
+    if (work.key) this.store.setForTab(["reviewer", NAMED], work.key);
+    this.note("");
+    this.number = Math.max(IDS.indexOf(work.place), 0);
     this.setView(this.inGallery);
   }
 
   askName() {
+    const { reviewer } = this.work;
     // The suggestion serves those who use only a mouse, and differs between them.
-    byId("name").value = this.work.reviewer || `reviewer-${Math.random().toString(36).slice(2, 6)}`;
-    const buttons = (this.store.get(["reviewers"]) ?? []).map((name) => {
+    byId("name").value = reviewer || `reviewer-${Math.random().toString(36).slice(2, 6)}`;
+    const buttons = this.reviewers.all.map((work) => {
       const onclick = () => {
-        byId("name").value = name;
+        byId("name").value = work.reviewer;
         this.takeName();
       };
-      return element("button", { onclick }, `${name} (${plural(this.countJudged(new Work(this.store, name)), "verdict")})`);
+      return element("button", { onclick }, `${work.reviewer} (${plural(this.countJudged(work), "verdict")})`);
     });
     byId("known-names").replaceChildren(...buttons);
+    Object.assign(byId("rename"), { hidden: !reviewer, title: `Keep the work of ${reviewer}, under this name` });
+    byId("name-taken").hidden = true;
     byId("name-dialog").showModal();
     byId("name").select();
   }
@@ -79,13 +102,37 @@ class Review {
   takeName() {
     const name = oneLine(byId("name").value);
     if (!name) return byId("name").focus();
-    if (name !== this.work.reviewer) this.workAs(name);
+    const work = this.reviewers.findOrAdd(name);
+    if (work !== this.work) this.workAs(work);
     byId("name-dialog").close();
+  }
+
+  correctName() {
+    const name = oneLine(byId("name").value);
+    const isTaken = (this.reviewers.find(name) ?? this.work) !== this.work;
+    byId("name-taken").hidden = !isTaken;
+    if (!name || isTaken) return byId("name").focus();
+    this.note(`${this.work.reviewer} is now ${name}`);
+    this.work.reviewer = name;
+    byId("name-dialog").close();
+    this.draw();
+  }
+
+  /** Show what another tab has stored under `key`, and leave a card that it has just judged. */
+  followOtherTab(key) {
+    if (key.startsWith("name/")) this.draw();
+    if (!this.work.owns(key)) return;
+    this.note("");
+    const isOvertaken = !this.drawnAsJudged && this.work.isJudged(this.card.id);
+    const isTyping = document.activeElement === byId("comment");
+    if (isOvertaken && !this.inGallery && !isTyping) this.advance();
+    else this.draw();
   }
 
   // Moving and judging
 
   goTo(number) {
+    if (this.replace) this.dismiss();
     this.number = number;
     this.work.place = this.card.id;
     this.draw();
@@ -96,38 +143,69 @@ class Review {
     this.goTo(this.inGallery ? this.gallery.neighbour(steps) : inside);
   }
 
-  /** Go to the next card without a verdict, round the end; or, if there is none, to the next card. */
+  /** Go to the next card without a verdict, round the end, if there is one. */
   advance() {
     const later = IDS.map((_, i) => (this.number + 1 + i) % IDS.length);
-    const open = later.find((number) => !this.work.isJudged(IDS[number]));
-    if (open === undefined) this.step(1);
-    else this.goTo(open);
+    const isOpen = (number) => !this.work.isJudged(IDS[number]) && this.isShown(number);
+    this.goTo(later.find(isOpen) ?? this.number);
+  }
+
+  isShown(number) {
+    return !this.inGallery || this.gallery.shown.includes(number);
+  }
+
+  /** Whether the current card's entry may change now. A thumbnail that was scrolled away is brought back instead. */
+  mayEdit() {
+    if (!this.work.reviewer || !this.isShown(this.number)) return false;
+    if (!this.inGallery || this.gallery.isCurrentInSight) return true;
+    say(`${this.card.id} was out of sight, so nothing was changed. Here it is.`, { warning: true });
+    this.gallery.scrollToCurrent();
+    return false;
   }
 
   judge(verdict) {
+    if (!this.mayEdit()) return;
+    const earlier = verdictOf(this.work.entry(this.card.id));
+    if (!earlier) return this.give(verdict);
+    const has = `${this.card.id} already has the verdict “${earlier.name}”.`;
+    this.dismiss();
+    if (earlier === verdict) return say(has);
+    this.replace = () => this.mayEdit() && this.give(verdict);
+    say(has, { warning: true, action: [`Replace it with “${verdict.name}” (Enter)`, this.replace] });
+  }
+
+  give(verdict) {
     const { card } = this;
-    if (this.inGallery && !this.gallery.shown.includes(this.number)) return;
-    this.work.change([[card.id, { verdict: verdict.code }]]);
-    byId("last").textContent = [`${card.id}: ${verdict.name}`, scoresInWords(card)].filter(Boolean).join(" · ");
-    closeMessage();
-    if (this.inGallery) this.step(1);
-    else this.advance();
+    this.work.change([[card.id, { verdict: verdict.code, pickedBy: undefined }]]);
+    this.note([`${card.id}: ${verdict.name}`, scoresInWords(card)].filter(Boolean).join(" · "));
     if (this.countJudged() === IDS.length) {
       say(`All ${plural(IDS.length, "candidate")} have a verdict.`, { action: ["Download the labels", () => this.download()] });
     }
+    if (this.inGallery) this.step(1);
+    else this.advance();
   }
 
   clear() {
-    if (this.work.isJudged(this.card.id)) this.work.change([[this.card.id, { verdict: undefined }]]);
+    if (!this.work.isJudged(this.card.id) || !this.mayEdit()) return;
+    this.work.change([[this.card.id, { verdict: undefined, pickedBy: undefined }]]);
+    this.note(`Cleared: ${this.card.id}`);
     this.draw();
   }
 
+  comment(text) {
+    if (this.mayEdit()) this.work.update(this.card.id, { comment: oneLine(text) || undefined });
+    else this.draw();
+  }
+
   undo() {
-    const ids = this.work.undo();
-    if (ids.length === 0) return;
-    byId("last").textContent = `Undone: ${ids.length === 1 ? ids[0] : plural(ids.length, "change")}`;
-    closeMessage();
-    this.goTo(ids.length === 1 ? IDS.indexOf(ids[0]) : this.number);
+    if (this.work.undoSteps.length === 0) return;
+    const { undone, kept } = this.work.undo();
+    const named = (ids) => (ids.length === 1 ? ids[0] : plural(ids.length, "candidate"));
+    this.note(undone.length > 0 ? `Undone: ${named(undone)}` : "");
+    if (kept.length > 0) say(`Not undone for ${named(kept)}: changed since, as in another tab.`, { warning: true });
+    const number = undone.length === 1 ? IDS.indexOf(undone[0]) : this.number;
+    if (undone.length === 1 && !this.isShown(number)) this.openCard(number);
+    else this.goTo(number);
   }
 
   // Labels files
@@ -140,8 +218,16 @@ class Review {
     const name = `labels_${PAGE.name}_${this.work.reviewer}`.replace(/[^\p{L}\p{N}_-]+/gu, "-") + ".dat";
     const href = URL.createObjectURL(new Blob([this.labels()], { type: "application/octet-stream" }));
     element("a", { href, download: name }).click();
+    this.dismiss();
+    if (MAY_BLOCK_DOWNLOADS) {
+      say(`Downloads are usually blocked here, as in Jupyter. Unless ${name} has arrived, copy the text into a file.`, {
+        warning: true,
+        action: ["Show the text", () => this.showText()],
+      });
+      return this.showText();
+    }
     this.atRisk = false;
-    say(`${plural(this.countJudged(), "verdict")} sent to your downloads as ${name}.`, {
+    say(`Look in your downloads for ${name}, with ${plural(this.countJudged(), "verdict")}.`, {
       action: ["No file? Copy the text", () => this.showText()],
     });
   }
@@ -154,6 +240,7 @@ class Review {
   }
 
   load(text, origin) {
+    this.dismiss();
     let file;
     try {
       file = readLabels(text);
@@ -162,37 +249,52 @@ class Review {
       return say(`${origin} cannot be loaded: ${error.message}. Nothing was changed.`, { warning: true });
     }
     const here = IDS.filter((id) => file.entries.has(id));
-    if (here.length === file.entries.size && (file.page ?? PAGE.id) === PAGE.id) return this.merge(file, here);
-    const shared = here.filter((id) => file.entries.get(id).verdict !== undefined);
-    const offer = [`Take its ${plural(shared.length, "verdict")} on this page's candidates`, () => this.merge(file, shared)];
-    say(`${origin} is from another page. Nothing was changed.`, { warning: true, action: shared.length > 0 ? offer : undefined });
+    const isThisPage = here.length === file.entries.size && (file.page ?? PAGE.id) === PAGE.id;
+    const isOwn = !file.reviewer || this.reviewers.find(file.reviewer) === this.work;
+    if (isThisPage && isOwn) return this.merge(file, here);
+
+    const judged = here.filter((id) => file.entries.get(id).verdict !== undefined);
+    const ids = isThisPage ? here : judged;
+    const verdicts = `its ${plural(judged.length, "verdict")}${isThisPage ? "" : " on this page's candidates"}`;
+    const offer = isOwn
+      ? [`Take ${verdicts}`, () => this.merge(file, ids)]
+      : [`Keep ${verdicts} under that name`, () => this.keepForColleague(file, ids)];
+    const facts = [];
+    if (!isThisPage) facts.push("from another page");
+    if (!isOwn) facts.push(`the work of ${file.reviewer}, and you are ${this.work.reviewer}`);
+    say(`${origin} is ${facts.join("; it is ")}. Nothing was changed.`, {
+      warning: true,
+      action: judged.length > 0 ? offer : undefined,
+    });
   }
 
-  /** Add a file's entries for some ids to its reviewer's work. What differs is replaced only on request. */
-  merge(file, ids) {
-    const sentences = [];
-    if (file.reviewer && file.reviewer !== this.work.reviewer) {
-      sentences.push(`You now work as ${file.reviewer}, whose file this is. The work of ${this.work.reviewer} is kept apart.`);
-      this.workAs(file.reviewer);
-    }
-    const { work } = this;
-    const changes = (wanted) =>
-      ids
-        .map((id) => [id, Object.entries(file.entries.get(id)).filter(([name, value]) => wanted(work.entry(id)[name], value))])
-        .filter(([, fields]) => fields.length > 0)
-        .map(([id, fields]) => [id, Object.fromEntries(fields)]);
-    const judged = this.countJudged();
-    work.change(changes((own) => own === undefined));
-    sentences.unshift(`Loaded ${plural(this.countJudged() - judged, "new verdict")}.`);
+  /** Add to some work what it lacks of a file's entries for some ids, and return a sentence on that. */
+  fill(work, file, ids) {
+    const judged = this.countJudged(work);
+    work.change(changesFrom(file, ids, work, (own) => own === undefined));
+    this.note("");
+    return `Loaded ${plural(this.countJudged(work) - judged, "new verdict")}.`;
+  }
 
-    const differing = changes((own, theirs) => own !== theirs);
+  keepForColleague(file, ids) {
+    const loaded = this.fill(this.reviewers.findOrAdd(file.reviewer), file, ids);
+    say(`${loaded} You are still ${this.work.reviewer}; R changes to ${file.reviewer}.`);
+  }
+
+  /** Add the reviewer's own file to their work. What differs is replaced only on request. */
+  merge(file, ids) {
+    const { work } = this;
+    const loaded = this.fill(work, file, ids);
+    const differing = changesFrom(file, ids, work, (own, theirs) => own !== theirs);
+    const candidates = plural(differing.length, "candidate");
     const replace = () => {
       work.change(differing);
-      say(`Took the file's word on ${plural(differing.length, "candidate")}.`);
+      this.note("");
+      say(`Took the file's word on ${candidates}.`, { action: ["Undo", () => this.undo()] });
       this.draw();
     };
-    if (differing.length > 0) sentences.push(`On ${plural(differing.length, "candidate")} the file differs, and what was here is kept.`);
-    say(sentences.join(" "), { action: differing.length > 0 ? ["Use the file's", replace] : undefined });
+    if (differing.length === 0) say(loaded);
+    else say(`${loaded} On ${candidates} the file differs, and what was here is kept.`, { action: ["Use the file's", replace] });
     if (work.isJudged(this.card.id)) this.advance();
     this.setView(this.inGallery);
   }
@@ -205,23 +307,28 @@ class Review {
   }
 
   setView(inGallery) {
+    if (this.inGallery) this.gallery.leave();
     this.inGallery = inGallery;
+    this.store.setForTab(["inGallery"], inGallery);
     byId("card").hidden = inGallery;
     byId("gallery").hidden = !inGallery;
     byId("view-name").textContent = inGallery ? "Card" : "Gallery";
-    if (inGallery) (this.gallery ??= new Gallery(this)).choose();
+    if (inGallery) this.gallery.resume();
     else this.goTo(this.number);
   }
 
   draw() {
-    const entry = this.work.entry(this.card.id);
+    const isShown = this.isShown(this.number);
+    const entry = isShown ? this.work.entry(this.card.id) : {};
     const verdict = verdictOf(entry);
+    this.drawnAsJudged = verdict !== undefined;
     const judged = this.countJudged();
     Object.assign(byId("progress"), { max: IDS.length, value: judged });
     byId("count").textContent = `${judged} of ${IDS.length} judged`;
     byId("reviewer").textContent = this.work.reviewer || "Reviewer";
     byId("undo").disabled = this.work.undoSteps.length === 0;
     byId("comment").value = entry.comment ?? "";
+    for (const control of [byId("comment"), ...byId("verdicts").children]) control.disabled = !isShown;
     VERDICTS.forEach((one, i) => byId("verdicts").children[i].setAttribute("aria-pressed", one === verdict));
     if (this.inGallery) return this.gallery.draw();
 
@@ -232,107 +339,3 @@ class Review {
     drawCard(this.card, this.isRevealed(this.card));
   }
 }
-
-function connectButtons(review) {
-  const clicks = {
-    reviewer: () => review.askName(),
-    start: () => review.takeName(),
-    view: () => review.setView(!review.inGallery),
-    load: () => byId("file").click(),
-    download: () => review.download(),
-    help: () => byId("help-dialog").showModal(),
-    previous: () => review.step(-1),
-    next: () => review.step(1),
-    undo: () => review.undo(),
-    clear: () => review.clear(),
-    "message-close": closeMessage,
-    "as-text": () => review.showText(),
-    "load-text": () => {
-      byId("text-dialog").close();
-      review.load(byId("labels-text").value, "This text");
-    },
-  };
-  for (const [id, click] of Object.entries(clicks)) byId(id).onclick = click;
-  VERDICTS.forEach((verdict, i) => (byId("verdicts").children[i].onclick = () => review.judge(verdict)));
-  for (const button of document.querySelectorAll("dialog .close")) button.onclick = () => button.closest("dialog").close();
-
-  // A button that kept the focus after the mouse had pressed it would be pressed again by Enter or Space.
-  addEventListener("click", (event) => event.detail > 0 && event.target.closest("button")?.blur());
-  byId("name-dialog").onclose = () => {
-    if (!review.work.reviewer) review.askName();
-    else document.activeElement.blur();
-  };
-  byId("comment").oninput = () => review.work.update(review.card.id, { comment: oneLine(byId("comment").value) || undefined });
-  byId("file").onchange = async () => {
-    const [file] = byId("file").files;
-    if (!file) return;
-    if (file.size > LARGEST_FILE) say(`${file.name} is too large to be a labels file. Nothing was changed.`, { warning: true });
-    else review.load(await file.text(), file.name);
-    byId("file").value = "";
-  };
-  addEventListener("beforeunload", (event) => {
-    if (review.atRisk && review.countJudged() > 0) event.preventDefault();
-  });
-}
-
-function connectKeys(review) {
-  const press = (id) => () => byId(id).hidden || byId(id).click();
-  const moves = {
-    ARROWLEFT: () => review.step(-1),
-    ARROWRIGHT: () => review.step(1),
-    ARROWUP: () => review.step(-review.gallery.columns),
-    ARROWDOWN: () => review.step(review.gallery.columns),
-  };
-  const actions = {
-    ...Object.fromEntries(VERDICTS.map((verdict) => [verdict.key, () => review.judge(verdict)])),
-    N: () => review.advance(),
-    U: () => review.undo(),
-    BACKSPACE: () => review.undo(),
-    DELETE: () => review.clear(),
-    C: () => byId("comment").focus(),
-    T: () => review.showText(),
-    V: press("view"),
-    E: press("report"),
-    D: press("download"),
-    L: press("load"),
-    R: press("reviewer"),
-    "?": press("help"),
-    ESCAPE: closeMessage,
-  };
-
-  /** What a key does now, if anything. */
-  function actionOf(event) {
-    // On a French keyboard the digits need Shift, so they are also known by their place.
-    const key = /^Digit[1-5]$/.test(event.code) ? event.code.slice(-1) : event.key.toUpperCase();
-    if (event.target === byId("name") && key === "ENTER") return () => review.takeName();
-    if (document.querySelector("dialog[open]")) return undefined;
-    if (event.target === byId("comment")) {
-      return ["ENTER", "ESCAPE"].includes(key) ? () => (event.target.blur(), review.draw()) : undefined;
-    }
-    if (event.ctrlKey || event.metaKey || event.altKey) return key === "Z" && !event.shiftKey ? actions.U : undefined;
-    if (key in moves) return review.inGallery || /LEFT|RIGHT/.test(key) ? moves[key] : undefined;
-    if (key === "ENTER" && review.inGallery && event.target === document.body) return press("view");
-    return event.repeat ? undefined : actions[key]; // a key that is held down judges one card only
-  }
-
-  addEventListener("keydown", (event) => {
-    const action = event.isComposing ? undefined : actionOf(event);
-    if (!action) return;
-    event.preventDefault();
-    action();
-  });
-}
-
-function start() {
-  byId("no-script").remove();
-  for (const { key, name, tone } of VERDICTS) {
-    const button = element("button", {}, element("kbd", {}, key), ` ${name}`);
-    button.dataset.tone = tone;
-    byId("verdicts").append(button);
-  }
-  const review = new Review();
-  connectButtons(review);
-  connectKeys(review);
-}
-
-start();

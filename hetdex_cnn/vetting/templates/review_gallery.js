@@ -1,5 +1,5 @@
 "use strict";
-// All the candidates as thumbnails, which can be filtered by verdict.
+// All the candidates as thumbnails, which can be filtered by verdict or searched by id.
 
 const FILTERS = [
   { name: "All", passes: () => true },
@@ -15,23 +15,68 @@ class Gallery {
   /** `review` is the Review that it shows. */
   constructor(review) {
     this.review = review;
-    this.filter = FILTERS[0];
+    this.filter = FILTERS.find(({ name }) => name === review.store.getForTab(["filter"])) ?? FILTERS[0];
+    /** How far it was scrolled when a card was last opened. */
+    this.scrolled = 0;
     /** The numbers of the cards that passed the filter when it was chosen. */
     this.shown = [];
     this.filterButtons = FILTERS.map((filter) => element("button", { onclick: () => this.choose(filter) }));
-    byId("filters").prepend(...this.filterButtons);
+    byId("find").after(...this.filterButtons);
+    byId("find").oninput = () => this.select();
     byId("earlier").onclick = () => review.goTo(this.shown[this.first - SHEET_SIZE]);
     byId("later").onclick = () => review.goTo(this.shown[this.first + SHEET_SIZE]);
   }
 
-  /** Show the cards that pass a filter. They stay as verdicts change, so that nothing moves under the eye. */
+  /** Take a filter, and end any search. */
   choose(filter = this.filter) {
-    const { review } = this;
     this.filter = filter;
-    this.shown = [...PAGE.cards.keys()].filter((number) => filter.passes(review.work.entry(PAGE.cards[number].id)));
-    this.first = undefined;
-    review.goTo(this.shown.includes(review.number) ? review.number : (this.shown[0] ?? review.number));
+    this.review.store.setForTab(["filter"], filter.name);
+    byId("find").value = "";
+    this.select();
     document.activeElement.blur();
+  }
+
+  get sought() {
+    return byId("find").value.trim();
+  }
+
+  /**
+   * Show the cards whose ids hold what is sought, or else those that pass the filter. They stay as verdicts
+   * change, so that nothing moves under the eye. If the current card is not among them, the nearest becomes it.
+   */
+  select() {
+    const { review, sought } = this;
+    const passes = (id) => (sought ? id.includes(sought) : this.filter.passes(review.work.entry(id)));
+    this.shown = [...IDS.keys()].filter((number) => passes(IDS[number]));
+    this.first = undefined;
+    review.goTo(this.shown.find((number) => number >= review.number) ?? this.shown.at(-1) ?? review.number);
+  }
+
+  leave() {
+    this.scrolled = document.querySelector("main").scrollTop;
+  }
+
+  resume() {
+    this.choose();
+    document.querySelector("main").scrollTop = this.scrolled;
+    this.scrollToCurrent();
+  }
+
+  /** The thumbnail of the current card; null if none is shown. */
+  get current() {
+    return byId("thumbnails").querySelector('[aria-current="true"]');
+  }
+
+  /** Whether the middle of that thumbnail is in sight, and not scrolled away or under a bar. */
+  get isCurrentInSight() {
+    if (!this.current) return false;
+    const { x, y, width, height } = this.current.getBoundingClientRect();
+    return this.current.contains(document.elementFromPoint(x + width / 2, y + height / 2));
+  }
+
+  scrollToCurrent() {
+    this.current?.scrollIntoView({ block: "nearest" });
+    if (!this.isCurrentInSight) this.current?.scrollIntoView({ block: "end" }); // the filters may take several rows
   }
 
   get columns() {
@@ -68,8 +113,10 @@ class Gallery {
     const entries = PAGE.cards.map((card) => review.work.entry(card.id));
     FILTERS.forEach((filter, i) => {
       this.filterButtons[i].textContent = `${filter.name} ${entries.filter(filter.passes).length}`;
-      this.filterButtons[i].setAttribute("aria-pressed", filter === this.filter);
+      this.filterButtons[i].setAttribute("aria-pressed", filter === this.filter && !this.sought);
     });
+    byId("none-shown").hidden = this.shown.length > 0;
+    byId("none-shown").textContent = this.sought ? `No id on this page holds ${this.sought}.` : "No candidate passes this filter.";
     this.turnToCurrent();
     for (const thumbnail of byId("thumbnails").children) {
       const number = Number(thumbnail.value);
@@ -81,6 +128,6 @@ class Gallery {
       thumbnail.dataset.tone = verdict?.tone ?? "";
       thumbnail.setAttribute("aria-current", number === review.number);
     }
-    byId("thumbnails").querySelector('[aria-current="true"]')?.scrollIntoView({ block: "nearest" });
+    this.scrollToCurrent();
   }
 }

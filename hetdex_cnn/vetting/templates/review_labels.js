@@ -1,6 +1,7 @@
 "use strict";
 // Labels files, in the layout of hetdex_api's elixer_widget_cls.py, with three further columns.
 // An entry is what a reviewer has said of one candidate: {verdict, comment, z, counterpart}, each optional.
+// A verdict that comes from a file also has `pickedBy`: how its candidate was picked where it was given.
 
 /** The widget's classes, in the order of the buttons. */
 const VERDICTS = [
@@ -36,9 +37,9 @@ function quoted(text) {
 function writeLabels(ids, entryOf, reviewer) {
   const rising = [...ids].sort((a, b) => (BigInt(a) < BigInt(b) ? -1 : 1));
   const rows = rising.map((id) => {
-    const { verdict = 0, comment = "", z = "-1.0", counterpart = "-1" } = entryOf(id);
+    const { verdict = 0, comment = "", z = "-1.0", counterpart = "-1", pickedBy = PAGE.pickedBy } = entryOf(id);
     const texts = [oneLine(comment) || NO_COMMENT, reviewer].map(quoted);
-    return [id, verdict, verdict === 0 ? 0 : 1, z, counterpart, ...texts, PAGE.pickedBy, PAGE.id].join(" ");
+    return [id, verdict, verdict === 0 ? 0 : 1, z, counterpart, ...texts, pickedBy, PAGE.id].join(" ");
   });
   return [LABELS_HEADER, ...rows, ""].join("\n");
 }
@@ -69,6 +70,12 @@ function readRows(text) {
   });
 }
 
+/** The widget drops `picked_by`. Such a verdict is taken for this page's, but is never called random. */
+function readPick(row) {
+  if (/^[a-z]+$/i.test(row.picked_by ?? "")) return row.picked_by;
+  return PAGE.pickedBy === "random" ? "unknown" : PAGE.pickedBy;
+}
+
 function readEntry(row) {
   if (!/^\d+$/.test(row.detectid)) throw new LabelsError(`${row.detectid} is not a detectid`);
   const entry = {};
@@ -77,6 +84,7 @@ function readEntry(row) {
     if (!verdictOf(entry)) {
       throw new LabelsError(`${row.detectid} has the class ${row.vis_class}, which the current widget does not use`);
     }
+    entry.pickedBy = readPick(row);
   }
   if (row.comments && row.comments !== NO_COMMENT) entry.comment = row.comments;
   // The page sets neither of these, but hands back what the widget has set.
@@ -94,5 +102,15 @@ function readLabels(text) {
   }
   const entries = new Map(rows.map((row) => [row.detectid, readEntry(row)]));
   if (entries.size < rows.length) throw new LabelsError("it lists a candidate twice");
-  return { entries, reviewer: rows[0]?.reviewer, page: rows[0]?.page };
+  return { entries, reviewer: oneLine(rows[0]?.reviewer ?? ""), page: rows[0]?.page };
+}
+
+/** The [id, fields] changes that take those of a file's values for which `wanted(own, theirs)` holds. */
+function changesFrom(file, ids, work, wanted) {
+  const changes = ids.map((id) => {
+    const { pickedBy, ...theirs } = file.entries.get(id);
+    const fields = Object.fromEntries(Object.entries(theirs).filter(([name, value]) => wanted(work.entry(id)[name], value)));
+    return [id, "verdict" in fields ? { ...fields, pickedBy } : fields];
+  });
+  return changes.filter(([, fields]) => Object.keys(fields).length > 0);
 }

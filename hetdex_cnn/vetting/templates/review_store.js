@@ -6,7 +6,7 @@
  *
  * Each value has a key of its own in localStorage, so two tabs cannot overwrite each other's work. What
  * localStorage refuses (in Jupyter's sandbox, or when it is full) goes after the # of the tab's address,
- * which outlives a reload and is sent to no server.
+ * which is sent to no server. That outlives a reload of a tab, but not of the page around a frame.
  */
 class Store {
   constructor(pageId, { onRefusal, onChangeElsewhere }) {
@@ -25,7 +25,7 @@ class Store {
       for (const [key, json] of [...this.refused]) this.save(key, json);
     }
     addEventListener("storage", ({ key, newValue }) => {
-      if (this.takeStored(key, newValue)) onChangeElsewhere();
+      if (this.takeStored(key, newValue)) onChangeElsewhere(key.slice(this.prefix.length));
     });
   }
 
@@ -65,22 +65,92 @@ class Store {
     this.save(Store.key(path), JSON.stringify(value));
   }
 
+  /** What this tab has set by `setForTab`; in a new tab, what any tab set last. */
+  getForTab(path) {
+    try {
+      return JSON.parse(sessionStorage.getItem(this.prefix + Store.key(path))) ?? this.get(path);
+    } catch {
+      return this.get(path);
+    }
+  }
+
+  setForTab(path, value) {
+    this.set(path, value);
+    try {
+      sessionStorage.setItem(this.prefix + Store.key(path), JSON.stringify(value));
+    } catch {
+      // Where storage is refused, `set` has used the address, which is this tab's own.
+    }
+  }
+
   /** A reviewer's name may hold any character, but it is the only part that may, so keys cannot clash. */
   static key(path) {
     return path.join("/");
   }
 }
 
+/** Everybody who has worked on the page in this browser. Names that differ only in case are one reviewer's. */
+class Reviewers {
+  constructor(store) {
+    this.store = store;
+    /** By key, so that a reviewer who comes back can still undo. */
+    this.opened = new Map();
+  }
+
+  get keys() {
+    return this.store.get(["reviewers"]) ?? [];
+  }
+
+  get all() {
+    return this.keys.map((key) => this.open(key));
+  }
+
+  open(key) {
+    if (!this.opened.has(key)) this.opened.set(key, new Work(this.store, key));
+    return this.opened.get(key);
+  }
+
+  /** The Work of the reviewer with this name, if there is one. */
+  find(name) {
+    const exact = this.all.find((work) => work.reviewer === name);
+    return exact ?? this.all.find((work) => work.reviewer.toLowerCase() === name.toLowerCase());
+  }
+
+  findOrAdd(name) {
+    const known = this.find(name);
+    if (known) return known;
+    let key = name;
+    while (this.keys.includes(key)) key += "+"; // somebody began under this name, and corrected it
+    this.store.set(["reviewers"], [...this.keys, key]);
+    this.open(key).reviewer = name;
+    return this.open(key);
+  }
+}
+
 /** One reviewer's entries and place on the page, with undo. */
 class Work {
-  constructor(store, reviewer) {
+  /** The work stays filed under `key`, the name with which it began. The key "" is nobody's. */
+  constructor(store, key) {
     this.store = store;
-    this.reviewer = reviewer;
+    this.key = key;
     this.undoSteps = [];
   }
 
+  get reviewer() {
+    return this.store.get(["name", this.key]) ?? this.key;
+  }
+
+  set reviewer(name) {
+    this.store.set(["name", this.key], name);
+  }
+
   entry(id) {
-    return this.store.get(["entry", this.reviewer, id]) ?? {};
+    return this.store.get(["entry", this.key, id]) ?? {};
+  }
+
+  /** Whether a key of the Store is that of one of these entries. */
+  owns(storeKey) {
+    return storeKey.replace(/[^/]*$/, "") === Store.key(["entry", this.key, ""]);
   }
 
   isJudged(id) {
@@ -89,29 +159,39 @@ class Work {
 
   /** Set some fields of an entry. A field that is undefined is removed. */
   update(id, fields) {
-    this.store.set(["entry", this.reviewer, id], { ...this.entry(id), ...fields });
+    this.store.set(["entry", this.key, id], { ...this.entry(id), ...fields });
   }
 
   /** Make [id, fields] changes as one step that can be undone. */
   change(changes) {
-    const before = (id, fields) => Object.fromEntries(Object.keys(fields).map((name) => [name, this.entry(id)[name]]));
-    if (changes.length > 0) this.undoSteps.push(changes.map(([id, fields]) => [id, before(id, fields)]));
-    for (const [id, fields] of changes) this.update(id, fields);
+    if (changes.length === 0) return;
+    const stamp = Math.random().toString(36).slice(2, 8); // tells this step from a later one with the same verdict
+    const step = changes.map(([id, fields]) => {
+      const after = { ...fields, stamp };
+      const before = Object.fromEntries(Object.keys(after).map((name) => [name, this.entry(id)[name]]));
+      return { id, before, after };
+    });
+    this.undoSteps.push(step);
+    for (const { id, after } of step) this.update(id, after);
   }
 
-  /** Take the last step back, and return the ids that it touched. */
+  /** Take the last step back, except where it has been changed since. Returns the ids as {undone, kept}. */
   undo() {
-    const step = this.undoSteps.pop() ?? [];
-    for (const [id, fields] of step) this.update(id, fields);
-    return step.map(([id]) => id);
+    const ids = { undone: [], kept: [] };
+    for (const { id, before, after } of this.undoSteps.pop() ?? []) {
+      const isAsLeft = Object.entries(after).every(([name, value]) => this.entry(id)[name] === value);
+      if (isAsLeft) this.update(id, before);
+      ids[isAsLeft ? "undone" : "kept"].push(id);
+    }
+    return ids;
   }
 
   /** The id of the card at which the reviewer stands. */
   get place() {
-    return this.store.get(["place", this.reviewer]);
+    return this.store.getForTab(["place", this.key]);
   }
 
   set place(id) {
-    this.store.set(["place", this.reviewer], id);
+    this.store.setForTab(["place", this.key], id);
   }
 }
