@@ -288,7 +288,7 @@ def test_labels_load_again_and_no_file_costs_a_verdict(browser, make_page, tmp_p
     browser.open(page.path)
     browser.press("51c", "odd", Keys.ENTER, "4")
     saved = browser.download(tmp_path / "saved.dat")
-    browser.evaluate("localStorage.clear()")  # as on another computer
+    browser.evaluate("localStorage.clear(), sessionStorage.clear()")  # as on another computer
     browser.reload()
     browser.press("2")
     assert "2 new verdicts. On 1 candidate the file differs" in browser.load(saved)

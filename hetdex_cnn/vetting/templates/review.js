@@ -158,6 +158,7 @@ class Review {
   mayEdit() {
     if (!this.work.reviewer || !this.isShown(this.number)) return false;
     if (!this.inGallery || this.gallery.isCurrentInSight) return true;
+    this.dismiss();
     say(`${this.card.id} was out of sight, so nothing was changed. Here it is.`, { warning: true });
     this.gallery.scrollToCurrent();
     return false;
@@ -169,9 +170,9 @@ class Review {
     if (!earlier) return this.give(verdict);
     const has = `${this.card.id} already has the verdict “${earlier.name}”.`;
     this.dismiss();
-    if (earlier === verdict) return say(has);
-    this.replace = () => this.mayEdit() && this.give(verdict);
-    say(has, { warning: true, action: [`Replace it with “${verdict.name}” (Enter)`, this.replace] });
+    if (earlier !== verdict) this.replace = () => this.mayEdit() && this.give(verdict);
+    say(has, this.replace && { warning: true, action: [`Replace it with “${verdict.name}” (Enter)`, this.replace] });
+    this.draw(); // the message may have pushed the thumbnail out of sight
   }
 
   give(verdict) {

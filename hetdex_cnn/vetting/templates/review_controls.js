@@ -39,6 +39,8 @@ function connectButtons(review) {
     if (!review.work.reviewer) review.askName();
     else document.activeElement.blur();
   };
+  // In JupyterLab, Firefox hands the keys back to the page around the frame when a dialog closes.
+  for (const dialog of document.querySelectorAll("dialog")) dialog.addEventListener("close", () => window.focus());
   byId("comment").oninput = () => review.comment(byId("comment").value);
   byId("file").onchange = async () => {
     const [file] = byId("file").files;
