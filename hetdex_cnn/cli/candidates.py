@@ -35,7 +35,7 @@ def _input_and_ids(words: tuple[str, ...]) -> tuple[str | None, list[int]]:
 @options.maps
 @options.together(options.model, options.selection, options.jobs, options.common)
 def check(words: tuple[str, ...], detectid: Any, **given: Any) -> None:
-    """Say of a few ids, or of a position, whether the line looks real.
+    """Say of a few ids, or of a position, whether the line is real and how bright.
 
     Ids are looked up in the survey under --root. With a catalog as INPUT, its stored or published scores
     are shown beside the new ones. With no survey, such a catalog answers alone.
@@ -46,6 +46,7 @@ def check(words: tuple[str, ...], detectid: Any, **given: Any) -> None:
     with console.progress_bar("cards") as progress:
         cards = hetdex_cnn.check(source, detectid=ids or detectid, progress=progress, **given)
     for card in cards:
+        console.say(f"{card.name}: {card.answer()}")
         click.echo(printable(str(card)))
     if models := {card.model for card in cards if not math.isnan(card.cnn_score)}:
         simulated = ", on simulated data" if any(card.simulated for card in cards) else ""

@@ -10,21 +10,25 @@ import numpy as np
 
 from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.core.status import Status
-from hetdex_cnn.survey.constants import is_continuum_id, redshift
+from hetdex_cnn.instrument.fit import SEARCH_WIDTH
+from hetdex_cnn.survey.constants import SN_LIMIT, is_continuum_id, redshift
 from hetdex_cnn.vetting.panels import CatalogLine, Panels, plots, tile_rows
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _ELIXER_REPORTS = "https://web.corral.tacc.utexas.edu/hetdex/HETDEX/pdr/pdr1/detect/elixer"
+#: An upper limit lies this many errors above the flux.
+LIMIT_SIGMAS = 3
+_FLUX_UNIT = "x 10^-17 erg/s/cm^2"
 
 
 @dataclass(frozen=True, eq=False)
 class Card:
     """One candidate, as `check` returns it. A number that the input lacks is NaN, and an array is None.
 
-    ``str(card)`` is its line in the terminal, and ``card.figure()`` its picture, which a notebook shows
-    by itself.
+    ``card.answer()`` says in words whether it is real and how bright. ``str(card)`` is its line in the
+    terminal, and ``card.figure()`` its picture, which a notebook shows by itself.
 
     Attributes
     ----------
@@ -35,8 +39,11 @@ class Card:
         Degrees.
     wave, linewidth : float
         The line's centre and Gaussian sigma, Å.
-    flux : float
-        1e-17 erg/s/cm².
+    flux, flux_err : float
+        The line's flux and its 1σ error, 1e-17 erg/s/cm².
+    flux_limit : float
+        For a position with no line of the catalog's S/N: the 3σ upper limit on the flux of a point source
+        exactly there, in the same unit.
     sn, chi2 : float
     seeing : float
         The shot's FWHM, arcseconds.
@@ -50,6 +57,8 @@ class Card:
         own.
     calibration : str or None
         What that new probability means, and the sample that it rests on.
+    real_means : str
+        What the new probability is of: "real", or such as "kept by a volunteer".
     published_score : float
         The input's ``p_cnn`` or ``CNN_Score_2D_Spectra``.
     cnn_status : int
@@ -97,6 +106,9 @@ class Card:
     calibration: str | None = None
     stored_prob: float = math.nan
     from_table: bool = False
+    flux_err: float = math.nan
+    flux_limit: float = math.nan
+    real_means: str = "real"
 
     @property
     def name(self) -> str:
@@ -152,6 +164,50 @@ class Card:
         words = self.status or "scored, with no warning"
         return words if math.isnan(self.cnn_score) else f"{words} (model {self.model})"
 
+    def answer(self) -> str:
+        """Its probability, and its flux or the limit on it, as sentences in ASCII that can be quoted."""
+        if math.isfinite(self.flux_limit):
+            sentences = [self._limit_in_words()]
+        elif self.is_not_a_line or not (self.scores() or math.isfinite(self.flux)):
+            return f"No probability or flux can be given ({self.status})."
+        else:
+            sentences = [self._probability_in_words(), self._flux_in_words()]
+        if self.cnn_status & Status.UNFAMILIAR:
+            sentences.append("The cutout is unlike those that the model knows, so look before you trust it.")
+        if self.simulated:
+            sentences.append("The data are simulated.")
+        return " ".join(sentences)
+
+    def _probability_in_words(self) -> str:
+        line = f"the line at {self.wave:.1f} Angstrom" if math.isfinite(self.wave) else "this line"
+        if self.calibration:
+            return f"The probability that {line} is {self.real_means} is {_percent(self.cnn_prob)}."
+        if math.isfinite(self.stored_prob):
+            return f"The input's own calibration gives {line} a probability of {_percent(self.stored_prob)}."
+        if not self.scores():
+            return f"There is no score for {line}, and so no probability."
+        name, score = self.scores()[0]
+        return (
+            f"There is no calibrated probability for {line}. Its {name} is {score}, "
+            "which only ranks lines, from 0 (looks false) to 1 (looks real)."
+        )
+
+    def _flux_in_words(self) -> str:
+        if not math.isfinite(self.flux):
+            return "The input gives no flux."
+        if not 0 < self.flux_err < math.inf:
+            return f"Its flux is {self.flux:.1f} {_FLUX_UNIT}; the input gives no error."
+        decimals = max(1 - math.floor(math.log10(self.flux_err)), 0)  # two digits of the error
+        flux = f"({self.flux:.{decimals}f} +/- {self.flux_err:.{decimals}f})"
+        return f"Its flux is {flux} {_FLUX_UNIT}, where +/- is the fit's 1-sigma error."
+
+    def _limit_in_words(self) -> str:
+        return (
+            f"No line here reaches the catalog's S/N of {SN_LIMIT} in shot {self.shot}. The flux is below "
+            f"{self.flux_limit:.1f} {_FLUX_UNIT} ({LIMIT_SIGMAS}-sigma upper limit, for a point source "
+            f"whose line has a Gaussian sigma of {SEARCH_WIDTH:g} Angstrom)."
+        )
+
     def __str__(self) -> str:
         """One line, in ASCII so that any terminal can print it."""
         measured = _known(
@@ -184,6 +240,7 @@ def panels_of(card: Card) -> Panels:
     """What the figure and the vetting page show of a card."""
     return Panels(
         name=card.name,
+        answer=card.answer(),
         scores=card.scores(),
         measurements=card.measurements(),
         status=card.status_in_words(),
@@ -192,6 +249,13 @@ def panels_of(card: Card) -> Panels:
         tiles=tile_rows(card.image, card.fibers, card.weights, card.maps),
         plots=plots(card.spectrum, card.spectrum_err, CatalogLine(card.wave, card.flux, card.linewidth)),
     )
+
+
+def _percent(probability: float) -> str:
+    """No calibration can tell certainty from 99%."""
+    if probability > 0.99:
+        return "over 99%"
+    return "under 1%" if probability < 0.01 else f"{probability:.0%}"
 
 
 def _known(*entries: tuple[str, float, str]) -> list[tuple[str, str]]:

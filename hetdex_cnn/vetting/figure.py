@@ -12,8 +12,10 @@ from hetdex_cnn.model.tiles import LEGENDS, Tile
 from hetdex_cnn.vetting.panels import FLUX_UNIT, Panels, Plot
 
 _MARGIN, _HALF_WIDTH = 0.2, 5.4
+#: The answer has room for so many lines, of so many letters and so many inches high.
+_ANSWER_LINES, _ANSWER_LETTERS, _ANSWER_PITCH = 3, 140, 0.2
 #: The heights of the text on top, of a tile's title, of the legend below, and the least of the plots.
-_HEADER, _TITLE, _FOOTER, _PLOTS = 1.0, 0.24, 0.35, 3.6
+_HEADER, _TITLE, _FOOTER, _PLOTS = 1.7, 0.24, 0.35, 3.6
 _TILE_GAP = 0.1
 _QUIET = "#555555"
 
@@ -37,10 +39,12 @@ def _tile_size(row: list[Tile]) -> tuple[float, float]:
 def _draw_header(figure: Picture, card: Panels) -> None:
     scores = "    ".join(f"{name} {text}" for name, text in card.scores)
     _write(figure, _MARGIN, 0.35, card.name, 13, weight="bold")
-    _write(figure, _MARGIN + 0.2 + 0.13 * len(card.name), 0.35, scores, 10)
-    _write(figure, _MARGIN, 0.62, "    ".join(f"{name} {text}" for name, text in card.measurements), 8.5)
+    for k, line in enumerate(textwrap.wrap(card.answer, _ANSWER_LETTERS, max_lines=_ANSWER_LINES)):
+        _write(figure, _MARGIN, 0.6 + k * _ANSWER_PITCH, line, 10)
+    _write(figure, _MARGIN, 1.22, scores, 8.5)
+    _write(figure, _MARGIN, 1.41, "    ".join(f"{name} {text}" for name, text in card.measurements), 8.5)
     status = textwrap.shorten(card.status, 150, placeholder=" ...")
-    _write(figure, _MARGIN, 0.86, status, 8.5, color=ORANGE if card.needs_care else _QUIET)
+    _write(figure, _MARGIN, 1.6, status, 8.5, color=ORANGE if card.needs_care else _QUIET)
 
 
 def _draw_tiles(figure: Picture, rows: list[list[Tile]], height: float) -> None:

@@ -15,10 +15,18 @@ from hetdex_cnn.core.aliases import Array
 from hetdex_cnn.core.resume import fingerprint
 from hetdex_cnn.model.tiles import LEGENDS, PALETTES, Tile
 from hetdex_cnn.vetting.card import Card, panels_of
+from hetdex_cnn.vetting.examples import EXAMPLES, Example, example_cards
 from hetdex_cnn.vetting.panels import FLUX_UNIT, Plot
 
 #: In the order in which they depend on one another.
-_SCRIPTS = ("review_card.js", "review_labels.js", "review_store.js", "review_gallery.js", "review.js")
+_SCRIPTS = (
+    "review_card.js",
+    "review_guide.js",
+    "review_labels.js",
+    "review_store.js",
+    "review_gallery.js",
+    "review.js",
+)
 #: A curve is sent as 16-bit heights within its plot. This one stands for no data.
 _GAP = 0xFFFF
 
@@ -71,6 +79,20 @@ def _card(card: Card) -> dict[str, Any]:
     }
 
 
+def _example(example: Example, card: Card) -> dict[str, Any]:
+    panels = panels_of(card)
+    sums, *fibers = panels.tiles
+    return {
+        "title": example.title,
+        "verdict": example.verdict,
+        "signs": example.signs,
+        "atAGlance": example.at_a_glance,
+        "sn": f"{card.sn:.1f}",
+        "tiles": [_tile(tile) for tile in [*sums, *(plain for plain, _ in fibers)]],
+        "plot": _plot(panels.plots[0]),
+    }
+
+
 def page_identity(cards: Sequence[Card], name: str, picked_by: str) -> str:
     """What a page's saved work and labels files are filed under.
 
@@ -103,6 +125,7 @@ def write_review_page(
         "legends": LEGENDS,
         "fluxUnit": FLUX_UNIT,
         "provenance": provenance,
+        "examples": list(map(_example, EXAMPLES, example_cards())),
         "cards": [_card(card) for card in cards],
     }
     templates = resources.files("hetdex_cnn.vetting") / "templates"

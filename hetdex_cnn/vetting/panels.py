@@ -49,7 +49,7 @@ class Plot:
         if self.fit is not None:
             keys.append("blue: the fit")
         if np.isfinite(self.error).any():
-            keys.append("grey: ±1σ")
+            keys.append("grey: ±1σ noise")
         return "; ".join(keys)
 
     @property
@@ -70,6 +70,8 @@ class Panels:
     """All that is shown of one card."""
 
     name: str
+    #: The sentences that answer whether it is real, and how bright.
+    answer: str
     #: Each with its name and its text.
     scores: list[tuple[str, str]]
     measurements: list[tuple[str, str]]

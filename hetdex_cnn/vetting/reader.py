@@ -10,6 +10,8 @@ from typing import Any, TypeGuard
 import numpy as np
 
 from hetdex_cnn.calibration.probability import Probability
+from hetdex_cnn.calibration.sample import KINDS
+from hetdex_cnn.calibration.stored import calibration_of
 from hetdex_cnn.core.aliases import Array, Input
 from hetdex_cnn.core.arrays import first_few, match, take
 from hetdex_cnn.core.errors import InputError, ModelError
@@ -47,10 +49,10 @@ from hetdex_cnn.survey.constants import LYMAN_ALPHA, SN_LIMIT, is_continuum_id
 from hetdex_cnn.survey.paths import release_files
 from hetdex_cnn.survey.pointings import Archive
 from hetdex_cnn.tableio.read import read_table
-from hetdex_cnn.vetting.card import Card
+from hetdex_cnn.vetting.card import LIMIT_SIGMAS, Card
 
 #: The columns that a `Card` holds under their own names.
-MEASURED = ("ra", "dec", "wave", "linewidth", "flux", "sn", "chi2")
+MEASURED = ("ra", "dec", "wave", "linewidth", "flux", "flux_err", "sn", "chi2")
 _NOT_A_LINE = "not a line, but a star or another continuum source"
 
 
@@ -117,24 +119,34 @@ def require_some_known(targets: Targets) -> None:
     raise InputError(f"{first_few(targets.detectid, 20)}: {not_found(targets)}.")
 
 
+def _no_cutouts(targets: Targets, model: Model | None) -> Cutouts:
+    status = Status.MISSING if targets.not_lines.all() else Status.NO_SHOT
+    missing = Cutouts.empty(targets.detectid, card_request(model), status)
+    return dataclasses.replace(missing, simulated=targets.simulated)
+
+
 def _cutouts(targets: Targets, model: Model | None, jobs: int | None) -> Cutouts:
     """The public release has no pixels, but its spectra and scores are still worth a card."""
     if targets.not_lines.all():
-        return Cutouts.empty(targets.detectid, card_request(model), Status.MISSING)
+        return _no_cutouts(targets, model)
     try:
         require_pixels(targets)
     except InputError as error:
         if targets.sources.shots is not None:  # the user has named a folder, and wants to hear of a slip
             raise
         warn(f"there are no cutouts. {error}")
-        missing = Cutouts.empty(targets.detectid, card_request(model), Status.NO_SHOT)
-        return dataclasses.replace(missing, simulated=targets.simulated)
+        return _no_cutouts(targets, model)
     return gather(targets, card_request(model), jobs)
 
 
 def read_cards(targets: Targets, model: Model | None, *, maps: bool, jobs: int | None) -> list[Card]:
     """A card for each target, scored by ``model`` unless that is None."""
-    cutouts = _cutouts(targets, model, jobs)
+    return _cards_with(_cutouts(targets, model, jobs), targets, model, maps, jobs)
+
+
+def _cards_with(
+    cutouts: Cutouts, targets: Targets, model: Model | None, maps: bool, jobs: int | None
+) -> list[Card]:
     columns = (
         dict(described(targets, MEASURED).columns) | stored_columns(targets) | {"seeing": seeing_of(targets)}
     )
@@ -156,8 +168,11 @@ def _with_probabilities(cards: list[Card], targets: Targets, model: Model) -> li
     except ModelError as error:
         tell(f"no probability is given. {error}")
         return cards
+    means = KINDS[calibration_of(model).kind].real_means
     return [
-        card if np.isnan(value) else dataclasses.replace(card, cnn_prob=value, calibration=made.notes[0])
+        card
+        if np.isnan(value)
+        else dataclasses.replace(card, cnn_prob=value, calibration=made.notes[0], real_means=means)
         for card, value in zip(cards, made.values.tolist(), strict=True)
     ]
 
@@ -301,6 +316,25 @@ def _explained(card: Card, outcome: Outcome, position: dict[str, Any]) -> Card:
     return card
 
 
+def _with_limits(
+    cards: list[Card], position: dict[str, Any], selection: Selection, jobs: int | None
+) -> list[Card]:
+    """Give each card without a line its upper limit.
+
+    A card's own fit has moved to the highest peak nearby, so the limit comes from one that stays in place.
+    """
+    faint = [card.shotid for card in cards if card.sn < SN_LIMIT]
+    if not faint:
+        return cards
+    places = {"root": selection.root, "shots": selection.shots}
+    fixed = measure_positions(
+        **position, shotid=faint, **places, refine=False, spectra=False, jobs=jobs
+    ).columns
+    limits = np.maximum(fixed["flux"], 0) + LIMIT_SIGMAS * fixed["flux_err"]
+    of_shot = dict(zip(fixed["shotid"].tolist(), limits.tolist(), strict=True))
+    return [dataclasses.replace(card, flux_limit=of_shot.get(card.shotid, np.nan)) for card in cards]
+
+
 def read_position_cards(
     at: Sequence[Any],
     source: Input,
@@ -329,7 +363,8 @@ def read_position_cards(
     spectra = measured.spectrum, measured.spectrum_err
     cards = make_cards(measured.cutouts, columns, spectra, chosen, maps=maps, jobs=jobs)
     outcomes = map(Outcome, columns["outcome"])
-    return [_explained(card, outcome, position) for card, outcome in zip(cards, outcomes, strict=True)]
+    cards = [_explained(card, outcome, position) for card, outcome in zip(cards, outcomes, strict=True)]
+    return _with_limits(cards, position, selection, jobs)
 
 
 def is_lone_table(opened: Any, selection: Selection) -> TypeGuard[Catalog]:
@@ -351,7 +386,7 @@ def is_lone_table(opened: Any, selection: Selection) -> TypeGuard[Catalog]:
 
 def read_table_cards(targets: Targets) -> list[Card]:
     """The cards of a lone table, which is the whole answer for each id that it holds."""
-    cards = read_cards(targets, None, maps=False, jobs=1)
+    cards = _cards_with(_no_cutouts(targets, None), targets, None, maps=False, jobs=1)
     for row in np.flatnonzero(targets.row >= 0):
         words = "from the table alone" if cards[row].scores() else "unscored: the table has no score for it"
         if targets.not_lines[row]:

@@ -38,20 +38,26 @@ function paintTile(canvas, { rows, columns, levels, palette }) {
   return canvas;
 }
 
+function tileFigure(tile) {
+  return element("figure", { className: "tile" }, element("figcaption", {}, tile.title), paintTile(element("canvas"), tile));
+}
+
+/** How far across a tile the line lies, for its pointer. */
+function linePlace({ columns }) {
+  return `${(100 * (Math.floor(columns / 2) + 0.5)) / columns}%`;
+}
+
 function drawTiles(rows) {
   byId("cutouts").hidden = rows.length === 0;
   const tiles = rows.flat();
-  const figures = tiles.map((tile) =>
-    element("figure", {}, element("figcaption", {}, tile.title), paintTile(element("canvas"), tile)),
-  );
-  byId("tiles").replaceChildren(...figures);
+  byId("tiles").replaceChildren(...tiles.map(tileFigure));
   if (tiles.length === 0) return;
 
   const style = byId("cutouts").style;
   style.setProperty("--rows", rows.length);
   style.setProperty("--columns", rows[0].length);
   style.setProperty("--aspect", (rows[0].length * tiles[0].columns) / tiles[0].rows);
-  style.setProperty("--line", `${(100 * (Math.floor(tiles[0].columns / 2) + 0.5)) / tiles[0].columns}%`);
+  style.setProperty("--line", linePlace(tiles[0]));
   const legends = [...new Set(tiles.map((tile) => tile.palette))].map((palette) => {
     const scale = element("i");
     scale.style.background = `linear-gradient(to right, ${PAGE.palettes[palette]})`;
