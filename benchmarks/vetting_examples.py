@@ -14,12 +14,12 @@ from hetdex_cnn.vetting.examples import ARRAYS, EXAMPLES, FILE, NUMBERS
 
 SIMULATION = {"seed": 1, "cutouts": 1500, "real_fraction": 0.15, "artifact_fraction": 0.85}
 #: The simulation's row for each of the `EXAMPLES`.
-ROWS = [1288, 677, 443, 1007, 326, 1087, 706, 580, 236, 1230, 863, 1340, 23, 810, 1047, 703]
+ROWS = [1288, 677, 443, 1007, 934, 1087, 430, 580, 236, 79, 863, 1340, 1105, 810, 1047, 703]
 #: A spectrum is kept this many Å to each side of its line, which is all that the guide plots.
 REACH = 52
 
 
-def main():
+def store():
     with tempfile.TemporaryDirectory() as folder:
         root = hetdex_cnn.simulate(folder, **SIMULATION).root
         truth = Table.read(root / "truth.fits")[ROWS]
@@ -34,4 +34,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    store()

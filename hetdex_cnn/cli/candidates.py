@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
+import logging
 import math
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import click
@@ -21,6 +24,25 @@ def _input_and_ids(words: tuple[str, ...]) -> tuple[str | None, list[int]]:
     if len(inputs) > 1:
         raise click.UsageError(f"{inputs[0]} and {inputs[1]} are not ids, and only one can be the input.")
     return next(iter(inputs), None), [int(digits) for digits in re.findall("[0-9]+", " ".join(numbers))]
+
+
+@contextlib.contextmanager
+def _notes_afterwards() -> Iterator[None]:
+    """Hold back what the library says until the block ends, so that the answer comes first."""
+    log = logging.getLogger("hetdex_cnn")
+    held: list[logging.LogRecord] = []
+
+    def hold(record: logging.LogRecord) -> bool:
+        held.append(record)
+        return False
+
+    log.addFilter(hold)
+    try:
+        yield
+    finally:
+        log.removeFilter(hold)
+        for record in held:
+            log.handle(record)
 
 
 @click.command("check")
@@ -43,16 +65,19 @@ def check(words: tuple[str, ...], detectid: Any, **given: Any) -> None:
     source, ids = _input_and_ids(words)
     if ids and detectid is not None:
         raise click.UsageError("Give the ids either as arguments or with --dets.")
-    with console.progress_bar("cards") as progress:
-        cards = hetdex_cnn.check(source, detectid=ids or detectid, progress=progress, **given)
-    for card in cards:
-        console.say(f"{card.name}: {card.answer()}")
-        click.echo(printable(str(card)))
+    with _notes_afterwards():
+        with console.progress_bar("cards") as progress:
+            cards = hetdex_cnn.check(source, detectid=ids or detectid, progress=progress, **given)
+        for card in cards:
+            console.say(f"{card.name}: {card.answer()}")
+            click.echo(printable(str(card)))
     if models := {card.model for card in cards if not math.isnan(card.cnn_score)}:
         simulated = ", on simulated data" if any(card.simulated for card in cards) else ""
         console.say(f"scores by the model {models.pop()}{simulated}")
-    for calibration in {card.calibration for card in cards if card.calibration}:
-        console.say(calibration)
+    if given["at"] and any(
+        card.detectid and not card.from_table and math.isnan(card.cnn_prob) for card in cards
+    ):
+        console.say("a position gets no probability. For that of the catalog's line, check its id")
     if given["output"]:
         console.say(f"{given['output']}: a picture of each card")
     lacking = hetdex_cnn.Status.NO_SHOT

@@ -172,7 +172,7 @@ class Card:
             return f"No probability or flux can be given ({self.status})."
         else:
             sentences = [self._probability_in_words(), self._flux_in_words()]
-        if self.cnn_status & Status.UNFAMILIAR:
+        if self.cnn_status & Status.UNFAMILIAR and math.isnan(self.flux_limit):
             sentences.append("The cutout is unlike those that the model knows, so look before you trust it.")
         if self.simulated:
             sentences.append("The data are simulated.")
@@ -203,9 +203,10 @@ class Card:
 
     def _limit_in_words(self) -> str:
         return (
-            f"No line here reaches the catalog's S/N of {SN_LIMIT} in shot {self.shot}. The flux is below "
-            f"{self.flux_limit:.1f} {_FLUX_UNIT} ({LIMIT_SIGMAS}-sigma upper limit, for a point source "
-            f"whose line has a Gaussian sigma of {SEARCH_WIDTH:g} Angstrom)."
+            f"No line here reaches the catalog's S/N of {SN_LIMIT} in shot {self.shot}. The flux at the "
+            f"given position and wavelength is below {self.flux_limit:.1f} {_FLUX_UNIT} "
+            f"({LIMIT_SIGMAS}-sigma upper limit, for a point source whose line has a Gaussian sigma of "
+            f"{SEARCH_WIDTH:g} Angstrom)."
         )
 
     def __str__(self) -> str:

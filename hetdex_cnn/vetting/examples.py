@@ -62,7 +62,12 @@ EXAMPLES = (
         "artifact",
         "A speck in one fibre, beside the flat grey block where the rest of it was masked.",
     ),
-    Example("hot_pixel", "Hot pixel", "artifact", "One dark pixel, at the same place in each exposure."),
+    Example(
+        "hot_pixel",
+        "Hot pixel",
+        "artifact",
+        "One dark pixel, at the same place in each exposure. It is easy to miss.",
+    ),
     Example(
         "hot_column",
         "Hot column",
