@@ -326,9 +326,14 @@ def _with_limits(
     faint = [card.shotid for card in cards if card.sn < SN_LIMIT]
     if not faint:
         return cards
-    places = {"root": selection.root, "shots": selection.shots}
     fixed = measure_positions(
-        **position, shotid=faint, **places, refine=False, spectra=False, jobs=jobs
+        **position,
+        shotid=faint,
+        root=selection.root,
+        shots=selection.shots,
+        refine=False,
+        spectra=False,
+        jobs=jobs,
     ).columns
     limits = np.maximum(fixed["flux"], 0) + LIMIT_SIGMAS * fixed["flux_err"]
     of_shot = dict(zip(fixed["shotid"].tolist(), limits.tolist(), strict=True))
