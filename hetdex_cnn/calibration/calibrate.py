@@ -221,7 +221,7 @@ def write_calibrated(folder: Path, scored: Scored, where: str | None, options: d
 def reliability_figure(
     probabilities: Mapping[str, Array], real: Array, sn: Array, meaning: str = "labelled real"
 ) -> Figure:
-    """For each model, the share of rows that are ``meaning``, with its 95% interval, in each well-filled bin."""
+    """For each model, the share of each well-filled bin that is ``meaning``, with its 95% interval."""
     figure, axes = panels(1, 2, 8, 4)
     for ax, name in zip(axes, ("high", "low"), strict=True):
         ax.plot([0, 1], [0, 1], color=GREY, ls=":")
