@@ -23,10 +23,6 @@ _FLAGS = [
 SMALL_LAPTOP = 1280, 600
 
 
-def is_installed():
-    return bool(shutil.which("chromium") and shutil.which("chromedriver"))
-
-
 def wait_for(condition, seconds=20):
     """The first true result of ``condition``."""
     deadline = time.monotonic() + seconds

@@ -1,12 +1,14 @@
 import os
 import shutil
 import sys
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
 import hypothesis
 import pytest
 from astropy.table import Table
+from browser import Browser
 
 import hetdex_cnn
 from hetdex_cnn.cli.main import main
@@ -111,9 +113,24 @@ def command():
 
 def _needed(path, what):
     """CI has everything, so there a missing piece is a failure."""
-    if not path.exists():
+    if not (path and Path(path).exists()):
         (pytest.fail if os.environ.get("HETDEX_CNN_NO_SKIPS") else pytest.skip)(f"needs {what}")
     return path
+
+
+def pytest_terminal_summary(terminalreporter):
+    """One line for each cause of skipping."""
+    causes = Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", []))
+    for cause, count in causes.items():
+        terminalreporter.write_line(f"Skipped {count} tests: {cause.removeprefix('Skipped: ')}", yellow=True)
+
+
+@pytest.fixture(scope="module")
+def chromium(tmp_path_factory):
+    for program in ("chromium", "chromedriver"):
+        _needed(shutil.which(program), "a browser: apt-get install chromium chromium-driver")
+    with Browser(tmp_path_factory.mktemp("downloads")) as browser:
+        yield browser
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,6 @@ import matplotlib
 import numpy as np
 import pytest
 import tables
-from browser import Browser, is_installed
 
 import hetdex_cnn
 from hetdex_cnn.synthetic.sources import NAMES
@@ -84,29 +83,27 @@ _CUT_OFF = """[...document.querySelectorAll('#card canvas, #card .frame, #units,
   }).map((part) => part.outerHTML.slice(0, 40))"""
 
 
-@pytest.mark.skipif(not is_installed(), reason="needs Chromium")
-def test_a_newcomer_sees_examples_and_a_whole_card(original, tmp_path):
+def test_a_newcomer_sees_examples_and_a_whole_card(chromium, original, tmp_path):
     options = {"n": 2, "pick": "random", "reviewer": "ada", "maps": True, "show_scores": True, "jobs": 1}
     page = hetdex_cnn.review(original, tmp_path / "page.html", **options)
-    with Browser(tmp_path / "downloads") as browser:
-        browser.open(page.path)
-        assert all(words in browser.text("#glance") for words in ("Faint line", "Noise", "Simulated"))
-        for size in (HALF_A_LAPTOP, UPRIGHT_TABLET):
-            browser.resize(*size)
-            assert browser.evaluate(_CUT_OFF) == [], size
+    chromium.open(page.path)
+    assert all(words in chromium.text("#glance") for words in ("Faint line", "Noise", "Simulated"))
+    for size in (HALF_A_LAPTOP, UPRIGHT_TABLET):
+        chromium.resize(*size)
+        assert chromium.evaluate(_CUT_OFF) == [], size
 
-        browser.click("see all kinds")
-        assert browser.text("#examples").count("simulated, S/N") == len(EXAMPLES)
-        pictures = browser.evaluate(
-            "[...document.querySelectorAll('#examples canvas')].map((c) => c.toDataURL())"
-        )
-        assert len(set(pictures)) == 6 * len(EXAMPLES)
-        browser.press("1")
-        browser.click("Close")
-        assert browser.text("#count").startswith("0 of 2")
+    chromium.click("see all kinds")
+    assert chromium.text("#examples").count("simulated, S/N") == len(EXAMPLES)
+    pictures = chromium.evaluate(
+        "[...document.querySelectorAll('#examples canvas')].map((c) => c.toDataURL())"
+    )
+    assert len(set(pictures)) == 6 * len(EXAMPLES)
+    chromium.press("1")
+    chromium.click("Close")
+    assert chromium.text("#count").startswith("0 of 2")
 
-        browser.press("1")
-        assert not browser.element("#glance").is_displayed()
-        browser.click("Help")
-        browser.click("See examples")
-        assert "Cosmic ray" in browser.text("#examples") and browser.errors() == []
+    chromium.press("1")
+    assert not chromium.element("#glance").is_displayed()
+    chromium.click("Help")
+    chromium.click("See examples")
+    assert "Cosmic ray" in chromium.text("#examples") and chromium.errors() == []

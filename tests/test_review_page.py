@@ -3,7 +3,6 @@
 import functools
 import http.server
 import json
-import os
 import re
 import shlex
 import threading
@@ -13,22 +12,13 @@ import numpy as np
 import pytest
 from astropy.io import ascii
 from astropy.table import Table
-from browser import SMALL_LAPTOP, Browser, is_installed, wait_for
+from browser import SMALL_LAPTOP, wait_for
 from selenium.webdriver import Keys
 from verdict_walk import Walk
 
 import hetdex_cnn
 
 WIDGET_COLUMNS = ["detectid", "vis_class", "flag", "z", "counterpart", "comments"]
-
-
-@pytest.fixture(scope="module")
-def chromium(tmp_path_factory):
-    if not is_installed():
-        stop = pytest.fail if os.environ.get("HETDEX_CNN_NO_SKIPS") else pytest.skip
-        stop("needs a browser: apt-get install chromium chromium-driver")
-    with Browser(tmp_path_factory.mktemp("downloads")) as browser:
-        yield browser
 
 
 @pytest.fixture

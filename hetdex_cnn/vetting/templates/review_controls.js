@@ -36,6 +36,7 @@ function connectButtons(review) {
   // A button that kept the focus after the mouse had pressed it would be pressed again by Enter or Space.
   addEventListener("click", (event) => event.detail > 0 && event.target.closest("button")?.blur());
   byId("name-dialog").onclose = () => {
+    if (byId("name-dialog").open) return; // this event comes late, and a quick key may have opened it again
     if (!review.work.reviewer) review.askName();
     else document.activeElement.blur();
   };
