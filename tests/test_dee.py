@@ -13,7 +13,7 @@ from sklearn.manifold._t_sne import _joint_probabilities_nn
 from sklearn.neighbors import kneighbors_graph
 
 import hetdex_cnn
-from hetdex_cnn.dee import statistic
+from hetdex_cnn.dee import tsne
 
 GRID = 3470 + 2.0 * np.arange(1036)
 N_SOURCES, N_LATE = 300, 60
@@ -235,16 +235,16 @@ def test_bad_rows_get_nan_with_a_count_and_seeded_runs_repeat(two_kinds, caplog)
 
 
 def test_the_affinities_are_scikit_learns(two_kinds, monkeypatch):
-    monkeypatch.setattr(statistic, "_ROWS_AT_ONCE", 100)
+    monkeypatch.setattr(tsne, "_ROWS_AT_ONCE", 100)
     spectra = np.float32(two_kinds[0] / 10)
     graph = kneighbors_graph(spectra, 90, mode="distance").power(2)
     expected = _joint_probabilities_nn(graph, 30, verbose=0).toarray()
-    np.testing.assert_allclose(statistic.affinities(spectra, 0, 1).toarray(), expected, rtol=0.01, atol=1e-9)
+    np.testing.assert_allclose(tsne.affinities(spectra, 0, 1).toarray(), expected, rtol=0.01, atol=1e-9)
 
 
 def test_approximate_neighbours_give_the_same_answer(two_kinds, monkeypatch):
-    monkeypatch.setattr(statistic, "_APPROXIMATE_FROM", 0)
-    monkeypatch.setattr(statistic, "_nearest", None)
+    monkeypatch.setattr(tsne, "_APPROXIMATE_FROM", 0)
+    monkeypatch.setattr(tsne, "_nearest", None)
     # On each of 30 seeds every mean was exact.
     np.testing.assert_allclose(hetdex_cnn.dee_mean(*two_kinds, jobs=1), np.arange(260) % 2, atol=0.05)
 

@@ -15,11 +15,11 @@ from matplotlib.figure import Figure
 
 from hetdex_cnn.calibration.labelled import Scored, score_pixels, take_scores
 from hetdex_cnn.calibration.probability import labelled_calibration
-from hetdex_cnn.calibration.purity import FEWEST_FOR_A_RATE, reliability, wilson_interval
+from hetdex_cnn.calibration.purity import FEWEST_FOR_A_RATE, reliability
 from hetdex_cnn.calibration.sample import KINDS, Calibration, Probabilities
 from hetdex_cnn.calibration.stored import save_calibration
 from hetdex_cnn.core.aliases import Array, Ids, Input, PathLike, Progress, TableLike, no_progress
-from hetdex_cnn.core.arrays import groups
+from hetdex_cnn.core.arrays import groups, wilson_interval
 from hetdex_cnn.core.drawing import (
     COLOURS,
     GREY,

@@ -31,13 +31,6 @@ _MOST_REDRAWN = 10_000
 _MOST_UNKNOWN = 0.05
 
 
-def wilson_interval(share: Any, rows: Any) -> tuple[Any, Any]:
-    """The 95% interval of a share that was counted among some rows; for numbers or arrays."""
-    pull = 1.96**2 / rows
-    half = np.sqrt(pull * np.maximum(share * (1 - share), 0) + pull**2 / 4)
-    return (share + pull / 2 - half) / (1 + pull), (share + pull / 2 + half) / (1 + pull)
-
-
 def interval_of_share(share: float, error: float) -> list[float]:
     """The 95% interval of a number between 0 and 1 with this standard error. It is even in log odds."""
     if not 1e-6 < share < 1 - 1e-6:
@@ -125,8 +118,7 @@ class Expectations:
         self._unbiased, self._over_normal = groups / (groups - 1), stdtrit(groups - 1, 0.975) / 1.96
 
     def error(self, rows: Array, factors: Array) -> float:
-        """The standard error of Σ ``factors`` × probability over some rows, as an estimate of Σ ``factors``
-        × y.
+        """The standard error with which Σ ``factors`` × probability over some rows estimates the true sum.
 
         Its parts are the calibration's sample, the rows' own chance, and what the rows of a shot share.
         """

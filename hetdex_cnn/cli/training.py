@@ -86,13 +86,12 @@ def dee(**given: Any) -> None:
 
 
 def _as_mapping(
-    context: click.Context, option: click.Parameter, pairs: tuple[str, ...]
+    context: click.Context, option: click.Option, pairs: tuple[str, ...]
 ) -> dict[str, str] | None:
     if not all("=" in pair for pair in pairs):
-        raise click.BadParameter("write it as z=Z_BEST")
-    return {
-        ours.strip().lower(): theirs.strip() for ours, theirs in (pair.split("=", 1) for pair in pairs)
-    } or None
+        raise click.BadParameter(f"write each as {option.metavar}")
+    split = (pair.split("=", 1) for pair in pairs)
+    return {key.strip().lower(): value.strip() for key, value in split} or None
 
 
 @click.command("label", cls=options.TakesTables)
@@ -146,18 +145,12 @@ def _say_agreement(team: dict[str, Any]) -> None:
         )
 
 
-def _settings(ctx: click.Context, option: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
-    if not all("=" in pair for pair in pairs):
-        raise click.BadParameter("write each as KEY=VALUE, such as dropout=0")
-    return dict(pair.split("=", 1) for pair in pairs)
-
-
 @click.command("train")
 @options.together(options.source, options.required_labels, options.output("MODEL", "The model's folder."))
 @click.option("--arch", metavar="paper|fibers", help="The network.  [default: paper]")
 @click.option("--recipe", metavar="paper|tuned", help="The recipe.  [default: paper; tuned for fibers]")
 @click.option(
-    "--set", "settings", multiple=True, callback=_settings, metavar="KEY=VALUE", help="A setting of either."
+    "--set", "settings", multiple=True, callback=_as_mapping, metavar="KEY=VALUE", help="A setting of either."
 )
 @click.option("--max-epochs", type=int, metavar="N", help="The most epochs for a fold.")
 @options.seed

@@ -1,8 +1,9 @@
-"""Joins and groups on plain arrays."""
+"""Joins, groups and counts on plain arrays."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -78,6 +79,13 @@ def drop_by_reason(reasons: Mapping[str, Array], among: Array | None = None) -> 
             counts[reason] = count
         keep &= ~drops
     return keep, counts
+
+
+def wilson_interval(share: Any, rows: Any) -> tuple[Any, Any]:
+    """The 95% interval of a share that was counted among some rows; for numbers or arrays."""
+    pull = 1.96**2 / rows
+    half = np.sqrt(pull * np.maximum(share * (1 - share), 0) + pull**2 / 4)
+    return (share + pull / 2 - half) / (1 + pull), (share + pull / 2 + half) / (1 + pull)
 
 
 def first_few(values: Array | list, most: int = 5) -> str:

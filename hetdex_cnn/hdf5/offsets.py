@@ -93,7 +93,7 @@ def search(read_nodes: Callable[[Array], Array], root: int, rows: Array) -> Arra
         addresses, above = entries["address"][children], level
 
 
-#: Given some rows, it lists at least their chunks, as `chunk_tree.search` does; or it declines with None.
+#: Given some rows, it lists at least their chunks, as `search` does; or it declines with None.
 ChunkSearch = Callable[[Array], Array | None]
 _LISTED = np.dtype([("row", "i8"), ("address", "i8"), ("size", "i8")])
 

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from hetdex_cnn.calibration.purity import REDSHIFT_EDGES
+from hetdex_cnn.calibration.purity import FEWEST_FOR_A_RATE, REDSHIFT_EDGES, running_purity
 from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.arrays import thinned
 from hetdex_cnn.core.drawing import (
     BLUE,
     GREEN,
@@ -24,12 +25,15 @@ from hetdex_cnn.core.drawing import (
     panels,
     steps,
 )
+from hetdex_cnn.core.status import PROBABILITY
 from hetdex_cnn.survey.constants import LYMAN_ALPHA, SN_LIMIT, redshift, regimes
 from hetdex_cnn.synthetic.virus import SKY_DIPS, sky
 
 THRESHOLDS = {0.3: GREEN, 0.5: BLUE, 0.7: ORANGE}
 #: The survey's target, in LAEs to an IFU.
 TARGET_DENSITY = 2.5
+
+Row = Mapping[str, Any]
 
 
 def thresholds_of(summary: Mapping[str, Any]) -> list[float]:
@@ -112,4 +116,79 @@ def cumulative(sn: Array, score: Array, passes: Array, n_ifu: int | None) -> Fig
         ylabel += ", for each IFU"
     ax.set_ylim(0)
     finish(ax, "S/N limit", ylabel, legend="upper right")
+    return figure
+
+
+def by_subset(expected: Sequence[Row], key: str, goal: float | None) -> Figure:
+    """Expected purity and completeness of each part of a release, with their intervals."""
+    figure, axes = panels(1, 2, height=0.9 + 0.3 * len(expected), sharey=True)
+    for ax, name in zip(axes, (key, "completeness"), strict=True):
+        for y, row in enumerate(expected):
+            if row[name] is not None:
+                ax.plot(row[f"{name}_interval"], [y, y], color=BLUE)
+                ax.plot(row[name], y, "o", color=BLUE)
+        finish(ax, f"expected {name}, with its 95% interval", "")
+    if goal is not None:
+        axes[0].axvline(goal, color=GREY, ls="--")
+        axes[0].set_title(f"dashed: the goal, {goal:g}", fontsize=10)
+    names = [row["subset"] for row in expected]
+    axes[0].set(yticks=range(len(names)), yticklabels=names, ylim=(len(names) - 0.5, -0.5))
+    return figure
+
+
+def trade_off(columns: Mapping[str, Array], summary: Row, key: str) -> Figure:
+    """Purity and completeness against the threshold, without any further cut."""
+    rows = thinned(np.flatnonzero(np.isfinite(columns[PROBABILITY])), 200_000)
+    chance = columns[PROBABILITY][rows]
+    thresholds, count, purity = running_purity(columns[summary["cut_on"]][rows], chance)
+    shown = thinned(np.flatnonzero(count >= FEWEST_FOR_A_RATE), 2000)
+    figure, ax = panels(1, 1, 7.5, 3.4)
+    ax.plot(thresholds[shown], purity[shown], color=BLUE, label=key)
+    ax.plot(thresholds[shown], (count * purity / chance.sum())[shown], color=ORANGE, label="completeness")
+    mark_thresholds(ax, thresholds_of(summary))
+    if summary["threshold"] is not None and (interval := summary[key]["expected"][0][f"{key}_interval"]):
+        label = f"95% interval of the passing rows' {key}"
+        ax.vlines(summary["threshold"], *interval, color=BLUE, lw=7, alpha=0.35, label=label)
+    ax.set(xlim=(0, 1), ylim=(0, 1.02))
+    finish(ax, f"threshold on {summary['cut_on']}", "expected share", legend="lower left")
+    return figure
+
+
+def _binned(ax: Any, bins: Sequence[Row], name: str, colour: str, label: str | None = None) -> None:
+    """One value for each redshift bin, with its interval if it has one. Bins with none stay empty."""
+    edges = np.array([bins[0]["z"][0], *(row["z"][1] for row in bins)])
+    ax.stairs(
+        np.array([row[name] for row in bins], float),
+        edges,
+        baseline=None,
+        color=colour,
+        label=label,
+        lw=1.5,
+    )
+    ends = np.array([row.get(f"{name}_interval") or [np.nan] * 2 for row in bins])
+    known = np.isfinite(ends[:, 0])
+    width = edges[1] - edges[0]
+    low, high = ends[known].T
+    ax.bar(edges[:-1][known], high - low, width, low, align="edge", color=colour, alpha=0.22, lw=0)
+
+
+def contamination(bins: Sequence[Row], key: str) -> Figure:
+    """Expected contamination and completeness along the spectrum."""
+    figure, (above, below) = over_the_sky(2, 5.6)
+    _binned(above, bins, "contamination", ORANGE)
+    _binned(below, bins, "completeness", BLUE)
+    above.set_ylim(0)
+    below.set_ylim(0, 1.02)
+    finish(above, "", "contamination" if key == "purity" else "disagreement")
+    finish(below, "", "completeness")
+    return figure
+
+
+def mean_weights(bins: Sequence[Row]) -> Figure:
+    """The mean weight of real lines, and of all candidates, along the spectrum."""
+    figure, (ax,) = over_the_sky(1, 4.2)
+    _binned(ax, bins, "mean_weight_of_real", BLUE, "of the real lines")
+    _binned(ax, bins, "mean_weight", GREY, "of all candidates")
+    ax.set_ylim(0, 1)
+    finish(ax, "", "mean weight", legend="lower right")
     return figure

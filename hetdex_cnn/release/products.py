@@ -20,13 +20,8 @@ from hetdex_cnn.tableio.write import write_table
 
 PASSES, CHANGE, PREVIOUS = "flag_pass", "pass_change", "p_cnn_previous"
 CATALOG, SHOTS, CHECKSUMS = "catalog.fits", "shots.fits", "SHA256SUMS"
-SUMMARY, SCORES, CHANGES, MODEL, PASS_TABLE = (
-    "release.json",
-    "scores.fits",
-    "changes.fits",
-    "model",
-    "cnn_pass.txt",
-)
+SUMMARY, SCORES, CHANGES = "release.json", "scores.fits", "changes.fits"
+MODEL, PASS_TABLE = "model", "cnn_pass.txt"
 JOINABLE = LAE_TABLE, OII_TABLE, UNTYPED_TABLE = "cnn_lae.txt", "cnn_oii.txt", "cnn_scores.txt"
 #: In the two-column tables 0 means unscored, so no score is written below this.
 LOWEST_SCORE = np.float32(1e-7)

@@ -40,15 +40,15 @@ from hetdex_cnn.tableio.overwrite import OutputFolder
 from hetdex_cnn.tableio.write import write_table
 
 _FILES = [
-    *(
-        products.SUMMARY,
-        products.CATALOG,
-        products.SHOTS,
-        products.SCORES,
-        products.CHANGES,
-        products.PASS_TABLE,
-    ),
-    *(f"{products.MODEL}/**/*", *products.JOINABLE, *OPTIONAL_FIGURES),
+    products.SUMMARY,
+    products.CATALOG,
+    products.SHOTS,
+    products.SCORES,
+    products.CHANGES,
+    products.PASS_TABLE,
+    f"{products.MODEL}/**/*",
+    *products.JOINABLE,
+    *OPTIONAL_FIGURES,
 ]
 
 

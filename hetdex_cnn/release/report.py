@@ -2,32 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from matplotlib.figure import Figure
 
-from hetdex_cnn.calibration.purity import FEWEST_FOR_A_RATE, running_purity
+from hetdex_cnn.calibration.purity import FEWEST_FOR_A_RATE
 from hetdex_cnn.core.aliases import Array
-from hetdex_cnn.core.arrays import thinned
 from hetdex_cnn.core.drawing import (
-    BLUE,
-    GREY,
-    ORANGE,
     TOO_FEW,
     Section,
     figure_files,
-    finish,
     own_style,
-    panels,
     with_interval,
     write_page,
 )
-from hetdex_cnn.core.status import PROBABILITY
 from hetdex_cnn.release import figures
-from hetdex_cnn.release.figures import mark_thresholds, over_the_sky, thresholds_of
+from hetdex_cnn.release.figures import Row
 from hetdex_cnn.release.passing import P_CNN
 from hetdex_cnn.release.products import PASSES
 from hetdex_cnn.training.figures import distributions
@@ -35,83 +27,10 @@ from hetdex_cnn.training.figures import distributions
 if TYPE_CHECKING:
     from astropy.table import Table
 
-FIGURES = ("purity", "trade_off", "contamination", "weights")
-Row = Mapping[str, Any]
-
-
-def by_subset(expected: Sequence[Row], key: str, goal: float | None) -> Figure:
-    """Expected purity and completeness of each part of a release, with their intervals."""
-    figure, axes = panels(1, 2, height=0.9 + 0.3 * len(expected), sharey=True)
-    for ax, name in zip(axes, (key, "completeness"), strict=True):
-        for y, row in enumerate(expected):
-            if row[name] is not None:
-                ax.plot(row[f"{name}_interval"], [y, y], color=BLUE)
-                ax.plot(row[name], y, "o", color=BLUE)
-        finish(ax, f"expected {name}, with its 95% interval", "")
-    if goal is not None:
-        axes[0].axvline(goal, color=GREY, ls="--")
-        axes[0].set_title(f"dashed: the goal, {goal:g}", fontsize=10)
-    names = [row["subset"] for row in expected]
-    axes[0].set(yticks=range(len(names)), yticklabels=names, ylim=(len(names) - 0.5, -0.5))
-    return figure
-
-
-def trade_off(columns: Mapping[str, Array], summary: Row, key: str) -> Figure:
-    """Purity and completeness against the threshold, without any further cut."""
-    rows = thinned(np.flatnonzero(np.isfinite(columns[PROBABILITY])), 200_000)
-    chance = columns[PROBABILITY][rows]
-    thresholds, count, purity = running_purity(columns[summary["cut_on"]][rows], chance)
-    shown = thinned(np.flatnonzero(count >= FEWEST_FOR_A_RATE), 2000)
-    figure, ax = panels(1, 1, 7.5, 3.4)
-    ax.plot(thresholds[shown], purity[shown], color=BLUE, label=key)
-    ax.plot(thresholds[shown], (count * purity / chance.sum())[shown], color=ORANGE, label="completeness")
-    mark_thresholds(ax, thresholds_of(summary))
-    if summary["threshold"] is not None and (interval := summary[key]["expected"][0][f"{key}_interval"]):
-        label = f"95% interval of the passing rows' {key}"
-        ax.vlines(summary["threshold"], *interval, color=BLUE, lw=7, alpha=0.35, label=label)
-    ax.set(xlim=(0, 1), ylim=(0, 1.02))
-    finish(ax, f"threshold on {summary['cut_on']}", "expected share", legend="lower left")
-    return figure
-
-
-def _binned(ax: Any, bins: Sequence[Row], name: str, colour: str, label: str | None = None) -> None:
-    """One value for each redshift bin, with its interval if it has one. Bins with none stay empty."""
-    edges = np.array([bins[0]["z"][0], *(row["z"][1] for row in bins)])
-    ax.stairs(
-        np.array([row[name] for row in bins], float),
-        edges,
-        baseline=None,
-        color=colour,
-        label=label,
-        lw=1.5,
-    )
-    ends = np.array([row.get(f"{name}_interval") or [np.nan] * 2 for row in bins])
-    known = np.isfinite(ends[:, 0])
-    width = edges[1] - edges[0]
-    low, high = ends[known].T
-    ax.bar(edges[:-1][known], high - low, width, low, align="edge", color=colour, alpha=0.22, lw=0)
-
-
-def contamination(bins: Sequence[Row], key: str) -> Figure:
-    """Expected contamination and completeness along the spectrum."""
-    figure, (above, below) = over_the_sky(2, 5.6)
-    _binned(above, bins, "contamination", ORANGE)
-    _binned(below, bins, "completeness", BLUE)
-    above.set_ylim(0)
-    below.set_ylim(0, 1.02)
-    finish(above, "", "contamination" if key == "purity" else "disagreement")
-    finish(below, "", "completeness")
-    return figure
-
-
-def mean_weights(bins: Sequence[Row]) -> Figure:
-    """The mean weight of real lines, and of all candidates, along the spectrum."""
-    figure, (ax,) = over_the_sky(1, 4.2)
-    _binned(ax, bins, "mean_weight_of_real", BLUE, "of the real lines")
-    _binned(ax, bins, "mean_weight", GREY, "of all candidates")
-    ax.set_ylim(0, 1)
-    finish(ax, "", "mean weight", legend="lower right")
-    return figure
+#: Figures that an earlier report in the same folder may have had, and this one may not.
+OPTIONAL_FIGURES = figure_files(
+    "purity", "trade_off", "contamination", "weights", "redshifts", "redshifts_by_score", "lines", "density"
+)
 
 
 def _rate(row: Row, name: str) -> str:
@@ -139,7 +58,7 @@ def _explanation(expectation: Row, each_slice: bool) -> str:
     return " ".join(sentences)
 
 
-def sections(columns: Mapping[str, Array], summary: Row) -> Iterator[Section]:
+def _expected(columns: Mapping[str, Array], summary: Row) -> Iterator[Section]:
     """The sections of the survey report that need probabilities; none if too few rows have one."""
     key = "purity" if summary["purity"] else "agreement"
     expectation = summary[key]
@@ -162,8 +81,8 @@ def sections(columns: Mapping[str, Array], summary: Row) -> Iterator[Section]:
         expectation["measures"].capitalize(),
         _explanation(expectation, bool(summary["slice_thresholds"])),
         {
-            "purity": by_subset(subsets, key, expectation["goal"]),
-            "trade_off": trade_off(columns, summary, key),
+            "purity": figures.by_subset(subsets, key, expectation["goal"]),
+            "trade_off": figures.trade_off(columns, summary, key),
         },
         [[["subset", "passing", key, "completeness"], *rows]],
     )
@@ -172,7 +91,7 @@ def sections(columns: Mapping[str, Array], summary: Row) -> Iterator[Section]:
             f"The passing rows in bins of {np.ptp(bins[0]['z']):.3g}, with 95% intervals. A bin that has "
             f"fewer than {FEWEST_FOR_A_RATE} is left empty."
         )
-        yield Section("By redshift", text, {"contamination": contamination(bins, key)})
+        yield Section("By redshift", text, {"contamination": figures.contamination(bins, key)})
     text = (
         "The effective density is that of a perfect catalog with the same shot noise, as a share of that "
         f"of all the real lines. The best cut on p_cnn is at {summary['weights']['best_threshold']:.3f}. "
@@ -186,11 +105,9 @@ def sections(columns: Mapping[str, Array], summary: Row) -> Iterator[Section]:
         *summary["weights"]["effective_density"].items(),
     ]
     has_weights = any(row["mean_weight"] is not None for row in bins)
-    yield Section("Weights", text, {"weights": mean_weights(bins)} if has_weights else {}, [densities])
-
-
-#: Figures that an earlier report in the same folder may have had, and this one may not.
-OPTIONAL_FIGURES = figure_files(*FIGURES, "redshifts", "redshifts_by_score", "lines", "density")
+    yield Section(
+        "Weights", text, {"weights": figures.mean_weights(bins)} if has_weights else {}, [densities]
+    )
 
 
 def _selection(summary: Mapping[str, Any]) -> Section:
@@ -247,7 +164,7 @@ def _sections(
     yield _selection(summary)
     if summary["changes"]:
         yield _changes(summary["changes"])
-    yield from sections(columns, summary)
+    yield from _expected(columns, summary)
     if summary["standing_out"]:
         yield _standing_out(summary["standing_out"])
     thresholds = figures.thresholds_of(summary) if summary["cut_on"] == P_CNN else []

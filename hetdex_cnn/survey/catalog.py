@@ -106,10 +106,9 @@ def is_known(values: Array) -> Array:
 
 
 class Catalog:
-    """A user's table of detections, or of positions. ``columns`` holds those that `read_catalog` was asked
-    for.
+    """A user's table of detections, or of positions.
 
-    A missing number is NaN, and a missing id is -999.
+    ``columns`` holds those that `read_catalog` was asked for. A missing number is NaN, and a missing id -999.
     """
 
     def __init__(self, table: UserTable, columns: dict[str, Array]) -> None:

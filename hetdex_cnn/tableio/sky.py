@@ -16,7 +16,6 @@ from hetdex_cnn.tableio.cells import BLANKS, plain
 
 #: The best first. Beside ``RA_det``, a plain ``RA`` is the centre of the detection's source. VizieR's own
 #: ``_RAJ2000`` is in degrees, where a table's ``RAJ2000`` may be in hours.
-#: The best first. VizieR's own ``_RAJ2000`` is in degrees, where a table's ``RAJ2000`` may be in hours.
 RA_NAMES = (
     *("ra_det", "ra", "ra_hetdex", "target_ra", "_RAJ2000", "RAJ2000", "ra_icrs"),
     *("alpha_j2000", "ra_corrected", "ra_deg", "right_ascension"),

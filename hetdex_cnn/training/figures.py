@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from hetdex_cnn.calibration.purity import FEWEST_FOR_A_RATE, wilson_interval
+from hetdex_cnn.calibration.purity import FEWEST_FOR_A_RATE
 from hetdex_cnn.core.aliases import Array
-from hetdex_cnn.core.arrays import thinned
+from hetdex_cnn.core.arrays import thinned, wilson_interval
 from hetdex_cnn.core.drawing import (
     BLUE,
     COLOURS,

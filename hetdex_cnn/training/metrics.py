@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hetdex_cnn.calibration.labelled import FOREST_COLUMNS
-from hetdex_cnn.calibration.purity import FEWEST_FOR_A_RATE, interval_of_share, wilson_interval
+from hetdex_cnn.calibration.purity import FEWEST_FOR_A_RATE, interval_of_share
 from hetdex_cnn.core.aliases import Array
+from hetdex_cnn.core.arrays import wilson_interval
 from hetdex_cnn.core.threads import in_threads
 from hetdex_cnn.survey.constants import regimes
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from hetdex_cnn.calibration.calibrate import reliability_figure
-from hetdex_cnn.calibration.purity import FEWEST_FOR_A_RATE, wilson_interval
+from hetdex_cnn.calibration.purity import FEWEST_FOR_A_RATE
 from hetdex_cnn.core.aliases import Array
-from hetdex_cnn.core.arrays import match
+from hetdex_cnn.core.arrays import match, wilson_interval
 from hetdex_cnn.core.drawing import (
     REGIME_NAMES,
     TOO_FEW,
@@ -26,8 +26,7 @@ from hetdex_cnn.core.drawing import (
 from hetdex_cnn.model.diagnostics import Explanation
 from hetdex_cnn.model.gallery import collapsed_spectra, gallery
 from hetdex_cnn.survey.constants import regimes
-from hetdex_cnn.training import figures as figures
-from hetdex_cnn.training.figures import distributions
+from hetdex_cnn.training import figures
 from hetdex_cnn.training.metrics import ERRORS_TO_COUNT, METRICS, PAPER_RECALL, confusion
 
 #: Figures that an earlier report in the same folder may have had, and this one may not.
@@ -215,7 +214,7 @@ def _sample(evidence: Evidence) -> Section:
         f"As in figure 4: all {len(real):,} labelled rows ({real.sum():,} real, {(~real).sum():,} false), "
         "whether trained on or not. Every line is taken as Lyman-alpha."
     )
-    return Section("The sample", text, {"sample": distributions(samples)})
+    return Section("The sample", text, {"sample": figures.distributions(samples)})
 
 
 def _examples(model: str, maps: Explanation, outcomes: dict[str, Array]) -> Iterator[Section]:

@@ -28,11 +28,7 @@ from hetdex_cnn.training.fitting import Examples, Fold, FoldFit
 from hetdex_cnn.training.recipe import Recipe, add_flips, configure
 
 MOST_SEEDS = 1000
-
-
 _OFFERED = ("paper", "fibers")
-
-
 _TURN_SECONDS = 1.0
 #: Workers take as long to start as they save on this many examples.
 _WORTH_WORKERS = 40_000
@@ -58,7 +54,7 @@ class Plan:
         return Model("that is to be trained", [build(self.arch, self.shape)])
 
     def folds(self, fold_of_row: Array, group: Array) -> list[Fold]:
-        """The rows of each fold, from the results of `splits.split` and `splits.group_of`."""
+        """The rows of each fold, from the results of `split` and `group_of` in recipe.py."""
         folds = []
         for k in range(1, self.recipe.folds + 1):
             rows = np.flatnonzero((fold_of_row > 0) & (fold_of_row != k))
