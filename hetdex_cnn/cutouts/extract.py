@@ -14,6 +14,8 @@ from hetdex_cnn.survey.shots import Fibers, ShotFile
 
 #: Bytes of image to read between two sums: enough to spread numpy's overhead, and within the cache.
 _BLOCK_BYTES = 6 << 20
+#: Where each read waits, the threads need more reads at a time.
+_SLOW_BLOCK_BYTES = 24 << 20
 #: A detection has about twenty.
 MOST_FIBERS = 1000
 
@@ -66,8 +68,9 @@ def cut(
 
     image, row, column = spots.image[slots], spots.row[slots], spots.column[slots]
     per_detection = slots.shape[1] * request.height * shot.shape[1] * 4
+    block_bytes = _SLOW_BLOCK_BYTES if shot.reader.needs_threads else _BLOCK_BYTES
     with np.errstate(all="ignore"):
-        for part in blocks(len(rows), max(1, _BLOCK_BYTES // per_detection)):
+        for part in blocks(len(rows), max(1, block_bytes // per_detection)):
             where = (image[part].ravel(), row[part].ravel(), column[part].ravel())
             pixels = shot.windows(*where, request.height, request.width)
             if alter is not None:

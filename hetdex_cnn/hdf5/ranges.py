@@ -161,9 +161,8 @@ class BlockReader(WholeReader):
 
 #: Ranges closer than this share one system call.
 _MERGE_GAP = 4096
-#: Where each read waits, a few ranges share reads across wider gaps, to need fewer threads. Many ranges
-#: do not, since then the bytes count.
-_SLOW_MERGE_GAP, _FEW_RANGES = 128 << 10, 64
+#: Where each read waits, they do so across a gap that holds the rest of a fibre's row of ``/Data/Fibers``.
+_SLOW_MERGE_GAP = 56 << 10
 #: Errors that say something of this process, and nothing of the file.
 _NOT_THE_FILES_FAULT = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 #: PyTables may be used by only one thread at a time.
@@ -417,7 +416,7 @@ class RangeFile(ExitStack):
         order = np.argsort(starts, kind="stable")
         low, high = starts[order], np.maximum.accumulate(stops[order])
         opens_a_read = np.ones(len(low), bool)
-        gap = _SLOW_MERGE_GAP if self.reader.needs_threads and len(low) <= _FEW_RANGES else _MERGE_GAP
+        gap = _SLOW_MERGE_GAP if self.reader.needs_threads else _MERGE_GAP
         opens_a_read[1:] = low[1:] > high[:-1] + gap
         offsets = low[opens_a_read]
         sizes = high[np.append(opens_a_read[1:], opens_a_read[:1])] - offsets
