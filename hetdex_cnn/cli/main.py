@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -64,6 +66,9 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     if "numpy" not in sys.modules:
         # These start threads as they are imported, and end the process if one is refused. We use none.
         os.environ.update(OPENBLAS_NUM_THREADS="1", NUMEXPR_NUM_THREADS="1")
+        # The libraries' imports make a million lasting objects, which Python would search again and again.
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
     before = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         with logging_to_console():

@@ -19,6 +19,7 @@ from typing import Any
 import matplotlib.style
 import numpy as np
 from jinja2 import Environment, PackageLoader
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
 from hetdex_cnn.core.aliases import Array
@@ -31,6 +32,8 @@ REGIME_COLOURS = {"high": BLUE, "low": ORANGE, "combined": "#333333"}
 COLOURS = (BLUE, ORANGE, GREEN, PINK, SKY)
 SCORE_BINS = np.linspace(0, 1, 26)
 DPI = 110
+#: Quicker than the usual level 6, and hardly larger.
+_PNG = {"compress_level": 3}
 
 
 @contextlib.contextmanager
@@ -69,7 +72,8 @@ def panels(
     rows: int, columns: int, width: float = 10, height: float = 3.3, **options: Any
 ) -> tuple[Figure, Any]:
     """A figure and its axes, with the figure's size in inches. ``options`` go to ``subplots``."""
-    figure = Picture((width, height), layout="constrained")
+    figure = Picture((width, height), DPI, layout="constrained")
+    FigureCanvasAgg(figure)  # the layout and the PNG then share their measurements of text
     axes = figure.subplots(rows, columns, **options)
     for ax in figure.axes:
         ax.spines[["top", "right"]].set_visible(False)
@@ -99,9 +103,7 @@ def save(figure: Figure, path: Path, simulated: bool) -> None:
     """Write a figure in the format that the path's ending names."""
     if simulated:
         mark_simulated(figure)
-    options: dict[str, Any] = {}
-    if path.suffix == ".png":
-        options["pil_kwargs"] = {"compress_level": 3}  # quicker than the usual 6, and hardly larger
+    options: dict[str, Any] = {"pil_kwargs": dict(_PNG)} if path.suffix == ".png" else {}
     figure.savefig(path, dpi=DPI, **options)
 
 
@@ -149,7 +151,7 @@ def _embedded(figure: Figure, pdf: Path, simulated: bool) -> str:
         engine.execute(figure)
     figure.set_layout_engine(None)
     png = io.BytesIO()
-    figure.savefig(png, format="png", dpi=DPI)
+    figure.savefig(png, format="png", dpi=DPI, pil_kwargs=dict(_PNG))
     figure.savefig(pdf, dpi=200)
     return base64.b64encode(png.getvalue()).decode()
 

@@ -243,5 +243,7 @@ def distributions(samples: Mapping[str, Mapping[str, Array]]) -> Figure:
             steps(ax, derive(*(columns[need] for need in needs)), bins, color=colour, label=name)
         ax.set_ylim(0.7, max(10, 2 * ax.get_ylim()[1]))
         ax.set_yscale("log")
+        ax.minorticks_off()
+        ax.yaxis.set_major_formatter("{x:,.0f}")
         finish(ax, xlabel, "sources", legend="upper right")
     return figure
