@@ -19,10 +19,12 @@ def main():
         images = batch.images[:n]
         ours = functools.partial(hetdex_cnn.score_cutouts, images, model)
         entries = {("eager", b): functools.partial(peers.best_eager, images, folds, b) for b in (32, 64, 128)}
-        entries |= {
+        times = race({("ours", 0): ours, **entries})
+        # Apart, since whatever follows the fork of its workers pays for a fault on every page of memory.
+        loaders = {
             ("loader", w): functools.partial(peers.data_loader, images[:10_000], folds, w) for w in (0, 4)
         }
-        times = race({("ours", 0): ours, **entries})
+        times |= race(loaders, 2)
         rate = {
             kind: (min(n, 10_000) if kind == "loader" else n)
             / min(t for key, t in times.items() if key[0] == kind)

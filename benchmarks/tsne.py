@@ -1,17 +1,22 @@
 """DEE_mean beside scikit-learn's TSNE, and one bin of the survey's size."""
 
 import sys
+import time
+from unittest import mock
 
 import numpy as np
 import tables
 from astropy.table import Table
+from openTSNE.kl_divergence import kl_divergence_approx_fft
 from sklearn.manifold import TSNE
 from sklearn.metrics import roc_auc_score
 from sklearn.neighbors import KNeighborsRegressor
 
 import hetdex_cnn
 from benchmarks import inputs
-from benchmarks.harness import WORK, process, seconds, table
+from benchmarks.harness import WORK, process, table
+from hetdex_cnn.dee import statistic
+from hetdex_cnn.dee.tsne import affinities
 
 _ONE_BIN = """
 import sys, numpy, hetdex_cnn
@@ -34,37 +39,49 @@ def _spectra(n):
     return spectra, np.asarray(truth["label"], float)[rows]
 
 
+def _our_way(spectra, votes):
+    maps, embed = [], statistic.embed
+    with mock.patch.object(statistic, "embed", lambda *given: maps.append(embed(*given)) or maps[0]):
+        return hetdex_cnn.dee_mean(spectra, votes, np.full(len(votes), 6.0)), maps[0]
+
+
 def _paper_way(spectra, votes):
-    xy, voted = (
-        TSNE(perplexity=30, max_iter=1000, random_state=0, n_jobs=-1).fit_transform(spectra),
-        votes >= 0,
-    )
-    return KNeighborsRegressor(50).fit(xy[voted], votes[voted]).predict(xy)
+    xy = TSNE(perplexity=30, max_iter=1000, random_state=0, n_jobs=-1).fit_transform(spectra)
+    voted = votes >= 0
+    return KNeighborsRegressor(50).fit(xy[voted], votes[voted]).predict(xy), xy
+
+
+def _beside_scikit_learn(n, voted):
+    spectra, label = _spectra(n)
+    votes, joint = np.where(np.arange(n) < voted, label, np.nan), affinities(spectra, 0, 2)
+    times, areas, divergences = [], [], []
+    for way in (_our_way, _paper_way):
+        start = time.perf_counter()
+        means, xy = way(spectra, votes)
+        times.append(time.perf_counter() - start)
+        areas.append(f"{roc_auc_score(label[voted:], means[voted:]):.3f}")
+        divergence = kl_divergence_approx_fft(joint.indices, joint.indptr, joint.data, xy.astype(float))
+        divergences.append(f"{divergence:.3f}")
+    return [n, *times, times[1] / times[0], ", ".join(areas), ", ".join(divergences)]
+
+
+def _largest_bin(n=600_000):
+    spectra, label = _spectra(n)
+    files = [WORK / f"{name}.npy" for name in ("spectra", "votes", "means")]
+    np.save(files[0], spectra)
+    np.save(files[1], np.where(np.arange(n) < n // 6, label, np.nan))
+    cost = process(sys.executable, "-c", _ONE_BIN, *files)
+    return [n, cost.seconds / 60, cost.megabytes]
 
 
 def main():
-    rows, means = [], {}
-    for n in (2000, 50_000, 600_000):
-        spectra, label = _spectra(n)
-        voted = np.arange(n) < n // 6 if n > 2000 else np.arange(n) < n // 2
-        votes = np.where(voted, label, np.nan)
-        if n > 50_000:
-            files = [WORK / f"{name}.npy" for name in ("spectra", "votes", "means")]
-            np.save(files[0], spectra)
-            np.save(files[1], votes)
-            cost = process(sys.executable, "-c", _ONE_BIN, *files)
-            rows.append([n, f"{cost.seconds:,.0f}, in {cost.megabytes:,.0f} MB", None, None, None, None])
-            break
-        ways = {"ours": lambda s, v: hetdex_cnn.dee_mean(s, v, np.full(len(v), 6.0)), "theirs": _paper_way}
-        times = {
-            name: seconds(
-                lambda name=name, way=way, given=(spectra, votes): means.update({name: way(*given)})
-            )
-            for name, way in ways.items()
-        }
-        areas = [f"{roc_auc_score(label[~voted], means[name][~voted]):.3f}" for name in ways]
-        rows.append([n, *times.values(), times["theirs"] / times["ours"], *areas])
-        print(rows[-1], flush=True)
-    table(
-        "tsne", ["Spectra", "`dee_mean`, s", "scikit-learn, s", "Ratio", "Our held-out AUC", "Its AUC"], rows
-    )
+    header = [
+        "Spectra",
+        "`dee_mean`, s",
+        "scikit-learn, s",
+        "Ratio",
+        "AUC: ours, its",
+        "Divergence: ours, its",
+    ]
+    table("tsne", header, [_beside_scikit_learn(2000, 1000), _beside_scikit_learn(50_000, 8333)])
+    table("largest_bin", ["Spectra", "`dee_mean`, minutes", "Peak MB"], [_largest_bin()])

@@ -104,8 +104,8 @@ def patches(pixels: Array, kernel: int) -> Array:
     return out.reshape(POSITIONS, -1, n)
 
 
-#: This many cutouts' activations stay in a core's cache.
-BATCH = 32
+#: This many cutouts' activations stay in the processor's cache.
+BATCH = 64
 
 
 class FoldWeights(NamedTuple):
@@ -169,7 +169,7 @@ class _FastFold:
 class FastFolds:
     """Called with `Inputs`, it gives the logits (folds, n), on one core."""
 
-    rows_at_once = 8 * BATCH
+    rows_at_once = 4 * BATCH
 
     def __init__(self, folds: Sequence[FoldWeights], shape: Shape) -> None:
         self._folds = [_FastFold(weights, shape) for weights in folds]

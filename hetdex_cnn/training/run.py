@@ -14,6 +14,7 @@ import numpy as np
 from hetdex_cnn.calibration.labelled import Sample, known_to
 from hetdex_cnn.calibration.probability import fit_repeats
 from hetdex_cnn.core.aliases import Array, Progress
+from hetdex_cnn.core.arrays import blocks
 from hetdex_cnn.core.notes import Note, warn
 from hetdex_cnn.core.resume import FinishedWork, fingerprint
 from hetdex_cnn.cutouts.batch import WIDTH
@@ -237,15 +238,18 @@ def _by_name(curves: Array, sure: bool) -> dict[str, list[float]]:
 
 def _prepared(plan: Plan, sample: Sample) -> tuple[Sample, Examples]:
     """The rows that the network can read, and what it reads of them."""
-    pixels, extras = plan.untrained.prepare(sample.cutouts)
+    prepare = plan.untrained.prepare
+    parts = [prepare(sample.cutouts[part]) for part in blocks(len(sample.index), 4096)]
+    pixels, extras = map(np.concatenate, zip(*parts, strict=True))
+    del parts
     finite = np.isfinite(pixels).all(axis=(1, 2, 3)) & np.isfinite(extras).all(axis=1)
     if not finite.all():
         warn(f"{np.count_nonzero(~finite):,} cutouts cannot be standardised, and are left out")
-        sample = sample[finite]
+        sample, pixels, extras = sample[finite], pixels[finite], extras[finite]
     evidence = sample.label
     if sample.labels.kind == "repeats":
         evidence = fit_repeats(sample.labels, sample.index, sample.columns).evidence
-    return sample, Examples(pixels[finite], extras[finite], evidence.astype(np.float32))
+    return sample, Examples(pixels, extras, evidence.astype(np.float32))
 
 
 def run_training(
