@@ -12,8 +12,8 @@ demo: $(READY)  ## Simulate a survey, annotate it and write the report, in demo/
 test: $(READY) $(UPSTREAM)  ## The default suite
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
-test-install: $(READY) $(UPSTREAM)  ## The slow tests, with installs from a wheel and from a git URL
-	$(BIN)/pytest -q -m slow
+test-install: $(READY) $(UPSTREAM)  ## The slow tests: the manual's examples, and installs from a wheel and a git URL
+	$(BIN)/pytest -q -n 2 --dist loadfile -m slow
 
 test-cases: $(READY)  ## The reference cases in ../shared, where they are at hand
 	if [ -d ../shared/cases ]; then $(BIN)/pytest -q -n 2 -p no:cacheprovider ../shared/cases; fi

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import sys
@@ -13,6 +14,7 @@ from browser import Browser
 import hetdex_cnn
 from hetdex_cnn.cli.main import main
 
+gc.set_threshold(100_000)  # as the command does
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 

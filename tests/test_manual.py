@@ -58,6 +58,7 @@ def test_a_public_function_describes_its_parameters_and_result(name):
     assert f"hetdex_cnn.{name}(" in sections["Examples"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_a_docstring_s_examples_run(name, folder, monkeypatch):
     monkeypatch.chdir(folder)
@@ -72,6 +73,7 @@ def test_a_docstring_s_examples_run(name, folder, monkeypatch):
     assert not failed, "".join(report)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if _blocks(page)], ids=lambda page: page.stem)
 def test_a_page_s_examples_run(page, folder, run, monkeypatch):
     monkeypatch.chdir(folder)

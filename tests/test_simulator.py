@@ -120,6 +120,7 @@ def test_a_search_in_memory_gives_the_cutouts_of_the_one_on_disk(sparse, tmp_pat
     np.testing.assert_allclose(in_memory.images, on_disk.images, atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "conditions"),
     [("noise", {"density": 0, "noise_excess": 1.33, "seeing": 1.3}), ("lae", {"density": 30, "seeing": 1.3})],
