@@ -28,7 +28,9 @@ SLICES = np.arange(3600, 5500, 100)
 
 def _load(root):
     truth = Table.read(root / "truth.fits")
-    columns = read_catalog(root / "source_catalog.fits").numbers_for(np.asarray(truth["detectid"]))
+    catalog = read_catalog(root / "source_catalog.fits")
+    rows = catalog.rows_of(np.asarray(truth["detectid"]))
+    columns = {name: values[rows] for name, values in catalog.columns.items() if values.dtype.kind == "f"}
     cutouts = hetdex_cnn.get_cutouts(root / "cutouts.h5", fibers=True)
     return truth, cutouts, metrics.forest_features(columns)
 

@@ -77,7 +77,6 @@ class Terms:
             self._bumps.append(("wave", "sky", wave.bumps(2 + int((wave.last - wave.first) / SKY_STEP))))
         n = len(axes)
         kinds = ["constant"] + ["slope"] * n + ["pair"] * (n * (n - 1) // 2)
-        self._plain = len(kinds)
         kinds += [kind for _, kind, table in self._bumps for _ in table.T]
         self.prior = np.array([PRIORS[kind] for kind in kinds])
 

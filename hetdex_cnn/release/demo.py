@@ -62,7 +62,8 @@ def demo(
     rows = {"best": np.arange(_SHOWN), "worst": _SHOWN + np.arange(_SHOWN)}
     with new_file(root / "candidates.png") as partial:
         save(gallery(explained, rows, _COLUMNS, maps=False), partial, simulated=True)
-    make_release(
+    made = make_release(
         root / "source_catalog.fits", root / "release", scores=files, n_ifu=survey.n_ifu, overwrite=True
     )
+    tell(made["answer"])
     return [root / "candidates.png", root / "release" / "report.html"]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hetdex_cnn.core.aliases import Array, TableLike
-from hetdex_cnn.core.arrays import first_few, match, take
+from hetdex_cnn.core.arrays import first_few, match
 from hetdex_cnn.core.errors import InputError
 from hetdex_cnn.core.notes import warn
 from hetdex_cnn.core.provenance import settings_of
@@ -210,11 +210,6 @@ class Catalog:
         if name not in self.columns:
             self.table.require(name)
         return self.columns[name]
-
-    def numbers_for(self, detectid: Array) -> dict[str, Array]:
-        """The columns of numbers for these ids, with NaN for an id that is absent."""
-        at = match(detectid, self.detectid)
-        return {name: take(values, at) for name, values in self.columns.items() if values.dtype.kind == "f"}
 
     def first_of_each_id(self, among: Array) -> Array:
         """The mask ``among``, without the rows that repeat an id."""
