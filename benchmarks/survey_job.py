@@ -56,12 +56,15 @@ def _slow_storage():
     # Large enough to start workers.
     cases = [(12, 250, "*/shot.h5"), (30, 50, "*/shot.h5"), (200, 1, "*/shot.h5"), (12, 250, "*.h5")]
     for shots, per_shot, pattern in cases:
-        words = ["score", inputs.survey(shots, per_shot), "-o", WORK / "scores.fits", "--overwrite", "-q"]
-        command(*words)  # so that only the imitated waits count
-        spent = command(*words, env=_with_slow_reads(pattern)).seconds
+        det, slowly, n = inputs.survey(shots, per_shot), _with_slow_reads(pattern), shots * per_shot
+        words = ["score", det, "-o", WORK / "scores.fits", "--overwrite", "-q"]
+        # The first run fills the cache, so that only the imitated waits count.
+        spent = min(command(*words, env=slowly).seconds for _ in range(3))
+        with mock.patch.object(Reader, "needs_threads", True):
+            sizes = [size for _, size in _ranges_read(det)]
         which = "shots and detections" if pattern == "*.h5" else "shots"
-        rows.append([which, shots, per_shot, shots * per_shot / spent])
-    table("slow", ["Slow files", "Shots", "Rows a shot", "Rows/s"], rows)
+        rows.append([which, shots, per_shot, n / spent, len(sizes) / n, sum(sizes) / n / 1e6])
+    table("slow", ["Slow files", "Shots", "Rows a shot", "Rows/s", "Reads a row", "MB a row"], rows)
 
 
 def _ranges_read(det):

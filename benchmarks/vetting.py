@@ -21,7 +21,7 @@ def _key_delays(browser):
     """In milliseconds, for verdicts given one after another."""
     browser.evaluate("delays.length = 0")
     for given in range(1, _KEYS + 1):
-        browser.press(str(1 + given % 5))
+        browser.press("ags"[given % 3])
         wait_for(lambda given=given: browser.evaluate("delays.length") == given)
     return browser.evaluate("delays")
 

@@ -211,6 +211,15 @@ def test_a_shot_with_low_scores_stands_out(no_report, tmp_path):
     assert made["answer"].endswith("Their purity is unknown, for want of a calibration.")
 
 
+@pytest.mark.parametrize(("lower_by", "listed"), [(0.01, []), (0.1, [20240101001])])
+def test_a_slight_gap_is_no_fault_however_many_rows_show_it(no_report, tmp_path, lower_by, listed):
+    shot, ids = np.arange(20_000) // 2000, 3_000_000_000 + np.arange(20_000)
+    scores = {"detectid": ids, "cnn_score": np.resize([0.45, 0.55], len(ids)) - lower_by * (shot == 0)}
+    catalog = {"detectid": ids, "shotid": 20240101001 + shot}
+    made = hetdex_cnn.make_release(catalog, tmp_path / "out", scores=scores)
+    assert [row["shotid"] for row in made["standing_out"]["shots"]] == listed
+
+
 @pytest.mark.parametrize(
     ("goal", "verdict"), [(0.7, "falls short of"), (0.9, "may or may not meet"), (0.97, "meets")]
 )
