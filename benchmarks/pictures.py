@@ -6,7 +6,7 @@ import hetdex_cnn
 from benchmarks import inputs
 from benchmarks.harness import REPOSITORY, WORK
 from benchmarks.probabilities import ROWS_A_SEED, SEEDS
-from hetdex_cnn.core.drawing import Picture
+from hetdex_cnn.core.drawing import DPI, Picture
 
 IMAGES = REPOSITORY / "docs/images"
 FROM_THE_REPORT = ("purity", "trade_off", "redshifts_by_score", "contamination", "weights")
@@ -18,7 +18,7 @@ def main():
 
     def also_as_png(figure, target, **options):
         if (name := getattr(target, "stem", None)) in FROM_THE_REPORT:
-            save(figure, IMAGES / f"{name}.png", dpi=90)
+            save(figure, IMAGES / f"{name}.png", dpi=DPI)
         save(figure, target, **options)
 
     with mock.patch.object(Picture, "savefig", also_as_png):

@@ -111,6 +111,7 @@ def test_a_kill_during_recovery_loses_nothing_and_readers_are_told_what_to_do(tm
 
 
 @both_ways
+@pytest.mark.slow
 def test_50_kills_at_random_instants_lose_nothing(case):
     """The clock starts at the first write, so that the kills come while the file is being changed."""
     rng = np.random.default_rng(0)

@@ -112,6 +112,7 @@ def test_the_planted_lines_follow_the_stated_luminosity_function(sparse):
     np.testing.assert_allclose(rows["true_flux"], detected["flux"], rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_search_in_memory_gives_the_cutouts_of_the_one_on_disk(sparse, tmp_path):
     root = hetdex_cnn.simulate(tmp_path, cutouts=25, jobs=1, **SPARSE).root
     in_memory = hetdex_cnn.get_cutouts(root / "cutouts.h5")

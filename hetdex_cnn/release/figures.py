@@ -190,5 +190,5 @@ def mean_weights(bins: Sequence[Row]) -> Figure:
     _binned(ax, bins, "mean_weight_of_real", BLUE, "of the real lines")
     _binned(ax, bins, "mean_weight", GREY, "of all candidates")
     ax.set_ylim(0, 1)
-    finish(ax, "", "mean weight", legend="lower right")
+    finish(ax, "", "mean weight", legend="lower center")
     return figure
