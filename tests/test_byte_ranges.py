@@ -1,5 +1,7 @@
 """Generated layouts: the code that computes offsets gives the library's own answer, or declines."""
 
+import os
+
 import h5py
 import numpy as np
 import pytest
@@ -121,3 +123,22 @@ def test_the_simulators_mark_is_read_in_either_type(path, mark):
         h5.root._v_attrs.hetdex_cnn_simulated = mark
     with RangeFile(path) as file:
         assert file.simulated == bool(mark)
+
+
+def test_slow_storage_does_not_read_a_wide_table_whole_for_one_column(tmp_path, monkeypatch):
+    rows = np.zeros(400, [("detectid", "i8"), ("spectra", "f4", 12 * 1036)])
+    rows["detectid"] = np.arange(len(rows))
+    with tables.open_file(tmp_path / "wide.h5", "w") as h5:
+        h5.create_table("/", "Spectra", obj=rows)
+    sizes, preadv = [], os.preadv
+
+    def counting(*arguments):
+        sizes.append(size := preadv(*arguments))
+        return size
+
+    with RangeFile(tmp_path / "wide.h5") as file:
+        file.reader.use_threads()
+        table = file.table("/Spectra")
+        monkeypatch.setattr(os, "preadv", counting)
+        np.testing.assert_array_equal(table.read(rows["detectid"], "detectid")["detectid"], rows["detectid"])
+    assert 0 < sum(sizes) < rows.nbytes / 100

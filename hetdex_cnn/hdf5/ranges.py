@@ -161,7 +161,7 @@ class BlockReader(WholeReader):
 
 #: Ranges closer than this share one system call.
 _MERGE_GAP = 4096
-#: Where each read waits, they do so across a gap that holds the rest of a fibre's row of ``/Data/Fibers``.
+#: Where each read waits, some do so across this gap, which spans the rest of a row of ``/Data/Fibers``.
 _SLOW_MERGE_GAP = 56 << 10
 #: Errors that say something of this process, and nothing of the file.
 _NOT_THE_FILES_FAULT = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
@@ -306,6 +306,10 @@ class RangeFile(ExitStack):
     Whatever is wrong with the file is an `InputError`. Several threads may read from it.
     """
 
+    #: The most ranges that share reads across `_SLOW_MERGE_GAP`. Without a limit, one narrow column of a wide
+    #: table would cost the whole table.
+    most_merged: float = 64
+
     def __init__(self, source: Any) -> None:
         super().__init__()
         self.path: Path = require_file(getattr(source, "filename", source))
@@ -416,7 +420,7 @@ class RangeFile(ExitStack):
         order = np.argsort(starts, kind="stable")
         low, high = starts[order], np.maximum.accumulate(stops[order])
         opens_a_read = np.ones(len(low), bool)
-        gap = _SLOW_MERGE_GAP if self.reader.needs_threads else _MERGE_GAP
+        gap = _SLOW_MERGE_GAP if self.reader.needs_threads and len(low) <= self.most_merged else _MERGE_GAP
         opens_a_read[1:] = low[1:] > high[:-1] + gap
         offsets = low[opens_a_read]
         sizes = high[np.append(opens_a_read[1:], opens_a_read[:1])] - offsets

@@ -59,6 +59,9 @@ def read_observing(file: RangeFile) -> Observing:
 class ShotFibers(ShotFile):
     """A shot file, for measuring lines anywhere in it. A fibre is known by its row of ``/Data/Fibers``."""
 
+    #: Here most bytes are spectra, and what lies between them would add many times as much.
+    most_merged = RangeFile.most_merged
+
     @functools.cached_property
     def observing(self) -> Observing:
         """The shot's observing conditions. A seeing that cannot be true is refused."""

@@ -51,6 +51,9 @@ def _count_below(values: Array, at: Array, step: int, n: int, limit: Array) -> A
 class ShotFile(RangeFile):
     """One shot's ``/Data`` tables."""
 
+    #: A cutout's bytes are mostly pixels, so what lies between its fibres' traces adds only two thirds.
+    most_merged: float = np.inf
+
     def _open_tables(self) -> None:
         self._index = self.table("/Data/FiberIndex", [*_FIBER_KEY, "fiber_id"])
         self.fiber_table = self.table("/Data/Fibers", ["trace", "wavelength"])
