@@ -124,7 +124,7 @@ def pytest_terminal_summary(terminalreporter):
     """One line for each cause of skipping."""
     causes = Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", []))
     for cause, count in causes.items():
-        terminalreporter.write_line(f"Skipped {count} tests: {cause.removeprefix('Skipped: ')}", yellow=True)
+        terminalreporter.write_line(f"{count} skipped: {cause.removeprefix('Skipped: ')}", yellow=True)
 
 
 @pytest.fixture(scope="module")

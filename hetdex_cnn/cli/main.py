@@ -66,7 +66,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     if "numpy" not in sys.modules:
         # These start threads as they are imported, and end the process if one is refused. We use none.
         os.environ.update(OPENBLAS_NUM_THREADS="1", NUMEXPR_NUM_THREADS="1")
-        # The libraries' imports make a million lasting objects, which Python would search again and again.
+        # The libraries make many lasting objects. Search them for garbage seldom, and not at all on exit.
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
     before = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}

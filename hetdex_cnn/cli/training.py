@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import click
@@ -86,10 +87,10 @@ def dee(**given: Any) -> None:
 
 
 def _as_mapping(
-    context: click.Context, option: click.Option, pairs: tuple[str, ...]
+    example: str, context: click.Context, option: click.Option, pairs: tuple[str, ...]
 ) -> dict[str, str] | None:
     if not all("=" in pair for pair in pairs):
-        raise click.BadParameter(f"write each as {option.metavar}")
+        raise click.BadParameter(f"write each as {option.metavar}, such as {example}")
     split = (pair.split("=", 1) for pair in pairs)
     return {key.strip().lower(): value.strip() for key, value in split} or None
 
@@ -110,7 +111,7 @@ def _as_mapping(
     "--columns",
     "--column",
     multiple=True,
-    callback=_as_mapping,
+    callback=functools.partial(_as_mapping, "z=Z_BEST"),
     metavar="OURS=THEIRS",
     help="The counterparts' name for ra, dec, z, center or fwhm.",
 )
@@ -150,7 +151,12 @@ def _say_agreement(team: dict[str, Any]) -> None:
 @click.option("--arch", metavar="paper|fibers", help="The network.  [default: paper]")
 @click.option("--recipe", metavar="paper|tuned", help="The recipe.  [default: paper; tuned for fibers]")
 @click.option(
-    "--set", "settings", multiple=True, callback=_as_mapping, metavar="KEY=VALUE", help="A setting of either."
+    "--set",
+    "settings",
+    multiple=True,
+    callback=functools.partial(_as_mapping, "dropout=0"),
+    metavar="KEY=VALUE",
+    help="A setting of either.",
 )
 @click.option("--max-epochs", type=int, metavar="N", help="The most epochs for a fold.")
 @options.seed

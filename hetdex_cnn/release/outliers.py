@@ -12,8 +12,8 @@ from hetdex_cnn.core.aliases import Array
 FEWEST_ROWS, MOST_LISTED = 5, 25
 #: The chance that a survey with nothing amiss lists any group.
 _FALSE_ALARM = 0.05
-#: Among very many rows, a smaller gap in the mean score is beyond chance, and still of no consequence.
-_LEAST_GAP = 0.05
+#: The least gap in the mean score that is listed. Among very many rows, even a trifling one is beyond chance.
+LEAST_GAP = 0.05
 
 
 def standing_out(keys: dict[str, Array], score: Array, sn: Array) -> list[dict[str, Any]]:
@@ -40,7 +40,7 @@ def standing_out(keys: dict[str, Array], score: Array, sn: Array) -> list[dict[s
     excess = max(0.0, ((gap - gap.median()) ** 2 / 0.455 - chance).median())
     table["sigma"] = (gap - gap.median()) / np.sqrt(chance + excess)
     is_beyond_chance = table["sigma"].abs() > -ndtri(_FALSE_ALARM / 2 / len(table))
-    table = table[is_beyond_chance & (gap.abs() >= _LEAST_GAP)]
+    table = table[is_beyond_chance & (gap.abs() >= LEAST_GAP)]
     table = table.iloc[np.argsort(-table["sigma"].abs().to_numpy())[:MOST_LISTED]]
     listed = []
     for record in table.to_dict("records"):

@@ -20,6 +20,7 @@ from hetdex_cnn.core.drawing import (
 )
 from hetdex_cnn.release import figures
 from hetdex_cnn.release.figures import Row
+from hetdex_cnn.release.outliers import LEAST_GAP
 from hetdex_cnn.release.passing import P_CNN
 from hetdex_cnn.release.products import PASSES
 from hetdex_cnn.training.figures import distributions
@@ -139,7 +140,8 @@ def _standing_out(groups: Mapping[str, list[dict]]) -> Section:
     ]
     text = (
         "Groups whose mean score departs from that of other rows of the same S/N, by more than chance and "
-        "the usual scatter between groups allow. Low scores point to a fault, such as a noisy amplifier."
+        f"the usual scatter between groups allow, and by at least {LEAST_GAP}. "
+        "Low scores point to a fault, such as a noisy amplifier."
     )
     if quiet := [name for name, records in groups.items() if not records]:
         text += f" None stands out among: {', '.join(quiet)}."
